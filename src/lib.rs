@@ -2,4 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod reduce;
+
 pub use half;
+pub use reduce::{Element, Op};

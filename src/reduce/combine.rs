@@ -1,0 +1,92 @@
+//! The arithmetic on one pair of values, written so that it compiles to vector instructions.
+
+/// An operator on values of type `T`.
+pub(super) trait Combine<T> {
+    fn combine(a: T, b: T) -> T;
+
+    /// Makes the last step of a mean. Only sums of floats have one.
+    #[inline(always)]
+    fn finish<const LANES: usize>(values: [T; LANES], _divisor: usize) -> [T; LANES] {
+        values
+    }
+}
+
+pub(super) struct Sum;
+pub(super) struct Prod;
+pub(super) struct Min;
+pub(super) struct Max;
+pub(super) struct And;
+pub(super) struct Or;
+pub(super) struct Xor;
+
+/// Runs `$body` for each `$lane` below `$count`. Unoptimised, an iterator is several times slower.
+macro_rules! each_lane {
+    ($lane:ident < $count:expr => $body:expr) => {{
+        let mut $lane = 0;
+        while $lane < $count {
+            $body;
+            $lane += 1;
+        }
+    }};
+}
+pub(super) use each_lane;
+
+macro_rules! combine {
+    ($op:ident for $($type:ident)*: |$a:ident, $b:ident| $body:expr) => {$(
+        impl Combine<$type> for $op {
+            #[inline(always)]
+            fn combine($a: $type, $b: $type) -> $type {
+                $body
+            }
+        }
+    )*};
+}
+
+combine!(Sum for u8 u16 u32 u64: |a, b| a.wrapping_add(b));
+combine!(Prod for u8 u16 u32 u64: |a, b| a.wrapping_mul(b));
+combine!(Min for u8 u16 u32 u64 i8 i16 i32 i64: |a, b| if a < b { a } else { b });
+combine!(Max for u8 u16 u32 u64 i8 i16 i32 i64: |a, b| if a > b { a } else { b });
+combine!(And for u8: |a, b| a & b);
+combine!(Or for u8: |a, b| a | b);
+combine!(Xor for u8: |a, b| a ^ b);
+combine!(Prod for f32 f64: |a, b| a * b);
+combine!(Max for f32 f64: |a, b| -Min::combine(-a, -b));
+
+macro_rules! floats {
+    ($($type:ident)*) => {$(
+        impl Combine<$type> for Sum {
+            #[inline(always)]
+            fn combine(a: $type, b: $type) -> $type {
+                a + b
+            }
+
+            #[inline(always)]
+            fn finish<const LANES: usize>(mut sums: [$type; LANES], divisor: usize) -> [$type; LANES] {
+                if divisor == 1 {
+                    return sums;
+                }
+                if divisor & (divisor - 1) == 0 {
+                    // The reciprocal of a power of two is exact, so this gives a division's bits.
+                    let reciprocal = 1.0 / divisor as $type;
+                    each_lane!(lane < LANES => sums[lane] *= reciprocal);
+                } else {
+                    each_lane!(lane < LANES => sums[lane] /= divisor as $type);
+                }
+                sums
+            }
+        }
+
+        impl Combine<$type> for Min {
+            /// The two comparisons pick different sides only for a NaN or for equal values. Merging
+            /// the bits then keeps the NaN, or the sign of −0.
+            #[inline(always)]
+            fn combine(a: $type, b: $type) -> $type {
+                let one = if a < b { a } else { b };
+                let other = if b < a { b } else { a };
+                $type::from_bits(one.to_bits() | other.to_bits())
+            }
+        }
+    )*};
+}
+
+floats!(f32 f64);

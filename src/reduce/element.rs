@@ -1,0 +1,113 @@
+//! The types that collectives carry.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// A number that collectives can carry and reduce.
+///
+/// These are `i8` to `i64`, `u8` to `u64`, `usize`, `f32`, `f64`, [`half::f16`] and
+/// [`half::bf16`]. The trait is sealed: other crates cannot add to the list.
+pub trait Element: Sealed + Copy + Default + fmt::Debug + PartialOrd + Send + Sync + 'static {}
+
+/// The private half of [`Element`].
+pub trait Sealed: bytemuck::Pod {
+    #[doc(hidden)]
+    const TYPE: ElementType;
+}
+
+macro_rules! elements {
+    ($($variant:ident($type:ident) = $code:literal,)*) => {
+        /// An [`Element`] type as a value. The numbers go on the wire.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum ElementType {
+            $($variant = $code,)*
+        }
+
+        impl ElementType {
+            /// The type whose [`code`](Self::code) this is.
+            pub(crate) fn from_code(code: u8) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            /// Bytes in one element.
+            #[inline]
+            pub(crate) const fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$type>(),)*
+                }
+            }
+        }
+
+        impl fmt::Display for ElementType {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self {
+                    $(Self::$variant => stringify!($type),)*
+                })
+            }
+        }
+
+        $(
+            impl Element for $type {}
+            impl Sealed for $type {
+                const TYPE: ElementType = ElementType::$variant;
+            }
+        )*
+    };
+}
+
+elements! {
+    I8(i8) = 1,
+    I16(i16) = 2,
+    I32(i32) = 3,
+    I64(i64) = 4,
+    U8(u8) = 5,
+    U16(u16) = 6,
+    U32(u32) = 7,
+    U64(u64) = 8,
+    Usize(usize) = 9,
+    F32(f32) = 10,
+    F64(f64) = 11,
+    F16(f16) = 12,
+    Bf16(bf16) = 13,
+}
+
+impl ElementType {
+    /// The type's number on the wire: 1 to 13.
+    #[inline]
+    pub(crate) const fn code(self) -> u8 {
+        self as u8
+    }
+
+    /// Bytes in one partial result: half-precision types are combined as `f32`.
+    #[inline]
+    pub(crate) const fn wide_size(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => size_of::<f32>(),
+            _ => self.size(),
+        }
+    }
+
+    #[inline]
+    pub(super) const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16)
+    }
+}
+
+/// `T` as a value.
+pub(crate) const fn type_of<T: Element>() -> ElementType {
+    T::TYPE
+}
+
+/// The memory of `elements`.
+pub(crate) fn bytes_of<T: Element>(elements: &[T]) -> &[u8] {
+    bytemuck::cast_slice(elements)
+}
+
+/// The memory of `elements`, for writing.
+pub(crate) fn bytes_of_mut<T: Element>(elements: &mut [T]) -> &mut [u8] {
+    bytemuck::cast_slice_mut(elements)
+}

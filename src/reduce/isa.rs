@@ -1,0 +1,189 @@
+//! Instruction sets: the same kernels compiled once for each, and the choice among them.
+
+#![allow(unsafe_code)]
+
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use super::combine::Combine;
+use super::format::Format;
+use super::kernel::{self, Kernel, Node};
+use super::{ElementType, Op, Stage};
+
+/// An instruction set. Its functions may be called only on a CPU that supports it.
+pub(super) trait Isa {
+    /// A [`Kernel`].
+    unsafe fn run<In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
+    where
+        In: Format,
+        Out: Format<Value = In::Value>,
+        C: Combine<In::Value>;
+
+    unsafe fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES];
+
+    /// Rounds to nearest even.
+    unsafe fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES];
+}
+
+macro_rules! isa {
+    ($(#[doc = $doc:literal])* $name:ident, $widen:path, $narrow:path $(, $features:literal)?) => {
+        $(#[doc = $doc])*
+        pub(super) struct $name;
+
+        impl Isa for $name {
+            $(#[target_feature(enable = $features)])?
+            unsafe fn run<In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
+            where
+                In: Format,
+                Out: Format<Value = In::Value>,
+                C: Combine<In::Value>,
+            {
+                // SAFETY: the conditions are the caller's.
+                unsafe { kernel::run::<Self, In, Out, C, LANES>(node, bytes) }
+            }
+
+            #[inline]
+            $(#[target_feature(enable = $features)])?
+            unsafe fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
+                $widen(stored)
+            }
+
+            #[inline]
+            $(#[target_feature(enable = $features)])?
+            unsafe fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
+                $narrow(values)
+            }
+        }
+    };
+}
+
+isa!(
+    /// What every CPU of the target has: SSE2 on x86-64, NEON on AArch64.
+    Baseline, widen_f16, narrow_f16
+);
+#[cfg(target_arch = "x86_64")]
+isa!(Avx2, f16c::widen, f16c::narrow, "avx2,f16c");
+#[cfg(target_arch = "x86_64")]
+isa!(Avx512, f16c::widen, f16c::narrow, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+
+#[inline(never)]
+fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
+    let mut values = [0.0; LANES];
+    stored.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values);
+    values
+}
+
+#[inline(never)]
+fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
+    let mut stored = [0; LANES];
+    stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&values);
+    stored
+}
+
+/// Half-precision conversion in hardware, of one lane or of a multiple of eight.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::*;
+
+    use super::super::combine::each_lane;
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    pub(super) fn widen<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
+        const { assert!(LANES == 1 || LANES.is_multiple_of(8)) };
+        if LANES == 1 {
+            return [_mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(stored[0].into()))); LANES];
+        }
+        let mut values = [0.0; LANES];
+        // SAFETY: both arrays hold `LANES / 8` groups of eight.
+        unsafe {
+            each_lane!(group < LANES / 8 => {
+                let halves = _mm_loadu_si128(stored.as_ptr().add(8 * group).cast());
+                _mm256_storeu_ps(values.as_mut_ptr().add(8 * group), _mm256_cvtph_ps(halves));
+            });
+        }
+        values
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,f16c")]
+    pub(super) fn narrow<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
+        const { assert!(LANES == 1 || LANES.is_multiple_of(8)) };
+        if LANES == 1 {
+            return [_mm_cvtsi128_si32(_mm_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm_set_ss(values[0])))
+                as u16; LANES];
+        }
+        let mut stored = [0; LANES];
+        // SAFETY: both arrays hold `LANES / 8` groups of eight.
+        unsafe {
+            each_lane!(group < LANES / 8 => {
+                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(values.as_ptr().add(8 * group)));
+                _mm_storeu_si128(stored.as_mut_ptr().add(8 * group).cast(), halves);
+            });
+        }
+        stored
+    }
+}
+
+/// The kernels of an instruction set that this CPU supports.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Kernels(Level);
+
+#[derive(Clone, Copy, Debug)]
+enum Level {
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Level {
+    const FASTEST_FIRST: &[Self] = &[
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx512,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx2,
+        Self::Baseline,
+    ];
+
+    #[inline]
+    fn is_supported(self) -> bool {
+        match self {
+            Self::Baseline => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => {
+                is_x86_feature_detected!("avx512f")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512dq")
+                    && is_x86_feature_detected!("avx512vl")
+                    && Self::Avx2.is_supported()
+            }
+        }
+    }
+}
+
+impl Kernels {
+    /// Every set that this CPU can run, fastest first.
+    #[inline]
+    pub(super) fn supported() -> impl Iterator<Item = Self> {
+        Level::FASTEST_FIRST.iter().copied().filter(|level| level.is_supported()).map(Self)
+    }
+
+    #[inline]
+    pub(super) fn fastest() -> Self {
+        Self::supported().next().unwrap_or(Self(Level::Baseline))
+    }
+
+    pub(super) fn select(self, element: ElementType, op: Op, stage: Stage) -> Kernel {
+        match self.0 {
+            Level::Baseline => kernel::select::<Baseline>(element, op, stage),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => kernel::select::<Avx2>(element, op, stage),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => kernel::select::<Avx512>(element, op, stage),
+        }
+    }
+}
