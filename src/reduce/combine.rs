@@ -2,6 +2,9 @@
 
 /// An operator on values of type `T`.
 pub(super) trait Combine<T> {
+    /// Whether two inputs get an unrolled loop of their own, at some cost in compile time.
+    const FAVOURED: bool = false;
+
     fn combine(a: T, b: T) -> T;
 
     /// Makes the last step of a mean. Only sums of floats have one.
@@ -53,8 +56,10 @@ combine!(Prod for f32 f64: |a, b| a * b);
 combine!(Max for f32 f64: |a, b| -Min::combine(-a, -b));
 
 macro_rules! floats {
-    ($($type:ident)*) => {$(
+    ($($type:ident: $bits:ident),*) => {$(
         impl Combine<$type> for Sum {
+            const FAVOURED: bool = true;
+
             #[inline(always)]
             fn combine(a: $type, b: $type) -> $type {
                 a + b
@@ -67,7 +72,8 @@ macro_rules! floats {
                 }
                 if divisor & (divisor - 1) == 0 {
                     // The reciprocal of a power of two is exact, so this gives a division's bits.
-                    let reciprocal = 1.0 / divisor as $type;
+                    let exponent = $type::MIN_POSITIVE.to_bits() * divisor.trailing_zeros() as $bits;
+                    let reciprocal = $type::from_bits($type::to_bits(1.0) - exponent);
                     each_lane!(lane < LANES => sums[lane] *= reciprocal);
                 } else {
                     each_lane!(lane < LANES => sums[lane] /= divisor as $type);
@@ -89,4 +95,4 @@ macro_rules! floats {
     )*};
 }
 
-floats!(f32 f64);
+floats!(f32: u32, f64: u64);

@@ -25,8 +25,11 @@ macro_rules! elements {
         }
 
         impl ElementType {
+            /// How many types there are.
+            pub(super) const COUNT: usize = [$($code),*].len();
+
             /// The type whose [`code`](Self::code) this is.
-            pub(crate) fn from_code(code: u8) -> Option<Self> {
+            pub(crate) const fn from_code(code: u8) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$variant),)*
                     _ => None,

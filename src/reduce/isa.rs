@@ -1,4 +1,4 @@
-//! Instruction sets: the same kernels compiled once for each, and the choice among them.
+//! Instruction sets: the same kernels compiled once for each.
 
 #![allow(unsafe_code)]
 
@@ -7,12 +7,11 @@ use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::combine::Combine;
 use super::format::Format;
-use super::kernel::{self, Kernel, Node};
-use super::{ElementType, Op, Stage};
+use super::kernel::{self, Node};
 
 /// An instruction set. Its functions may be called only on a CPU that supports it.
 pub(super) trait Isa {
-    /// A [`Kernel`].
+    /// A [`Kernel`](kernel::Kernel).
     unsafe fn run<In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
     where
         In: Format,
@@ -65,6 +64,24 @@ isa!(
 isa!(Avx2, f16c::widen, f16c::narrow, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
 isa!(Avx512, f16c::widen, f16c::narrow, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+
+#[cfg(target_arch = "x86_64")]
+impl Avx2 {
+    pub(super) fn is_supported() -> bool {
+        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Avx512 {
+    pub(super) fn is_supported() -> bool {
+        Avx2::is_supported()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+    }
+}
 
 #[inline(never)]
 fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
@@ -122,68 +139,5 @@ mod f16c {
             });
         }
         stored
-    }
-}
-
-/// The kernels of an instruction set that this CPU supports.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Kernels(Level);
-
-#[derive(Clone, Copy, Debug)]
-enum Level {
-    Baseline,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-}
-
-impl Level {
-    const FASTEST_FIRST: &[Self] = &[
-        #[cfg(target_arch = "x86_64")]
-        Self::Avx512,
-        #[cfg(target_arch = "x86_64")]
-        Self::Avx2,
-        Self::Baseline,
-    ];
-
-    #[inline]
-    fn is_supported(self) -> bool {
-        match self {
-            Self::Baseline => true,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => {
-                is_x86_feature_detected!("avx512f")
-                    && is_x86_feature_detected!("avx512bw")
-                    && is_x86_feature_detected!("avx512dq")
-                    && is_x86_feature_detected!("avx512vl")
-                    && Self::Avx2.is_supported()
-            }
-        }
-    }
-}
-
-impl Kernels {
-    /// Every set that this CPU can run, fastest first.
-    #[inline]
-    pub(super) fn supported() -> impl Iterator<Item = Self> {
-        Level::FASTEST_FIRST.iter().copied().filter(|level| level.is_supported()).map(Self)
-    }
-
-    #[inline]
-    pub(super) fn fastest() -> Self {
-        Self::supported().next().unwrap_or(Self(Level::Baseline))
-    }
-
-    pub(super) fn select(self, element: ElementType, op: Op, stage: Stage) -> Kernel {
-        match self.0 {
-            Level::Baseline => kernel::select::<Baseline>(element, op, stage),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => kernel::select::<Avx2>(element, op, stage),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => kernel::select::<Avx512>(element, op, stage),
-        }
     }
 }

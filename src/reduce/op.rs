@@ -28,6 +28,10 @@ pub enum Op {
 }
 
 impl Op {
+    /// In the order of their codes.
+    pub(super) const ALL: [Self; 8] =
+        [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Mean, Self::BitAnd, Self::BitOr, Self::BitXor];
+
     /// The operator's number on the wire: 1 to 8.
     #[inline]
     pub(crate) const fn code(self) -> u8 {
@@ -36,7 +40,6 @@ impl Op {
 
     /// The operator whose [`code`](Self::code) this is.
     pub(crate) fn from_code(code: u8) -> Option<Self> {
-        use Op::*;
-        [Sum, Prod, Min, Max, Mean, BitAnd, BitOr, BitXor].into_iter().find(|op| op.code() == code)
+        Self::ALL.into_iter().find(|op| op.code() == code)
     }
 }

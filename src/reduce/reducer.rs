@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::ptr;
 
 use super::float_mode::DefaultMode;
-use super::isa::Kernels;
 use super::kernel::{FAN_IN, Node};
+use super::table::{Entry, Table};
 use super::{ElementType, Op};
 
 /// Bytes of partial results in a tile. A node's four tiles fit well inside the first-level cache.
@@ -32,27 +32,26 @@ pub(crate) struct Stage {
 /// An operator on an element type, for a world of a given size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reducer {
-    element: ElementType,
-    op: Op,
+    entry: &'static Entry,
     /// What the last stage divides by.
     divisor: usize,
-    pub(super) kernels: Kernels,
 }
 
 impl Reducer {
     /// Fails, with a sentence for the user, if `op` is not defined on `element`.
     #[inline]
     pub(crate) fn new(element: ElementType, op: Op, ranks: usize) -> Result<Self, String> {
-        let defined = match op {
-            Op::Sum | Op::Prod | Op::Min | Op::Max => true,
-            Op::Mean => element.is_float(),
-            Op::BitAnd | Op::BitOr | Op::BitXor => !element.is_float(),
-        };
-        if !defined {
-            return Err(refusal(element, op));
-        }
-        let divisor = if op == Op::Mean { ranks } else { 1 };
-        Ok(Self { element, op, divisor, kernels: Kernels::fastest() })
+        Self::with_table(Table::fastest(), element, op, ranks).ok_or_else(|| refusal(element, op).into())
+    }
+
+    #[inline]
+    pub(super) fn with_table(
+        table: &'static Table,
+        element: ElementType,
+        op: Op,
+        ranks: usize,
+    ) -> Option<Self> {
+        Some(Self { entry: table.get(element, op)?, divisor: if op == Op::Mean { ranks } else { 1 } })
     }
 
     /// Combines `input(0)` to `input(count - 1)` into `out`, in tree order.
@@ -72,39 +71,52 @@ impl Reducer {
         out: &mut [u8],
     ) {
         assert!(count > 0, "a fold needs an input");
-        let (in_width, out_width) = (self.width(stage.first), self.width(stage.last));
-        // Widths are powers of two, and a division would be a large part of a small fold.
-        let len = out.len() >> out_width.trailing_zeros();
-        assert!(len * out_width == out.len(), "a fold's output ends inside a value");
+        let len = out.len() >> self.log_width(stage.last);
+        assert!(len << self.log_width(stage.last) == out.len(), "a fold's output ends inside a value");
+        let in_bytes = len << self.log_width(stage.first);
         let (out_bytes, out) = (out.len(), out.as_mut_ptr());
-        let leaf = |index| {
+        let leaf = move |index| {
             let (start, bytes) =
                 input(index).map_or((out.cast_const(), out_bytes), |input| (input.as_ptr(), input.len()));
-            assert!(bytes == len * in_width, "a fold's input and output differ in length");
+            assert!(bytes == in_bytes, "a fold's input and output differ in length");
             start
         };
 
-        let _mode = self.element.is_float().then(DefaultMode::enter);
-        if count <= FAN_IN {
-            // SAFETY: `leaf` checks that each input holds `len` values. Since `out` is borrowed
-            // mutably, an input either is `out` itself or does not overlap it.
-            return unsafe { self.node(count, leaf, stage, out, out_bytes) };
-        }
-        let tile = TILE >> self.element.wide_size().trailing_zeros();
-        let mut at = 0;
-        while at < len {
-            let values = tile.min(len - at);
-            let leaf = |index| leaf(index).wrapping_add(at * in_width);
-            // SAFETY: as above, for the `values` positions from `at`, which end within `len`.
-            unsafe { self.subtree(0..count, &leaf, stage, out.add(at * out_width), values) };
-            at += values;
+        let _mode = self.entry.is_float.then(DefaultMode::enter);
+        // SAFETY: `leaf` checks that each input holds `len` values. Since `out` is borrowed mutably,
+        // an input either is `out` itself or does not overlap it.
+        unsafe {
+            if count <= FAN_IN {
+                self.node(count, leaf, stage, out, out_bytes);
+            } else {
+                self.tiled(count, leaf, stage, out, len);
+            }
         }
     }
 
-    /// Bytes in an element, or else in a partial result.
+    /// The base-2 logarithm of the bytes in an element, or else in a partial result.
     #[inline]
-    fn width(&self, element: bool) -> usize {
-        if element { self.element.size() } else { self.element.wide_size() }
+    fn log_width(&self, element: bool) -> u8 {
+        self.entry.log_widths[usize::from(element)]
+    }
+
+    /// Combines many leaves. They and `out` must hold `len` values and meet a kernel's conditions.
+    #[inline(never)]
+    unsafe fn tiled(
+        &self,
+        count: usize,
+        leaf: impl Fn(usize) -> *const u8,
+        stage: Stage,
+        out: *mut u8,
+        len: usize,
+    ) {
+        let tile = TILE >> self.log_width(false);
+        for at in (0..len).step_by(tile) {
+            let leaf = |index| leaf(index).wrapping_add(at << self.log_width(stage.first));
+            let out = out.wrapping_add(at << self.log_width(stage.last));
+            // SAFETY: the tile ends within `len`; the caller vouches for the rest.
+            unsafe { self.subtree(0..count, &leaf, stage, out, tile.min(len - at)) };
+        }
     }
 
     /// Combines one tile of `leaves`, writing `out` only after all of them have been read.
@@ -120,7 +132,7 @@ impl Reducer {
         out: *mut u8,
         values: usize,
     ) {
-        let bytes = values * self.width(stage.last);
+        let bytes = values << self.log_width(stage.last);
         if leaves.len() <= FAN_IN {
             // SAFETY: the conditions are the caller's.
             return unsafe { self.node(leaves.len(), |index| leaf(leaves.start + index), stage, out, bytes) };
@@ -163,17 +175,18 @@ impl Reducer {
         for index in 0..count {
             node.inputs[index] = input(index);
         }
-        // SAFETY: `Kernels` offers only what the CPU supports; the caller vouches for the buffers.
-        unsafe { self.kernels.select(self.element, self.op, stage)(&node, bytes) }
+        let kernel = self.entry.kernels[usize::from(stage.first)][usize::from(stage.last)];
+        // SAFETY: a table holds only what the CPU supports; the caller vouches for the buffers.
+        unsafe { kernel(&node, bytes) }
     }
 }
 
+/// The result is boxed so that it comes back in registers, and [`Reducer::new`] touches no memory.
 #[cold]
-fn refusal(element: ElementType, op: Op) -> String {
-    match op {
-        Op::Mean => {
-            format!("Mean is not defined on {element}, an integer type: use Sum and divide, or reduce floats")
-        }
-        _ => format!("{op:?} is not defined on {element}: bit operators need an integer type"),
-    }
+fn refusal(element: ElementType, op: Op) -> Box<str> {
+    let advice = match op {
+        Op::Mean => "use Sum and divide, or reduce floats",
+        _ => "bit operators need an integer type",
+    };
+    format!("{op:?} is not defined on {element}: {advice}").into()
 }
