@@ -6,6 +6,8 @@ use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::combine::Combine;
+#[cfg(target_arch = "x86_64")]
+use super::combine::each_lane;
 use super::format::Format;
 use super::kernel::{self, Node};
 
@@ -22,10 +24,19 @@ pub(super) trait Isa {
 
     /// Rounds to nearest even.
     unsafe fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES];
+
+    /// Returns `values` by way of vector registers, at no cost.
+    ///
+    /// Left to itself, the compiler reorders lanes between operations and pays for it in shuffles:
+    /// a sum of four `bf16` buffers took twice as long.
+    #[inline(always)]
+    unsafe fn keep_order<T: Copy, const LANES: usize>(values: [T; LANES]) -> [T; LANES] {
+        values
+    }
 }
 
 macro_rules! isa {
-    ($(#[doc = $doc:literal])* $name:ident, $widen:path, $narrow:path $(, $features:literal)?) => {
+    ($(#[doc = $doc:literal])* $name:ident, $widen:path, $narrow:path $(, $vector:ident in $class:ident, $features:literal)?) => {
         $(#[doc = $doc])*
         pub(super) struct $name;
 
@@ -52,6 +63,24 @@ macro_rules! isa {
             unsafe fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
                 $narrow(values)
             }
+
+            $(
+                #[inline]
+                #[target_feature(enable = $features)]
+                unsafe fn keep_order<T: Copy, const LANES: usize>(mut values: [T; LANES]) -> [T; LANES] {
+                    use std::arch::{asm, x86_64::$vector};
+                    let vectors = values.as_mut_ptr().cast::<$vector>();
+                    // SAFETY: only whole vectors within `values` are read, and written back unchanged.
+                    unsafe {
+                        each_lane!(index < const { size_of::<[T; LANES]>() / size_of::<$vector>() } => {
+                            let mut vector = vectors.add(index).read_unaligned();
+                            asm!("/* {} */", inout($class) vector, options(pure, nomem, nostack, preserves_flags));
+                            vectors.add(index).write_unaligned(vector);
+                        });
+                    }
+                    values
+                }
+            )?
         }
     };
 }
@@ -61,9 +90,9 @@ isa!(
     Baseline, widen_f16, narrow_f16
 );
 #[cfg(target_arch = "x86_64")]
-isa!(Avx2, f16c::widen, f16c::narrow, "avx2,f16c");
+isa!(Avx2, f16c::widen, f16c::narrow, __m256 in ymm_reg, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-isa!(Avx512, f16c::widen, f16c::narrow, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+isa!(Avx512, f16c::widen, f16c::narrow, __m512 in zmm_reg, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
 #[cfg(target_arch = "x86_64")]
 impl Avx2 {
@@ -102,7 +131,7 @@ fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
 mod f16c {
     use std::arch::x86_64::*;
 
-    use super::super::combine::each_lane;
+    use super::each_lane;
 
     #[inline]
     #[target_feature(enable = "avx2,f16c")]

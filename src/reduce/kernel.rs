@@ -88,21 +88,27 @@ where
     unsafe {
         let mut left = In::load::<I, LANES>(a.cast::<In::Stored>().add(at));
         if node.count > 1 {
-            left = combine::<_, C, LANES>(left, In::load::<I, LANES>(b.cast::<In::Stored>().add(at)));
+            left = combine::<I, _, C, LANES>(left, In::load::<I, LANES>(b.cast::<In::Stored>().add(at)));
         }
         if node.count > 2 {
             let mut right = In::load::<I, LANES>(c.cast::<In::Stored>().add(at));
             if node.count > 3 {
-                right = combine::<_, C, LANES>(right, In::load::<I, LANES>(d.cast::<In::Stored>().add(at)));
+                right =
+                    combine::<I, _, C, LANES>(right, In::load::<I, LANES>(d.cast::<In::Stored>().add(at)));
             }
-            left = combine::<_, C, LANES>(left, right);
+            left = combine::<I, _, C, LANES>(left, right);
         }
         Out::store::<I, LANES>(node.out.cast::<Out::Stored>().add(at), C::finish(left, node.divisor));
     }
 }
 
+/// Combines lane by lane, on a CPU that supports `I`.
 #[inline(always)]
-fn combine<T: Copy, C: Combine<T>, const LANES: usize>(mut a: [T; LANES], b: [T; LANES]) -> [T; LANES] {
+unsafe fn combine<I: Isa, T: Copy, C: Combine<T>, const LANES: usize>(
+    mut a: [T; LANES],
+    b: [T; LANES],
+) -> [T; LANES] {
     each_lane!(lane < LANES => a[lane] = C::combine(a[lane], b[lane]));
-    a
+    // SAFETY: the caller vouches for the CPU.
+    unsafe { I::keep_order(a) }
 }

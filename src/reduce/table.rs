@@ -121,7 +121,7 @@ const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -
         (E::F16, true, true) => float!(F16, F16, 16),
         (E::F16, true, false) => float!(F16, Plain<f32>, 16),
         (E::F16, false, true) => float!(Plain<f32>, F16, 16),
-        (E::Bf16, true, true) => float!(Bf16<true>, Bf16<true>, 16),
+        (E::Bf16, true, true) => float!(Bf16<true>, Bf16<true>, 32),
         (E::Bf16, true, false) => float!(Bf16<false>, Plain<f32>, 16),
         (E::Bf16, false, true) => float!(Plain<f32>, Bf16<false>, 16),
     }
