@@ -62,7 +62,7 @@ impl Reducer {
     /// # Panics
     ///
     /// If `count` is 0, or if an input does not hold as many values as `out`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fold<'a>(
         &self,
         count: usize,
