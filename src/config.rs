@@ -1,0 +1,237 @@
+//! Settings, and the variables that they come from.
+
+use std::{env, fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+
+use crate::{Error, Result, text::escape};
+
+/// The most ranks that one job may have.
+pub(crate) const MAX_RANKS: usize = 65_536;
+
+/// How ranks reach each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory within a host, TCP between hosts.
+    #[default]
+    Auto,
+    /// TCP everywhere.
+    Tcp,
+    /// Shared memory everywhere: fail rather than fall back.
+    Shm,
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "tcp" => Ok(Self::Tcp),
+            "shm" => Ok(Self::Shm),
+            _ => Err(Error::config(format!("`{}` is not auto, tcp or shm", escape(name)))),
+        }
+    }
+}
+
+/// The settings for [`World::init_with`](crate::World::init_with).
+///
+/// ```
+/// use std::time::Duration;
+/// use rankwise::{Config, Transport, blocking::World};
+///
+/// let config = Config::new().transport(Transport::Tcp).timeout(Duration::from_secs(60));
+/// World::init_with(config)?.close()
+/// # ?; Ok::<(), rankwise::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) rank: Option<usize>,
+    pub(crate) size: Option<usize>,
+    pub(crate) addr: Option<String>,
+    pub(crate) secret: Option<Secret>,
+    pub(crate) transport: Transport,
+    pub(crate) timeout: Duration,
+    pub(crate) dead_after: Option<Duration>,
+    /// The job's id, if one of our launchers hosts the meeting point.
+    pub(crate) job: Option<String>,
+    pub(crate) host: Option<String>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// The size of socket buffers. Only tests take that choice from the kernel.
+    pub(crate) socket_buffer: Option<usize>,
+    /// Variables that could not be read and that no setter has overridden.
+    unreadable: Vec<(&'static str, Error)>,
+}
+
+impl Config {
+    /// The settings that the `RANKWISE_*` variables give. `init_with` reports any that is malformed.
+    pub fn new() -> Self {
+        let mut config = Self::isolated();
+        let whole = "a whole number";
+        let time = "a number of seconds";
+        config.rank = config.read("RANKWISE_RANK", whole, |text| text.parse().ok());
+        config.size = config.read("RANKWISE_SIZE", whole, |text| text.parse().ok());
+        config.addr = config.read("RANKWISE_ADDR", "host:port", |text| Some(text.into()));
+        config.secret = config.read("RANKWISE_SECRET", "text", |text| Some(Secret::new(text.into())));
+        config.job = config.read("RANKWISE_JOB", "text", |text| Some(text.into()));
+        config.host = config.read("RANKWISE_HOST", "a host name", |text| Some(text.into()));
+        config.ports = config.read("RANKWISE_PORT_RANGE", "a range such as 5000-5100", parse_ports);
+        if let Some(transport) =
+            config.read("RANKWISE_TRANSPORT", "auto, tcp or shm", |text| text.parse().ok())
+        {
+            config.transport = transport;
+        }
+        let positive = |text: &str| parse_seconds(text).filter(|time| !time.is_zero());
+        if let Some(timeout) = config.read("RANKWISE_TIMEOUT", "a positive number of seconds", positive) {
+            config.timeout = timeout;
+        }
+        match config.read("RANKWISE_DEAD_AFTER", time, parse_seconds) {
+            Some(limit) => config.dead_after(limit),
+            None => config,
+        }
+    }
+
+    /// The defaults, whatever the environment says.
+    pub(crate) fn isolated() -> Self {
+        Self {
+            rank: None,
+            size: None,
+            addr: None,
+            secret: None,
+            transport: Transport::Auto,
+            timeout: Duration::from_secs(1800),
+            dead_after: Some(Duration::from_secs(30)),
+            job: None,
+            host: None,
+            ports: None,
+            socket_buffer: None,
+            unreadable: Vec::new(),
+        }
+    }
+
+    /// [`new`](Self::new), failing at once on a malformed variable.
+    pub(crate) fn from_env() -> Result<Self> {
+        Self::new().checked()
+    }
+
+    pub(crate) fn checked(self) -> Result<Self> {
+        match self.unreadable.first() {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(self),
+        }
+    }
+
+    /// This process's rank (`RANKWISE_RANK`).
+    #[must_use]
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self.overriding("RANKWISE_RANK") }
+    }
+
+    /// The number of ranks in the job (`RANKWISE_SIZE`).
+    #[must_use]
+    pub fn size(self, size: usize) -> Self {
+        Self { size: Some(size), ..self.overriding("RANKWISE_SIZE") }
+    }
+
+    /// Where the job meets, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens there, unless it is
+    /// the address that our launcher gave.
+    #[must_use]
+    pub fn addr(mut self, addr: impl Into<String>) -> Self {
+        let addr = Some(addr.into());
+        if addr != self.addr {
+            self.job = None;
+        }
+        Self { addr, ..self.overriding("RANKWISE_ADDR") }
+    }
+
+    /// What every member of the job must know (`RANKWISE_SECRET`). A job needs one to listen beyond loopback.
+    #[must_use]
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        let secret = Some(secret.into()).filter(|secret| !secret.is_empty()).map(Secret::new);
+        Self { secret, ..self.overriding("RANKWISE_SECRET") }
+    }
+
+    /// How to reach other ranks (`RANKWISE_TRANSPORT`).
+    #[must_use]
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self.overriding("RANKWISE_TRANSPORT") }
+    }
+
+    /// How long a call may wait without progress for a rank that is alive (`RANKWISE_TIMEOUT`, 1800 s).
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self.overriding("RANKWISE_TIMEOUT") }
+    }
+
+    /// How long a rank may send no heartbeat before it counts as lost (`RANKWISE_DEAD_AFTER`, 30 s).
+    /// Zero means never, for debuggers.
+    #[must_use]
+    pub fn dead_after(self, limit: Duration) -> Self {
+        Self { dead_after: (!limit.is_zero()).then_some(limit), ..self.overriding("RANKWISE_DEAD_AFTER") }
+    }
+
+    fn overriding(mut self, name: &str) -> Self {
+        self.unreadable.retain(|(variable, _)| *variable != name);
+        self
+    }
+
+    /// An empty variable counts as unset.
+    fn read<T>(
+        &mut self,
+        name: &'static str,
+        expected: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Option<T> {
+        let value = env::var_os(name).filter(|value| !value.is_empty())?;
+        let problem = match value.to_str().map(str::trim) {
+            Some("") => return None,
+            Some(text) => match parse(text) {
+                Some(parsed) => return Some(parsed),
+                None => format!("{name} is `{}`, but it must be {expected}", escape(text)),
+            },
+            None => format!("{name} is not valid UTF-8"),
+        };
+        self.unreadable.push((name, Error::config(problem)));
+        None
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+}
+
+/// Reads `5000-5100`.
+pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (0 < first && first <= last).then_some(first..=last)
+}
+
+/// What members of a job prove to each other. It never prints.
+#[derive(Clone, Default)]
+pub(crate) struct Secret(String);
+
+impl Secret {
+    pub fn new(text: String) -> Self {
+        Self(text)
+    }
+
+    pub fn random() -> Result<Self> {
+        crate::sys::random_hex().map(Self)
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(…)")
+    }
+}

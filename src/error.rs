@@ -1,0 +1,86 @@
+//! The one error type.
+
+use std::{io, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of every rankwise call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and which ranks are at fault.
+///
+/// `Debug` prints the message too, so that a `main` which returns this error ends readably.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Details {
+    pub kind: ErrorKind,
+    pub ranks: Vec<usize>,
+    pub message: String,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Ranks made different calls.
+    Mismatch,
+    /// A rank died, fell silent or cannot be reached.
+    RankLost,
+    /// A rank ended cleanly while others still needed it.
+    RankLeft,
+    /// A rank is alive but did not arrive in time.
+    Timeout,
+    /// A rank passed an argument that cannot be right.
+    InvalidArgument,
+    /// A rank dropped or forgot a call midway.
+    Cancelled,
+    /// A rank called `abort`.
+    Aborted,
+    /// The settings are wrong, or the job refused this process.
+    Config,
+    /// The system denied something: descriptors, memory, threads or a port.
+    Io,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Details { kind, ranks: Vec::new(), message: message.into() }.into_error()
+    }
+
+    pub(crate) fn config(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    /// The system refused `attempt`, which reads on from "cannot".
+    pub(crate) fn io(attempt: &str, cause: impl Into<io::Error>) -> Self {
+        Self::new(ErrorKind::Io, format!("cannot {attempt}: {}", crate::sys::explain(&cause.into())))
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, ascending, in the numbers of the world that returned the error.
+    ///
+    /// For a mismatch these are the ranks outside the largest group that agrees, or all on a tie.
+    /// The list is empty when no member is at fault.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+}
+
+impl Details {
+    pub fn into_error(self) -> Error {
+        Error(Arc::new(self))
+    }
+}
+
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}

@@ -1,0 +1,118 @@
+//! What Linux offers.
+
+#![allow(unsafe_code)]
+
+use std::{
+    fs, io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    time::Duration,
+};
+
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    fs::{FallocateFlags, MemfdFlags, SealFlags},
+    mm::{Advice, madvise},
+    net::{RecvFlags, SendFlags},
+    thread::{CpuSet, sched_getaffinity},
+};
+
+use super::Mapping;
+
+/// Flags for every send: a closed peer is an error, never a signal.
+pub const SEND: SendFlags = SendFlags::NOSIGNAL;
+/// Flags for receiving descriptors: programs that the rank starts do not inherit them.
+pub const RECEIVE_FDS: RecvFlags = RecvFlags::CMSG_CLOEXEC;
+
+/// A doorbell that `poll` can wait on.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Tells a forked child from its parent with no system call: the kernel zeroes this page in the child.
+pub enum ForkGuard {
+    Page(Mapping),
+    /// Where a sandbox or an old kernel refuses such a page.
+    Pid(u32),
+}
+
+impl ForkGuard {
+    pub fn new() -> Self {
+        let page = Mapping::private(1).ok().filter(|page| {
+            // SAFETY: the page is ours alone, and writable.
+            unsafe {
+                page.start().write(1);
+                madvise(page.start().cast(), 1, Advice::LinuxWipeOnFork).is_ok()
+            }
+        });
+        page.map_or_else(|| Self::Pid(std::process::id()), Self::Page)
+    }
+
+    #[inline]
+    pub fn in_child(&self) -> bool {
+        match self {
+            // SAFETY: the page stays mapped, and nobody writes it after `new`.
+            Self::Page(page) => (unsafe { page.start().read_volatile() }) == 0,
+            Self::Pid(pid) => *pid != std::process::id(),
+        }
+    }
+}
+
+/// A nameless file of zeroes. Its pages are reserved and its size is sealed, so no access can raise SIGBUS.
+pub fn shared_file(len: usize) -> io::Result<OwnedFd> {
+    let file = rustix::fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::io::retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Equal for processes that share a kernel and a network namespace.
+pub fn network_id() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    format!("{boot}{}", namespace.display())
+}
+
+/// The CPUs that this thread may run on, if the system says.
+pub fn allowed_cpus() -> Option<Vec<usize>> {
+    let set = sched_getaffinity(None).ok()?;
+    Some((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+}
+
+/// How long a TCP peer's kernel has left our retransmissions or probes unanswered.
+///
+/// `TCP_USER_TIMEOUT` would not do: it also cuts off a live peer that is too busy to read.
+pub fn unanswered_for(socket: BorrowedFd<'_>) -> Duration {
+    // SAFETY: `tcp_info` is plain integers, and the kernel writes at most `len` bytes of it.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        );
+        info
+    };
+    let retrying = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
+    Duration::from_millis(if retrying { info.tcpi_last_ack_recv.into() } else { 0 })
+}

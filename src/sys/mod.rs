@@ -1,0 +1,75 @@
+//! The operating system. All Linux-only code is in this folder.
+//!
+//! Other Unix systems get `portable`, which has no shared memory, so that ranks use TCP.
+//! `RUSTFLAGS="--cfg rankwise_portable"` selects it on Linux too.
+
+use std::{
+    io,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::{Error, Result};
+
+#[cfg_attr(all(target_os = "linux", not(rankwise_portable)), path = "linux.rs")]
+#[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "portable.rs")]
+mod os;
+
+mod mapping;
+mod watch;
+
+pub(crate) use mapping::Mapping;
+pub(crate) use os::{
+    Bell, ForkGuard, RECEIVE_FDS, SEND, allowed_cpus, network_id, shared_file, unanswered_for,
+};
+pub(crate) use watch::watch;
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+/// 128 random bits, in hexadecimal.
+pub(crate) fn random_hex() -> Result<String> {
+    let bits = random().map_err(|cause| Error::io("get random bytes", cause))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bits)))
+}
+
+/// Locks state that stays whole when a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// The error's text, with the limit if descriptors ran out.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if is_out_of_descriptors(error) => {
+            format!("{error}; the limit is {limit} file descriptors: raise it with `ulimit -n`")
+        }
+        _ => error.to_string(),
+    }
+}
+
+/// Fails unless this process can open `more` descriptors.
+pub(crate) fn require_descriptors(more: usize) -> Result<()> {
+    let Some(limit) = getrlimit(Resource::Nofile).current else { return Ok(()) };
+    let open = std::fs::read_dir("/dev/fd").map_or(0, |entries| entries.count().saturating_sub(1));
+    let need = open + more;
+    if need as u64 <= limit {
+        return Ok(());
+    }
+    let message = format!(
+        "too few file descriptors: the limit is {limit}, and this job needs {need}; raise it with `ulimit -n`"
+    );
+    Err(Error::new(crate::ErrorKind::Io, message))
+}

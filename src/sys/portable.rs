@@ -1,0 +1,72 @@
+//! What any Unix offers. `linux.rs` documents each item.
+
+use std::{
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixDatagram,
+    },
+    time::Duration,
+};
+
+use rustix::net::{RecvFlags, SendFlags};
+
+pub const SEND: SendFlags = SendFlags::empty();
+pub const RECEIVE_FDS: RecvFlags = RecvFlags::empty();
+
+pub struct Bell {
+    button: UnixDatagram,
+    chime: UnixDatagram,
+}
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        let (button, chime) = UnixDatagram::pair()?;
+        button.set_nonblocking(true)?;
+        chime.set_nonblocking(true)?;
+        Ok(Self { button, chime })
+    }
+
+    pub fn ring(&self) {
+        let _ = self.button.send(&[0]);
+    }
+
+    pub fn clear(&self) {
+        while self.chime.recv(&mut [0]).is_ok() {}
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.chime.as_fd()
+    }
+}
+
+pub struct ForkGuard(u32);
+
+impl ForkGuard {
+    pub fn new() -> Self {
+        Self(std::process::id())
+    }
+
+    pub fn in_child(&self) -> bool {
+        self.0 != std::process::id()
+    }
+}
+
+pub fn shared_file(_len: usize) -> io::Result<OwnedFd> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "the shared-memory transport needs Linux"))
+}
+
+pub fn network_id() -> String {
+    String::new()
+}
+
+pub fn allowed_cpus() -> Option<Vec<usize>> {
+    None
+}
+
+/// Unknown here: keepalives and `RANKWISE_TIMEOUT` end the wait instead.
+pub fn unanswered_for(_socket: BorrowedFd<'_>) -> Duration {
+    Duration::ZERO
+}

@@ -1,0 +1,63 @@
+//! The header that precedes every payload, on both transports.
+//!
+//! On TCP it is 32 little-endian bytes: the payload's length (`u32`), the frame's kind (`u32`), and
+//! a label of three `u64`. A collective puts its signature in the label of every frame.
+
+/// What a frame is for. Unknown values are carried as they are, so that they fail a comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Kind(pub u32);
+
+impl Kind {
+    pub const DATA: Self = Self(1);
+    /// The sender has closed its world. The label's first word counts the collectives that it finished.
+    pub const GOODBYE: Self = Self(2);
+}
+
+pub(crate) type Label = [u64; 3];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub len: u32,
+    pub kind: Kind,
+    pub label: Label,
+}
+
+impl Header {
+    pub const SIZE: usize = 32;
+
+    /// The header of `len` bytes of data. Plans cut payloads far below 4 GiB.
+    #[inline]
+    pub fn data(label: Label, len: usize) -> Self {
+        debug_assert!(u32::try_from(len).is_ok());
+        Self { len: len as u32, kind: Kind::DATA, label }
+    }
+
+    pub fn goodbye(finished: u64) -> Self {
+        Self { len: 0, kind: Kind::GOODBYE, label: [finished, 0, 0] }
+    }
+
+    #[inline]
+    pub fn encode(&self) -> [u8; Self::SIZE] {
+        let [a, b, c] = self.label;
+        bytemuck::cast([u64::from(self.len) | u64::from(self.kind.0) << 32, a, b, c].map(u64::to_le))
+    }
+
+    #[inline]
+    pub fn decode(bytes: &[u8; Self::SIZE]) -> Self {
+        let [first, label @ ..] = bytemuck::cast::<_, [u64; 4]>(*bytes).map(u64::from_le);
+        Self { len: first as u32, kind: Kind((first >> 32) as u32), label }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn header_is_little_endian_on_the_wire() {
+        let header = super::Header::data([0x0a0b, 3, 4], 0x0102);
+        let mut wire = [0; 32];
+        wire[..10].copy_from_slice(&[2, 1, 0, 0, 1, 0, 0, 0, 0x0b, 0x0a]);
+        (wire[16], wire[24]) = (3, 4);
+        assert_eq!(header.encode(), wire);
+        assert_eq!(super::Header::decode(&wire), header);
+    }
+}

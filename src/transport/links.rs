@@ -1,0 +1,225 @@
+//! A rank's links to its peers, each on its own transport, behind one set of operations.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use bytes::BytesMut;
+
+use super::{
+    Break, Step, Want,
+    frame::Header,
+    shm::{
+        INLINE, ShmLink, mailbox,
+        ring::{Loan, Ring},
+    },
+    tcp::TcpLink,
+};
+use crate::sys;
+
+pub(crate) enum Link {
+    Tcp(TcpLink),
+    Shm(ShmLink),
+}
+
+/// A [`Break`], and the peer on whose link it happened.
+#[derive(Debug)]
+pub(crate) struct Broken {
+    pub peer: usize,
+    pub how: Break,
+}
+
+/// Operations on a link that is not open yet are stuck.
+pub(crate) struct Links {
+    links: Vec<Option<Box<Link>>>,
+    ring: Option<Ring>,
+    /// Where the payload of the last send lies in the ring.
+    staged: Option<u64>,
+    /// The peer whose reading a stuck send needs, if that is not the send's own peer.
+    in_the_way: Option<usize>,
+    /// Shared-memory peers for whom we have posted or released since the last [`flush`](Self::flush).
+    touched: Vec<usize>,
+    pool: Vec<BytesMut>,
+}
+
+impl Links {
+    pub fn new(peers: usize) -> Self {
+        let links = std::iter::repeat_with(|| None).take(peers).collect();
+        Self { links, ring: None, staged: None, in_the_way: None, touched: Vec::new(), pool: Vec::new() }
+    }
+
+    #[inline]
+    pub fn is_open(&self, peer: usize) -> bool {
+        self.links[peer].is_some()
+    }
+
+    pub fn install(&mut self, peer: usize, link: Link) {
+        if let (Link::Shm(link), None) = (&link, &self.ring) {
+            self.ring = link.claim_ring();
+        }
+        self.links[peer] = Some(Box::new(link));
+    }
+
+    /// Says that the next send has another payload than the last. Until then, sends share one copy in the ring.
+    #[inline]
+    pub fn next_payload(&mut self) {
+        self.staged = None;
+    }
+
+    /// Sends a frame. One send must be done before the next begins.
+    #[inline]
+    pub fn send(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
+        self.in_the_way = None;
+        match self.links[peer].as_deref_mut() {
+            None => Ok(Step::Stuck),
+            Some(Link::Tcp(link)) => link.send(header, payload).map_err(on(peer)),
+            Some(Link::Shm(link)) => {
+                if !link.has_room() {
+                    link.stuck().map_err(on(peer))
+                } else if payload.len() <= INLINE {
+                    link.post_inline(header, payload);
+                    self.touched.push(peer);
+                    Ok(Step::Done)
+                } else {
+                    self.send_through_ring(peer, header, payload)
+                }
+            }
+        }
+    }
+
+    fn send_through_ring(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
+        let ring = self.ring.as_mut().expect("the first shared-memory link brings the ring");
+        let repaid = |loan: &Loan| shm(&mut self.links, loan.peer).has_released(loan.count);
+        let position = match self.staged.map_or_else(|| ring.stage(payload, repaid), Ok) {
+            Ok(position) => position,
+            Err(loan) => {
+                self.in_the_way = Some(loan.peer);
+                return shm(&mut self.links, loan.peer).stuck().map_err(on(loan.peer));
+            }
+        };
+        self.staged = Some(position);
+        let count = shm(&mut self.links, peer).post_staged(header, Ring::offset(position));
+        ring.lend(Loan { peer, count, position });
+        self.touched.push(peer);
+        Ok(Step::Done)
+    }
+
+    /// The peer that a stuck send to `peer` is waiting for.
+    pub fn holding_up_send(&self, peer: usize) -> usize {
+        self.in_the_way.unwrap_or(peer)
+    }
+
+    /// Receives a frame with exactly the header `expected`; `payload` has that header's length.
+    #[inline]
+    pub fn receive(&mut self, peer: usize, expected: &Header, payload: &mut [u8]) -> Result<Step, Broken> {
+        match self.links[peer].as_deref_mut() {
+            None => Ok(Step::Stuck),
+            Some(Link::Tcp(link)) => link.receive(expected, payload).map_err(on(peer)),
+            Some(Link::Shm(link)) => {
+                let step = link.hold(expected).map_err(on(peer))?;
+                if step == Step::Done {
+                    payload.copy_from_slice(link.held(payload.len()));
+                    link.release();
+                    self.touched.push(peer);
+                }
+                Ok(step)
+            }
+        }
+    }
+
+    /// Receives a frame and leaves its payload with the link, to be read through [`held`](Self::held).
+    #[inline]
+    pub fn hold(&mut self, peer: usize, expected: &Header) -> Result<Step, Broken> {
+        match self.links[peer].as_deref_mut() {
+            None => Ok(Step::Stuck),
+            Some(Link::Tcp(link)) => link.hold(expected, &mut self.pool).map_err(on(peer)),
+            Some(Link::Shm(link)) => link.hold(expected).map_err(on(peer)),
+        }
+    }
+
+    #[inline]
+    pub fn held(&self, peer: usize, len: usize) -> &[u8] {
+        match self.links[peer].as_deref() {
+            None => &[],
+            Some(Link::Tcp(link)) => link.held(len),
+            Some(Link::Shm(link)) => link.held(len),
+        }
+    }
+
+    #[inline]
+    pub fn release(&mut self, peer: usize) {
+        match self.links[peer].as_deref_mut() {
+            None => {}
+            Some(Link::Tcp(link)) => link.release(&mut self.pool),
+            Some(Link::Shm(link)) => {
+                link.release();
+                self.touched.push(peer);
+            }
+        }
+    }
+
+    /// Wakes the peers that sleep on something we have done. It is due before we wait at length, or return.
+    #[inline]
+    pub fn flush(&mut self) {
+        if !self.touched.is_empty() {
+            mailbox::settle();
+            for peer in self.touched.drain(..) {
+                shm(&mut self.links, peer).ring_if_asleep();
+            }
+        }
+    }
+
+    /// Announces a sleep to `peer`, and returns whether what we want has come meanwhile.
+    pub fn doze(&mut self, peer: usize, want: Want) -> bool {
+        match self.links[peer].as_deref_mut() {
+            Some(Link::Shm(link)) => link.doze(want),
+            _ => false,
+        }
+    }
+
+    /// The socket to sleep on for `want`, and what to wait for on it.
+    pub fn socket(&self, peer: usize, want: Want) -> Option<(BorrowedFd<'_>, Want)> {
+        match self.links[peer].as_deref()? {
+            Link::Tcp(link) => Some((link.as_fd(), want)),
+            Link::Shm(link) => Some((link.as_fd(), Want { frame: true, room: false })),
+        }
+    }
+
+    /// Ends what [`doze`](Self::doze) began.
+    pub fn wake(&mut self, peer: usize) {
+        if let Some(Link::Shm(link)) = self.links[peer].as_deref_mut() {
+            link.wake();
+        }
+    }
+
+    /// How long the network has swallowed everything sent to `peer`.
+    pub fn unanswered_for(&self, peer: usize) -> Duration {
+        match self.links[peer].as_deref() {
+            Some(Link::Tcp(link)) => sys::unanswered_for(link.as_fd()),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Tells every peer that nothing more will come, without waiting for any.
+    pub fn hang_up(&mut self, last: Option<&Header>) {
+        for link in self.links.iter_mut().flatten() {
+            match &mut **link {
+                Link::Tcp(link) => link.hang_up(last),
+                Link::Shm(link) => link.hang_up(last),
+            }
+        }
+    }
+}
+
+fn on(peer: usize) -> impl Fn(Break) -> Broken {
+    move |how| Broken { peer, how }
+}
+
+#[inline]
+fn shm(links: &mut [Option<Box<Link>>], peer: usize) -> &mut ShmLink {
+    match links[peer].as_deref_mut() {
+        Some(Link::Shm(link)) => link,
+        _ => unreachable!("only shared-memory links borrow from the ring or have doorbells"),
+    }
+}

@@ -1,0 +1,148 @@
+//! Opening TCP sockets, for IPv4 and IPv6 alike.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    ops::RangeInclusive,
+    time::Duration,
+};
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::{net::TcpStream, task::JoinSet};
+
+use super::handshake::{self, Purpose, Refusal};
+use crate::{Error, Result, config::Secret, text::escape};
+
+/// Every interface, IPv4 and IPv6.
+pub(crate) const ANYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+/// A non-blocking listener on the first free port of `ports`, or on any.
+pub(crate) fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
+    let ports = ports.unwrap_or(0..=0);
+    for port in ports.clone() {
+        let attempt = match bind(SocketAddr::new(ip, port)) {
+            // IPv6 may be switched off.
+            Err(error) if ip == ANYWHERE && error.kind() != io::ErrorKind::AddrInUse => {
+                bind(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), port))
+            }
+            other => other,
+        };
+        match attempt {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            other => {
+                return other
+                    .map_err(|cause| Error::io(&format!("listen on {}", SocketAddr::new(ip, port)), cause));
+            }
+        }
+    }
+    Err(Error::config(match ports.into_inner() {
+        (first, last) if first == last => format!("port {first} is already in use on {ip}"),
+        (first, last) => format!(
+            "the port range {first}-{last} is too small: every port in it is in use, and each rank needs one"
+        ),
+    }))
+}
+
+fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(addr), Type::STREAM, None)?;
+    if addr.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // A fixed port is free again at once, although the last job's connections linger.
+    socket.set_reuse_address(addr.port() != 0)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&addr.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+/// Splits `host:port` or `[v6]:port`.
+pub(crate) fn split_address(address: &str) -> Result<(&str, u16)> {
+    let parts = address.trim().rsplit_once(':').and_then(|(host, port)| {
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
+        Some((host, port.parse().ok()?)).filter(|_| !host.is_empty())
+    });
+    parts.ok_or_else(|| {
+        Error::config(format!("`{}` is not an address: write host:port or [IPv6]:port", escape(address)))
+    })
+}
+
+/// The loopback address that `host` spells out. A name that merely resolves to one does not count:
+/// many systems map their own name to 127.0.1.1, and other hosts must still get in.
+pub(crate) fn spelled_loopback(host: &str) -> Option<IpAddr> {
+    let named = host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into());
+    named.or(host.parse().ok().filter(IpAddr::is_loopback))
+}
+
+pub(crate) async fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(addr).await?;
+    // With nobody listening on a local port, TCP can connect a socket to itself.
+    if stream.local_addr()? == stream.peer_addr()? {
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// Dials every address of every host at once, so that a dead one costs nothing, and keeps the first
+/// to answer. Of several refusals, one by a live peer says most.
+pub(crate) async fn dial_any(
+    hosts: &[(String, u16)],
+    secret: &Secret,
+    purpose: Purpose,
+) -> Result<TcpStream, Refusal> {
+    let mut lookups = JoinSet::new();
+    for host in hosts.iter().cloned() {
+        lookups.spawn(async { tokio::net::lookup_host(host).await.map(Vec::from_iter) });
+    }
+    let mut dials = JoinSet::new();
+    let mut worst = Refusal::Io(io::Error::other("the name has no address"));
+    loop {
+        let refusal = tokio::select! {
+            Some(Ok(found)) = lookups.join_next() => match found {
+                Ok(addrs) => {
+                    for addr in addrs {
+                        let secret = secret.clone();
+                        dials.spawn(async move {
+                            let mut stream = connect(addr).await?;
+                            handshake::dial(&mut stream, &secret, purpose).await.map(|()| stream)
+                        });
+                    }
+                    continue;
+                }
+                Err(cause) => cause.into(),
+            },
+            Some(Ok(dialled)) = dials.join_next() => match dialled {
+                Ok(stream) => return Ok(stream),
+                Err(refusal) => refusal,
+            },
+            else => return Err(worst),
+        };
+        if matches!(worst, Refusal::Io(_)) && !worst.is_passing() {
+            worst = refusal;
+        }
+    }
+}
+
+/// Readies a connection for frames. Keepalives stop a NAT from forgetting an idle link, and find
+/// one that drops everything in about `dead_after`.
+pub(crate) fn tune(
+    stream: &TcpStream,
+    dead_after: Option<Duration>,
+    buffer: Option<usize>,
+) -> io::Result<()> {
+    const PROBES: u32 = 5;
+    let socket = SockRef::from(stream);
+    let second = Duration::from_secs(1);
+    let interval = dead_after.map_or(60 * second, |limit| (limit / PROBES).clamp(second, 3600 * second));
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(PROBES),
+    )?;
+    if let Some(size) = buffer {
+        socket.set_send_buffer_size(size)?;
+        socket.set_recv_buffer_size(size)?;
+    }
+    Ok(())
+}
