@@ -1,0 +1,114 @@
+//! Opening links to other ranks, and answering theirs. It all runs on the control thread, so that a
+//! link never waits for user code.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::net::{TcpStream, UnixStream};
+
+use super::{inbox::Inbox, member::Shared, message::WorldId, roster::Card};
+use crate::{
+    Transport,
+    text::seconds,
+    transport::{
+        handshake::{self, LinkId, Purpose, Refusal},
+        links::Link,
+        net,
+        shm::attach,
+        tcp::TcpLink,
+    },
+};
+
+/// A crowded door may drop a slow handshake, or be full for a moment.
+const TRIES: u32 = 12;
+
+/// Opens a link to the rank with card `peer`, and leaves it, or the reason for failing, in `inbox`.
+pub(super) async fn dial(shared: Arc<Shared>, inbox: Arc<Inbox>, id: LinkId, peer: Card) {
+    let link = open(&shared, &inbox, id, &peer).await;
+    inbox.post_link(id.lane, id.to as usize, link);
+}
+
+async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result<Link, String> {
+    let purpose = Purpose::Link(id);
+    let mut not_shared = None;
+    if let Some(name) = peer.local.as_ref().filter(|_| shared.card.shares_memory_with(peer)) {
+        let attempt = async {
+            let ring = inbox.ring()?;
+            let socket = retry(|| async move {
+                let mut socket = UnixStream::connect(name).await?;
+                handshake::dial(&mut socket, &shared.secret, purpose).await.map(|()| socket)
+            });
+            Ok::<_, Refusal>(attach::offer(socket.await?, ring).await?)
+        };
+        match attempt.await {
+            Ok(link) => return Ok(Link::Shm(link)),
+            Err(cause) if shared.config.transport == Transport::Shm => {
+                return Err(format!("cannot share memory: {cause}"));
+            }
+            Err(cause) => not_shared = Some(cause),
+        }
+    }
+    let addr = match peer.addr.ok_or("the peer has no address")? {
+        addr if addr.ip().is_unspecified() => SocketAddr::new(shared.meeting_ip, addr.port()),
+        addr => addr,
+    };
+    let limit = shared.config.dead_after.unwrap_or(Duration::MAX);
+    let stream = retry(|| async move {
+        // Only the connecting has a deadline. The peer's kernel answers it, however busy the peer is.
+        let silent = || {
+            io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!("no answer in {}; is a firewall in the way?", seconds(limit)),
+            )
+        };
+        let mut stream = tokio::time::timeout(limit, net::connect(addr)).await.map_err(|_| silent())??;
+        handshake::dial(&mut stream, &shared.secret, purpose).await.map(|()| stream)
+    });
+    let link = async { Ok::<_, Refusal>(tcp_link(shared, stream.await?)?) };
+    let link = link.await.map_err(|cause| format!("cannot connect to {addr}: {cause}"))?;
+    if let Some(cause) = not_shared {
+        shared.fell_back.call_once(|| {
+            tracing::warn!(target: "rankwise", "cannot share memory with rank {}, so the link uses TCP: {cause}", id.to);
+        });
+    }
+    Ok(link)
+}
+
+async fn retry<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
+    for doubling in 1..TRIES {
+        match attempt().await {
+            Err(refusal) if refusal.is_passing() => {
+                tokio::time::sleep(Duration::from_millis(1 << doubling)).await
+            }
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}
+
+fn tcp_link(shared: &Shared, stream: TcpStream) -> io::Result<Link> {
+    net::tune(&stream, shared.config.dead_after, shared.config.socket_buffer)?;
+    Ok(Link::Tcp(TcpLink::new(stream.into_std()?)))
+}
+
+pub(super) enum Caller {
+    Tcp(TcpStream),
+    Local(UnixStream),
+}
+
+/// Gives a link that a peer has opened to its world. One for a world that is closed, or of an
+/// earlier generation, is dropped.
+pub(super) async fn answer(shared: Arc<Shared>, caller: Caller, purpose: Purpose) -> Option<()> {
+    let Purpose::Link(id) = purpose else { return None };
+    if id.to as usize != shared.rank {
+        return None;
+    }
+    // The peer's welcome may have come before ours.
+    shared.generation.subscribe().wait_for(|&ours| ours >= id.generation).await.ok()?;
+    let inbox = shared.inbox(WorldId { generation: id.generation, number: id.world })?;
+    let link = match caller {
+        Caller::Tcp(stream) => tcp_link(&shared, stream).ok()?,
+        Caller::Local(socket) => Link::Shm(attach::accept(socket, inbox.ring().ok()?).await.ok()?),
+    };
+    inbox.post_link(id.lane, id.from as usize, Ok(link));
+    Some(())
+}

@@ -1,0 +1,203 @@
+//! Runs a [`Meeting`] on sockets and a clock, for the launcher, for rank 0 and for the test kit.
+
+use std::{collections::HashMap, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    io::{AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior},
+};
+
+use super::{
+    fault::Ending,
+    meeting::{Action, Meeting, Notice, Rules},
+    message::{Join, Order, Report},
+    wire,
+};
+use crate::{
+    Error, Result,
+    config::Secret,
+    transport::{door::Door, handshake::Purpose},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// The meeting point stops when this is dropped.
+pub(crate) struct Host {
+    events: mpsc::UnboundedSender<Event>,
+    _tasks: JoinSet<()>,
+}
+
+enum Event {
+    Connected(TcpStream),
+    /// The answer is a queue of orders, and whether the process was admitted.
+    Join(Join, oneshot::Sender<(mpsc::UnboundedReceiver<Bytes>, bool)>),
+    Heard(usize, Report),
+    Disconnected(usize),
+    Ended(usize, Ending),
+    /// The sender is dropped once the meeting has closed.
+    Close {
+        linger: bool,
+        done: oneshot::Sender<()>,
+    },
+}
+
+impl Host {
+    /// Must be called inside a tokio runtime.
+    pub fn start(
+        listeners: Vec<std::net::TcpListener>,
+        secret: Secret,
+        rules: Rules,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let (notices, board) = mpsc::unbounded_channel();
+        let mut tasks = JoinSet::new();
+        for listener in listeners {
+            let listener = TcpListener::from_std(listener)
+                .map_err(|cause| Error::io("host the meeting point", cause))?;
+            tasks.spawn(admit(Door::new(listener, secret.clone()), events.clone()));
+        }
+        let desk = Desk { meeting: Meeting::new(rules), lines: HashMap::new(), notices };
+        tasks.spawn(desk.serve(events.clone(), inbox));
+        Ok((Self { events, _tasks: tasks }, board))
+    }
+
+    pub fn ended(&self, rank: usize, ending: Ending) {
+        let _ = self.events.send(Event::Ended(rank, ending));
+    }
+
+    /// Ends the meeting in good order: at once, or with `linger` when all have left or the job has failed.
+    pub async fn close(&self, linger: bool) {
+        let (done, closed) = oneshot::channel();
+        let _ = self.events.send(Event::Close { linger, done });
+        let _ = closed.await;
+    }
+}
+
+async fn admit(mut door: Door, events: mpsc::UnboundedSender<Event>) {
+    loop {
+        if let (stream, Purpose::Meeting) = door.next().await {
+            let _ = events.send(Event::Connected(stream));
+        }
+    }
+}
+
+/// The meeting, and a line to each rank.
+struct Desk {
+    meeting: Meeting,
+    lines: HashMap<usize, mpsc::UnboundedSender<Bytes>>,
+    notices: mpsc::UnboundedSender<Notice>,
+}
+
+impl Desk {
+    async fn serve(
+        mut self,
+        events: mpsc::UnboundedSender<Event>,
+        mut inbox: mpsc::UnboundedReceiver<Event>,
+    ) {
+        let mut conversations = JoinSet::new();
+        let mut clock = tokio::time::interval(TICK);
+        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut last_tick = Instant::now();
+        let mut closers = Vec::new();
+        let mut linger = true;
+        while closers.is_empty() || linger && !self.meeting.is_over() {
+            tokio::select! {
+                _ = clock.tick() => {
+                    // Time during which we did not run is not held against anyone.
+                    let before = std::mem::replace(&mut last_tick, Instant::now());
+                    self.meeting.tick((last_tick - before).min(2 * TICK));
+                }
+                Some(_) = conversations.join_next() => {}
+                Some(event) = inbox.recv() => match event {
+                    Event::Connected(stream) => drop(conversations.spawn(converse(stream, events.clone()))),
+                    Event::Join(join, answer) => drop(answer.send(self.join(join))),
+                    Event::Heard(rank, report) => self.meeting.heard(rank, report),
+                    Event::Ended(rank, ending) => self.meeting.ended(rank, ending),
+                    Event::Disconnected(rank) => {
+                        self.lines.remove(&rank);
+                        self.meeting.disconnected(rank);
+                    }
+                    Event::Close { linger: asked, done } => {
+                        linger &= asked;
+                        closers.push(done);
+                    }
+                },
+            }
+            self.act();
+        }
+        self.meeting.adjourn();
+        self.act();
+        self.lines.clear();
+        // One turn puts every queued order into its socket.
+        tokio::task::yield_now().await;
+    }
+
+    fn join(&mut self, join: Join) -> (mpsc::UnboundedReceiver<Bytes>, bool) {
+        let (line, orders) = mpsc::unbounded_channel();
+        let rank = join.rank;
+        let outcome = self.meeting.join(join);
+        let admitted = outcome.is_ok();
+        match outcome {
+            Ok(()) => drop(self.lines.insert(rank, line)),
+            Err(refusal) => drop(wire::encode(&Order::Refused(refusal)).map(|bytes| line.send(bytes))),
+        }
+        (orders, admitted)
+    }
+
+    fn act(&mut self) {
+        for action in self.meeting.take_actions() {
+            match action {
+                Action::Tell(ranks, order) => self.tell(&ranks, &order),
+                Action::Notify(notice) => drop(self.notices.send(notice)),
+            }
+        }
+    }
+
+    fn tell(&mut self, ranks: &[usize], order: &Order) {
+        match wire::encode(order) {
+            Ok(bytes) => ranks
+                .iter()
+                .filter_map(|rank| self.lines.get(rank))
+                .for_each(|line| drop(line.send(bytes.clone()))),
+            // Hanging up gives them an error, where silence would leave them waiting.
+            Err(_) => ranks.iter().for_each(|rank| drop(self.lines.remove(rank))),
+        }
+    }
+}
+
+/// Carries one rank's reports in and its orders out, until it says goodbye or hangs up.
+async fn converse(mut stream: TcpStream, events: mpsc::UnboundedSender<Event>) -> Option<()> {
+    let (reader, mut writer) = stream.split();
+    let mut reader = BufReader::with_capacity(1024, reader);
+    let join: Join = wire::read(&mut reader).await.ok()?;
+    let rank = join.rank;
+    let (answer, answered) = oneshot::channel();
+    events.send(Event::Join(join, answer)).ok()?;
+    let (mut orders, admitted) = answered.await.ok()?;
+    if !admitted {
+        return writer.write_all(&orders.recv().await?).await.ok();
+    }
+    let speak = async {
+        while let Some(order) = orders.recv().await {
+            // The rank's last words are still worth reading after a write has failed.
+            let _ = writer.write_all(&order).await;
+        }
+    };
+    let listen = async {
+        while let Ok(report) = wire::read(&mut reader).await {
+            let last = matches!(report, Report::Goodbye);
+            if events.send(Event::Heard(rank, report)).is_err() || last {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        () = speak => {}
+        () = listen => {}
+    }
+    events.send(Event::Disconnected(rank)).ok()
+}

@@ -1,0 +1,133 @@
+//! Finding the meeting point, or opening it, and getting ready for other ranks to call.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use tokio::{
+    net::{TcpListener, TcpStream, UnixListener},
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::{host::Host, identity::Identity, meeting::Rules, roster::Card};
+use crate::{
+    Config, Error, ErrorKind, Result, Transport,
+    config::Secret,
+    error::Details,
+    sys,
+    text::{escape, list, seconds},
+    transport::{
+        door::Door,
+        handshake::{Purpose, Refusal},
+        net::{self, ANYWHERE},
+        shm::memory::MailboxMemory,
+    },
+};
+
+/// The doors at which other ranks knock.
+pub(super) struct Doors {
+    pub tcp: Door<TcpListener>,
+    pub local: Option<Door<UnixListener>>,
+}
+
+/// The loopback address of a job that stays on one host.
+fn loopback(identity: &Identity) -> Option<IpAddr> {
+    let all: Option<Vec<IpAddr>> =
+        identity.meeting.iter().map(|(host, _)| net::spelled_loopback(host)).collect();
+    all?.first().copied()
+}
+
+pub(super) fn secret(config: &Config, identity: &Identity) -> Result<Secret> {
+    config.secret.clone().or_else(|| loopback(identity).map(|_| Secret::default())).ok_or_else(|| {
+        Error::config(
+            "a job that listens beyond loopback needs a secret: give every rank the same RANKWISE_SECRET",
+        )
+    })
+}
+
+pub(super) fn host_meeting(config: &Config, identity: &Identity, secret: &Secret) -> Result<Host> {
+    let (host, port) = &identity.meeting[0];
+    let listener =
+        net::listen(host.parse().ok().or(loopback(identity)).unwrap_or(ANYWHERE), Some(*port..=*port));
+    let listener = listener.map_err(|cause| {
+        let hint = "another job, or another process that claims rank 0, may be there";
+        let hint = if cause.kind() == ErrorKind::Config { format!("; {hint}") } else { String::new() };
+        Error::new(cause.kind(), format!("rank 0 cannot host the meeting point: {cause}{hint}"))
+    })?;
+    let rules = Rules { size: identity.size, dead_after: config.dead_after, supervised: false };
+    Ok(Host::start(vec![listener], secret.clone(), rules)?.0)
+}
+
+/// Connects to the meeting point. Rank 0 may come up late, and so may its name; a launcher is there first.
+pub(super) async fn reach_meeting(
+    config: &Config,
+    identity: &Identity,
+    secret: &Secret,
+) -> Result<TcpStream> {
+    let began = Instant::now();
+    let deadline = began + config.timeout.min(Duration::from_secs(1 << 30));
+    let place = list(identity.meeting.iter().map(|(host, port)| format!("{}:{port}", escape(host))));
+    let mut cause = String::from("no answer");
+    let mut pause = Duration::from_millis(1);
+    let mut warn_at = Some(began + super::meeting::WARN_AFTER);
+    while let Ok(dialled) =
+        timeout_at(deadline, net::dial_any(&identity.meeting, secret, Purpose::Meeting)).await
+    {
+        match dialled {
+            Ok(stream) => return Ok(stream),
+            Err(Refusal::Io(error)) if sys::is_out_of_descriptors(&error) => {
+                return Err(Error::io("join the job", error));
+            }
+            Err(refusal @ Refusal::Io(_)) if !identity.launched || refusal.is_passing() => {
+                cause = refusal.to_string()
+            }
+            Err(refusal) => return Err(Error::config(format!("cannot join the job at {place}: {refusal}"))),
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
+        if warn_at.take_if(|at| Instant::now() >= *at).is_some() {
+            tracing::warn!(target: "rankwise", "rank 0 has not arrived at init: {place}: {cause}");
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+    let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
+    let message = format!(
+        "{who} has not arrived at init after {} of waiting: {place}: {cause}",
+        seconds(config.timeout)
+    );
+    Err(Details { kind: ErrorKind::Timeout, ranks, message }.into_error())
+}
+
+/// Listens where the meeting point saw us come from, and writes the addresses on `card`.
+pub(super) fn open_doors(
+    config: &Config,
+    identity: &Identity,
+    secret: &Secret,
+    meeting: &TcpStream,
+    card: &mut Card,
+) -> Result<Doors> {
+    let failed = |cause| Error::io("listen for other ranks", cause);
+    let ours = meeting.local_addr().map_err(failed)?.ip().to_canonical();
+    let ip = if ours.is_loopback() && loopback(identity).is_none() { ANYWHERE } else { ours };
+    let listener = TcpListener::from_std(net::listen(ip, config.ports.clone())?).map_err(failed)?;
+    card.addr = Some(SocketAddr::new(ip, listener.local_addr().map_err(failed)?.port()));
+
+    let mut local = None;
+    if config.transport != Transport::Tcp {
+        // An abstract name leaves no file, and only processes in this network namespace can reach it.
+        let name = format!("\0rankwise-{}", sys::random_hex()?);
+        match sys::shared_file(MailboxMemory::SIZE).and_then(|_| UnixListener::bind(&name)) {
+            Ok(listener) => (local, card.local) = (Some(Door::new(listener, secret.clone())), Some(name)),
+            Err(cause) if config.transport == Transport::Shm => {
+                return Err(Error::io("use shared memory", cause));
+            }
+            Err(cause) => {
+                tracing::warn!(target: "rankwise", "shared memory is not available, so this rank uses TCP: {cause}")
+            }
+        }
+    }
+    Ok(Doors { tcp: Door::new(listener, secret.clone()), local })
+}

@@ -1,0 +1,324 @@
+//! The meeting point: admits ranks, counts their heartbeats, and decides who is at fault.
+//!
+//! It is a state machine with no I/O and no clock. Its [host](super::host) feeds it events and ticks and
+//! carries out its [`Action`]s. Time is the sum of ticks, so a suspended job does not age.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use self::{
+    group::Group,
+    presence::{Presence, Standing},
+};
+use super::{
+    fault::{Death, Ending, Fault},
+    message::{Join, Order, Report, WorldId, WorldKey},
+    roster::{Names, Roster},
+};
+use crate::{ErrorKind, error::Details, text::escape};
+
+mod group;
+mod presence;
+
+/// When ranks are told whom they are waiting for.
+pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rules {
+    pub size: usize,
+    pub dead_after: Option<Duration>,
+    /// Whether a launcher reports how each rank's process ends.
+    pub supervised: bool,
+}
+
+impl Rules {
+    pub fn supervised(size: usize, dead_after: Option<Duration>) -> Self {
+        Self { size, dead_after, supervised: true }
+    }
+}
+
+/// For whoever hosts the meeting point.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Warning(String),
+    Verdict {
+        message: String,
+        culprits: Vec<usize>,
+    },
+    /// This rank has stopped sending heartbeats, and should be ended.
+    Silent(usize),
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Tell(Vec<usize>, Order),
+    Notify(Notice),
+}
+
+pub(crate) struct Meeting {
+    rules: Rules,
+    ranks: Vec<Presence>,
+    roster: Roster,
+    /// 0 until all have joined.
+    generation: u32,
+    /// How long the first rank to join has waited for the last.
+    gathering: Duration,
+    /// Why the job cannot start.
+    refusal: Option<Details>,
+    /// Whether every world is broken.
+    failed: bool,
+    groups: BTreeMap<WorldKey, Group>,
+    since_beat: Duration,
+    actions: Vec<Action>,
+}
+
+impl Meeting {
+    pub fn new(rules: Rules) -> Self {
+        Self {
+            ranks: vec![Presence::default(); rules.size],
+            roster: Roster(vec![None; rules.size]),
+            rules,
+            generation: 0,
+            gathering: Duration::ZERO,
+            refusal: None,
+            failed: false,
+            groups: BTreeMap::new(),
+            since_beat: Duration::ZERO,
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Whether there is nothing left to serve.
+    pub fn is_over(&self) -> bool {
+        self.failed || self.refusal.is_some() || !self.ranks.iter().any(Presence::is_listening)
+    }
+
+    /// Admits a process as a rank, or says why not.
+    pub fn join(&mut self, Join { rank, size, timeout, card }: Join) -> Result<(), Details> {
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
+        let newcomer = format!("pid {} on {}", card.pid, escape(&card.host));
+        let problem = if size != self.rules.size || rank >= size {
+            let expected = self.rules.size;
+            format!(
+                "ranks disagree on the size: {newcomer} is rank {rank} of {size}, but the job has {expected} ranks"
+            )
+        } else if let Some(holder) = self.roster.card(rank) {
+            format!(
+                "two processes claim rank {rank}: pid {} on {}, then {newcomer}; a rank's child inherits its RANKWISE_* variables and must not call init",
+                holder.pid,
+                escape(&holder.host),
+            )
+        } else {
+            self.roster.0[rank] = Some(card);
+            self.ranks[rank].arrive(timeout);
+            self.beat(vec![rank]);
+            self.review();
+            return Ok(());
+        };
+        let refusal = Details { kind: ErrorKind::Config, ranks: Vec::new(), message: problem };
+        // A running job ignores a pretender. One that is still gathering can no longer be right.
+        if self.generation == 0 {
+            self.refuse(refusal.clone());
+        }
+        Err(refusal)
+    }
+
+    /// A message from a rank that was admitted.
+    pub fn heard(&mut self, rank: usize, report: Report) {
+        if self.ranks[rank].lost {
+            return;
+        }
+        self.ranks[rank].silence = Duration::ZERO;
+        match report {
+            Report::Beat => {}
+            Report::Waiting(world, wait) => self.update(world, |group| group.wait(rank, Some(wait))),
+            Report::Moving(world) => self.update(world, |group| group.wait(rank, None)),
+            Report::Broke { world, from, fault } => self.update(world, |group| group.confess(from, fault)),
+            Report::Left(world, finished) => self.update(world, |group| group.leave(rank, finished)),
+            Report::Failed(fault) => self.fail(fault),
+            Report::Goodbye => {
+                self.ranks[rank].said_goodbye = true;
+                self.review();
+            }
+        }
+    }
+
+    pub fn disconnected(&mut self, rank: usize) {
+        self.ranks[rank].connected = false;
+        self.review();
+    }
+
+    /// The launcher saw a rank's process end.
+    pub fn ended(&mut self, rank: usize, ending: Ending) {
+        if let Some(presence) = self.ranks.get_mut(rank) {
+            presence.ending.get_or_insert(ending);
+            self.review();
+        }
+    }
+
+    /// Rank 0 is taking the meeting point away. Gives the verdicts that could be needed later.
+    pub fn adjourn(&mut self) {
+        for (world, group) in &self.groups {
+            if let Some((from, fault)) = group.first_impossible_call() {
+                self.actions.push(Action::Tell(
+                    group.members().to_vec(),
+                    Order::Broken { world: world.id, from, fault },
+                ));
+            }
+        }
+        self.actions.push(Action::Tell(self.listening(), Order::Closing));
+    }
+
+    pub fn tick(&mut self, elapsed: Duration) {
+        self.count_silence(elapsed);
+        self.ranks.iter_mut().for_each(|presence| presence.age(elapsed));
+        self.groups.values_mut().for_each(|group| group.age(elapsed));
+        if self.generation == 0 && self.refusal.is_none() {
+            self.wait_for_latecomers(elapsed);
+        }
+        self.review();
+    }
+
+    fn count_silence(&mut self, elapsed: Duration) {
+        let Some(limit) = self.rules.dead_after else { return };
+        let interval = (limit / 5).min(Duration::from_secs(1));
+        let listening = self.listening();
+        self.since_beat += elapsed;
+        if self.since_beat >= interval {
+            self.since_beat = Duration::ZERO;
+            self.beat(listening.clone());
+        }
+        // When all fall silent together the job has been suspended, and nobody is kept waiting.
+        let suspended = listening.len() > 1
+            && listening.iter().all(|&rank| self.ranks[rank].silence > 2 * interval + elapsed);
+        for rank in listening.into_iter().filter(|_| !suspended) {
+            self.ranks[rank].silence += elapsed;
+            // The silence may have begun as late as the first beat that went unanswered.
+            if self.ranks[rank].silence > limit + interval {
+                self.lose(rank, Death::Silent(limit));
+                self.actions.push(Action::Notify(Notice::Silent(rank)));
+            }
+        }
+    }
+
+    fn beat(&mut self, ranks: Vec<usize>) {
+        self.actions.extend(self.rules.dead_after.map(|limit| Action::Tell(ranks, Order::Beat(limit))));
+    }
+
+    fn wait_for_latecomers(&mut self, elapsed: Duration) {
+        let Some(timeout) = self.ranks.iter().filter_map(|presence| presence.timeout).min() else { return };
+        let before = self.gathering;
+        self.gathering += elapsed;
+        let ranks = (0..self.rules.size).filter(|&rank| self.roster.card(rank).is_none()).collect();
+        let late = Fault::Late { ranks, arrived: false, waited: self.gathering };
+        if self.gathering >= timeout {
+            self.fail(late);
+        } else if before < WARN_AFTER && self.gathering >= WARN_AFTER {
+            self.warn(self.listening(), self.describe(&late, "init").message);
+        }
+    }
+
+    /// Draws whatever follows from the standing of the ranks.
+    fn review(&mut self) {
+        let gathering = self.generation == 0;
+        let anyone_joined = self.roster.0.iter().any(Option::is_some);
+        for rank in 0..self.rules.size {
+            match self.ranks[rank].standing(self.rules.supervised) {
+                // A program that never calls `init` is the launcher's business alone.
+                _ if !anyone_joined => {}
+                Standing::Dead(ending) => self.lose(rank, Death::Ended(ending)),
+                Standing::Vanished if gathering => self.lose(rank, Death::Vanished),
+                Standing::Gone if gathering => self.fail(Fault::Left { ranks: vec![rank], after: 0 }),
+                _ => {}
+            }
+        }
+        if gathering && self.refusal.is_none() && self.roster.0.iter().all(Option::is_some) {
+            self.welcome();
+        }
+        for world in Vec::from_iter(self.groups.keys().copied()) {
+            self.update(world, |_| {});
+        }
+    }
+
+    fn welcome(&mut self) {
+        self.generation += 1;
+        let members = Vec::from_iter(0..self.rules.size);
+        let id = WorldId { generation: self.generation, number: 0 };
+        self.groups.insert(WorldKey { id, first: members[0] }, Group::new(members.clone()));
+        let welcome = Order::Welcome {
+            generation: self.generation,
+            members: members.clone(),
+            roster: self.roster.clone(),
+        };
+        self.actions.push(Action::Tell(members, welcome));
+    }
+
+    /// Changes what is known of a world, then judges it.
+    fn update(&mut self, world: WorldKey, change: impl FnOnce(&mut Group)) {
+        let Some(group) = self.groups.get_mut(&world) else { return };
+        change(group);
+        match group.judge(&self.ranks, self.rules.supervised) {
+            None if group.is_deserted() => drop(self.groups.remove(&world)),
+            None => {}
+            Some(group::Finding::Lost(rank)) => self.lose(rank, Death::Vanished),
+            Some(group::Finding::Slow { fault, during, waiting }) => {
+                let warning =
+                    fault.describe(Names { roster: &self.roster, members: group.members() }, &during);
+                self.warn(waiting, warning);
+            }
+            Some(group::Finding::Broken { from, fault, during }) => {
+                let members = group.members().to_vec();
+                let message = fault.describe(Names { roster: &self.roster, members: &members }, &during);
+                self.actions.push(Action::Notify(Notice::Verdict { message, culprits: fault.culprits() }));
+                self.actions.push(Action::Tell(members, Order::Broken { world: world.id, from, fault }));
+            }
+        }
+    }
+
+    fn lose(&mut self, rank: usize, how: Death) {
+        self.fail(Fault::Died { rank, how });
+        self.ranks[rank].lost = true;
+    }
+
+    /// Breaks every world, or the start of the job. Only the first cause counts.
+    fn fail(&mut self, fault: Fault) {
+        if self.generation == 0 {
+            return self.refuse(self.describe(&fault, "init"));
+        }
+        if !std::mem::replace(&mut self.failed, true) {
+            let during = self.groups.values().find_map(Group::current_call).unwrap_or_default();
+            let message = self.describe(&fault, &during).message;
+            self.groups.clear();
+            self.actions.push(Action::Notify(Notice::Verdict { message, culprits: fault.culprits() }));
+            self.actions.push(Action::Tell(self.listening(), Order::Failed(fault)));
+        }
+    }
+
+    fn refuse(&mut self, refusal: Details) {
+        if self.refusal.is_none() {
+            let verdict =
+                Notice::Verdict { message: refusal.message.clone(), culprits: refusal.ranks.clone() };
+            self.actions.push(Action::Notify(verdict));
+            self.actions.push(Action::Tell(self.listening(), Order::Refused(refusal.clone())));
+            self.refusal = Some(refusal);
+        }
+    }
+
+    fn warn(&mut self, ranks: Vec<usize>, warning: String) {
+        self.actions.push(Action::Tell(ranks, Order::Warning(warning.clone())));
+        self.actions.push(Action::Notify(Notice::Warning(warning)));
+    }
+
+    fn describe(&self, fault: &Fault, during: &str) -> Details {
+        fault.details(Names { roster: &self.roster, members: &Vec::from_iter(0..self.rules.size) }, during)
+    }
+
+    fn listening(&self) -> Vec<usize> {
+        (0..self.rules.size).filter(|&rank| self.ranks[rank].is_listening()).collect()
+    }
+}

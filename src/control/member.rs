@@ -1,0 +1,182 @@
+//! A process's membership of its job: the control thread, as the worlds see it.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    sync::{Arc, Mutex, Once, Weak, mpsc as blocking},
+    thread,
+    time::Duration,
+};
+
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, oneshot, watch},
+};
+
+use super::{
+    fault::Fault,
+    identity::Identity,
+    inbox::Inbox,
+    message::{Report, WorldId},
+    roster::{Card, Roster},
+    session,
+};
+use crate::{Config, Error, ErrorKind, Result, config::Secret, sys, sys::lock};
+
+/// The longest that a caller waits for the control thread to put its last words into a socket.
+const FLUSH: Duration = Duration::from_secs(2);
+
+/// All of a process's worlds share one. When the last lets go, the process leaves the job.
+pub(crate) struct Member {
+    pub shared: Arc<Shared>,
+    line: Line,
+}
+
+/// The caller's end of the control thread.
+struct Line {
+    commands: mpsc::UnboundedSender<Command>,
+    /// Disconnects when the thread has closed its sockets.
+    ended: Mutex<blocking::Receiver<()>>,
+}
+
+pub(super) enum Command {
+    /// The sender, if any, is dropped once the report is written.
+    Report(Report, Option<blocking::Sender<()>>),
+    /// With a sender, rank 0 first serves until all have left.
+    Leave(Option<oneshot::Sender<()>>),
+}
+
+/// A place in one generation of the job.
+pub(crate) struct Admission {
+    pub shared: Arc<Shared>,
+    pub generation: u32,
+    pub members: Vec<usize>,
+    pub roster: Arc<Roster>,
+    pub inbox: Arc<Inbox>,
+}
+
+/// What the control thread and the worlds both use.
+pub(crate) struct Shared {
+    pub rank: usize,
+    pub config: Config,
+    pub runtime: Handle,
+    pub(super) secret: Secret,
+    pub(super) card: Card,
+    pub(super) meeting_ip: IpAddr,
+    pub(super) generation: watch::Sender<u32>,
+    /// Guards the one warning that a link could not use shared memory.
+    pub(super) fell_back: Once,
+    pub(super) board: Mutex<Board>,
+}
+
+#[derive(Default)]
+pub(super) struct Board {
+    inboxes: HashMap<WorldId, Weak<Inbox>>,
+    /// What broke every world of this generation.
+    failure: Option<Fault>,
+    adjourned: Option<Adjourned>,
+}
+
+/// How rank 0 took the meeting point away. From then on each rank judges for itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Adjourned {
+    Cleanly,
+    Abruptly,
+}
+
+impl Member {
+    /// Joins the job that `config` describes, if it describes one.
+    pub async fn join(config: &Config) -> Result<Option<(Self, Admission)>> {
+        let Some(identity) = Identity::find(config)? else { return Ok(None) };
+        // The control thread's own, a ring, a bell and the opening's links; rank 0 may have a line to everyone too.
+        let lines = if identity.hosts_meeting() { identity.size + 1 } else { 0 };
+        sys::require_descriptors(12 + (identity.size - 1).min(16) + lines)?;
+
+        let (commands, queue) = mpsc::unbounded_channel();
+        let (welcome, welcomed) = oneshot::channel();
+        let (running, ended) = blocking::channel();
+        let (config, card) = (config.clone(), Card::ours(config));
+        // Warnings go to the caller's subscriber, even if that is set for its thread only.
+        let subscriber = tracing::dispatcher::get_default(|current| {
+            (!current.is::<tracing::subscriber::NoSubscriber>()).then(|| current.clone())
+        });
+        let run = move || {
+            let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
+            session::run(config, identity, card, queue, welcome);
+            drop::<blocking::Sender<()>>(running);
+        };
+        thread::Builder::new()
+            .name("rankwise".into())
+            .spawn(run)
+            .map_err(|cause| Error::io("start a thread", cause))?;
+
+        let line = Line { commands, ended: Mutex::new(ended) };
+        let stopped = |_| Error::new(ErrorKind::Io, "the control thread stopped unexpectedly");
+        let admission: Admission = welcomed.await.map_err(stopped)??;
+        Ok(Some((Self { shared: admission.shared.clone(), line }, admission)))
+    }
+
+    pub fn report(&self, report: Report) {
+        let _ = self.line.commands.send(Command::Report(report, None));
+    }
+
+    /// Returns when the report is in the kernel, since the process may exit at once.
+    pub fn report_now(&self, report: Report) {
+        let (writing, written) = blocking::channel();
+        let _ = self.line.commands.send(Command::Report(report, Some(writing)));
+        let _ = written.recv_timeout(FLUSH);
+    }
+
+    /// Leaves the job. A rank that hosts the meeting point stays until the others have left.
+    pub async fn close(self) {
+        let (serving, served) = oneshot::channel();
+        let _ = self.line.commands.send(Command::Leave(Some(serving)));
+        let _ = served.await;
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Leave(None));
+        let _ = lock(&self.ended).recv_timeout(FLUSH);
+    }
+}
+
+impl Shared {
+    /// Opens a world's inbox. That must happen before any peer can know that the world exists.
+    pub fn open_inbox(&self, world: WorldId) -> Arc<Inbox> {
+        let inbox = Inbox::new();
+        let mut board = lock(&self.board);
+        board.inboxes.retain(|_, inbox| inbox.strong_count() > 0);
+        board.inboxes.insert(world, Arc::downgrade(&inbox));
+        if let Some(fault) = &board.failure {
+            inbox.post_verdict(0, fault.clone());
+        }
+        inbox
+    }
+
+    pub(super) fn inbox(&self, world: WorldId) -> Option<Arc<Inbox>> {
+        lock(&self.board).inboxes.get(&world)?.upgrade()
+    }
+
+    /// Breaks every world.
+    pub fn fail(&self, fault: &Fault) {
+        let mut board = lock(&self.board);
+        board.failure.get_or_insert_with(|| fault.clone());
+        board
+            .inboxes
+            .values()
+            .filter_map(Weak::upgrade)
+            .for_each(|inbox| inbox.post_verdict(0, fault.clone()));
+    }
+
+    pub(super) fn adjourn(&self, how: Adjourned) {
+        let mut board = lock(&self.board);
+        board.adjourned.get_or_insert(how);
+        board.inboxes.values().filter_map(Weak::upgrade).for_each(|inbox| inbox.ring_bells());
+    }
+
+    pub fn adjourned(&self) -> Option<Adjourned> {
+        lock(&self.board).adjourned
+    }
+}

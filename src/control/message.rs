@@ -1,0 +1,99 @@
+//! What ranks and the meeting point say to each other. Ranks go by their numbers in the job.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    call::Call,
+    fault::Fault,
+    roster::{Card, Roster},
+};
+use crate::error::Details;
+
+/// Names a world among those of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WorldId {
+    /// Counts the job's memberships from 1.
+    pub generation: u32,
+    /// 0 for the world from `init`. The worlds that one `split` makes share a number.
+    pub number: u64,
+}
+
+/// Names a world among those of the whole job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WorldKey {
+    pub id: WorldId,
+    /// The job rank of its rank 0.
+    pub first: usize,
+}
+
+/// A rank's first message.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub rank: usize,
+    pub size: usize,
+    pub timeout: Duration,
+    pub card: Card,
+}
+
+/// From a rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// The answer to [`Order::Beat`].
+    Beat,
+    Waiting(WorldKey, Wait),
+    /// Takes back the last [`Report::Waiting`].
+    Moving(WorldKey),
+    /// This rank has broken a world, from collective number `from` on.
+    Broke {
+        world: WorldKey,
+        from: u64,
+        fault: Fault,
+    },
+    /// This rank fails the whole job.
+    Failed(Fault),
+    /// This rank has closed a world, after finishing that many collectives.
+    Left(WorldKey, u64),
+    /// This rank has closed its last world.
+    Goodbye,
+}
+
+/// A call that is not moving.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Wait {
+    pub call: Call,
+    /// What the call's digest stands for, in words.
+    pub note: String,
+    /// Whether the opening is over, which shows that all ranks have arrived.
+    pub opened: bool,
+    pub on: Vec<usize>,
+    pub waited: Duration,
+    /// A link that the call needs is gone: its peer, and the cause.
+    pub broken: Option<(usize, String)>,
+}
+
+/// From the meeting point.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// A heartbeat, with the limit on silence that holds for the job.
+    Beat(Duration),
+    Welcome {
+        generation: u32,
+        members: Vec<usize>,
+        roster: Roster,
+    },
+    /// Instead of a welcome.
+    Refused(Details),
+    /// One world is broken, from collective number `from` on.
+    Broken {
+        world: WorldId,
+        from: u64,
+        fault: Fault,
+    },
+    /// Every world is broken.
+    Failed(Fault),
+    Warning(String),
+    /// Rank 0, which hosts the meeting point, is leaving in good order.
+    Closing,
+}

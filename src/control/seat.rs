@@ -1,0 +1,134 @@
+//! One rank's place in one world.
+
+use std::sync::Arc;
+
+use super::{
+    dialling,
+    fault::Fault,
+    inbox::Inbox,
+    member::{Admission, Member},
+    message::{Report, WorldId, WorldKey},
+    roster::{Card, Names, Roster},
+};
+use crate::{Config, Error, Result, Transport, sys::ForkGuard, transport::handshake::LinkId};
+
+pub(crate) struct Seat {
+    pub key: WorldKey,
+    pub rank: usize,
+    /// The job rank of each of the world's ranks.
+    pub members: Vec<usize>,
+    pub roster: Arc<Roster>,
+    pub inbox: Arc<Inbox>,
+    /// A process that is a job by itself has none.
+    pub member: Option<Arc<Member>>,
+    pub fork: ForkGuard,
+}
+
+impl Seat {
+    /// Joins the job, and takes a seat in the world of all its ranks.
+    pub async fn join(config: &Config) -> Result<Self> {
+        let Some((member, admission)) = Member::join(config).await? else {
+            let roster = Arc::new(Roster(vec![Some(Card::ours(config))]));
+            return Self::new(WorldId { generation: 1, number: 0 }, vec![0], roster, Inbox::new(), None);
+        };
+        let Admission { generation, members, roster, inbox, .. } = admission;
+        let seat =
+            Self::new(WorldId { generation, number: 0 }, members, roster, inbox, Some(Arc::new(member)))?;
+        match (0..seat.size())
+            .find(|&peer| config.transport == Transport::Shm && !seat.share_memory(seat.rank, peer))
+        {
+            Some(peer) => {
+                let peer = seat.names().name(seat.members[peer]);
+                Err(Error::config(format!(
+                    "RANKWISE_TRANSPORT is shm, but {peer} is on another host or offers no shared memory"
+                )))
+            }
+            None => Ok(seat),
+        }
+    }
+
+    fn new(
+        id: WorldId,
+        members: Vec<usize>,
+        roster: Arc<Roster>,
+        inbox: Arc<Inbox>,
+        member: Option<Arc<Member>>,
+    ) -> Result<Self> {
+        let job_rank = member.as_ref().map_or(0, |member| member.shared.rank);
+        let rank = members.iter().position(|&member| member == job_rank);
+        let rank = rank.filter(|_| members.iter().all(|&member| roster.card(member).is_some()));
+        let rank =
+            rank.ok_or_else(|| Error::config("the job sent a list of members that cannot be right"))?;
+        Ok(Self {
+            key: WorldKey { id, first: members[0] },
+            rank,
+            members,
+            roster,
+            inbox,
+            member,
+            fork: ForkGuard::new(),
+        })
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn job_rank(&self) -> usize {
+        self.members[self.rank]
+    }
+
+    pub fn card(&self, rank: usize) -> &Card {
+        self.roster.card(self.members[rank]).expect("`new` saw a card for every member")
+    }
+
+    pub fn share_memory(&self, one: usize, other: usize) -> bool {
+        self.card(one).shares_memory_with(self.card(other))
+    }
+
+    /// The world's ranks on this host.
+    pub fn local_ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(|&rank| self.card(rank).site == self.card(self.rank).site)
+    }
+
+    pub fn names(&self) -> Names<'_> {
+        Names { roster: &self.roster, members: &self.members }
+    }
+
+    /// The error for meeting `fault` in the call titled `during`.
+    pub fn error(&self, fault: &Fault, during: &str) -> Error {
+        fault.details(self.names(), during).into_error()
+    }
+
+    pub fn report(&self, report: Report) {
+        self.member.as_ref().inspect(|member| member.report(report));
+    }
+
+    /// Breaks this world for all, from collective number `from` on, through a fault of our own.
+    pub fn confess(&self, from: u64, fault: Fault) {
+        self.inbox.post_verdict(from, fault.clone());
+        self.member
+            .as_ref()
+            .inspect(|member| member.report_now(Report::Broke { world: self.key, from, fault }));
+    }
+
+    /// Breaks every world of the job, through a fault of our own.
+    pub fn fail_job(&self, fault: Fault) {
+        self.inbox.post_verdict(0, fault.clone());
+        if let Some(member) = &self.member {
+            member.shared.fail(&fault);
+            member.report_now(Report::Failed(fault));
+        }
+    }
+
+    /// Has the control thread open a link to `peer`, which arrives in the inbox.
+    pub fn dial(&self, lane: u16, peer: usize) {
+        let Some(member) = &self.member else { return };
+        let WorldId { generation, number: world } = self.key.id;
+        let id =
+            LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
+        let dial = dialling::dial(member.shared.clone(), self.inbox.clone(), id, self.card(peer).clone());
+        member.shared.runtime.spawn(dial);
+    }
+}

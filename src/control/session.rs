@@ -1,0 +1,271 @@
+//! The control thread: it talks to the meeting point and answers the doors, whatever user code is doing.
+
+use std::{
+    future::pending,
+    sync::{Arc, Mutex, Once},
+    time::Duration,
+};
+
+use tokio::{
+    io::BufReader,
+    net::tcp::{OwnedReadHalf, OwnedWriteHalf},
+    runtime::Handle,
+    sync::{mpsc, oneshot, watch},
+    time::{MissedTickBehavior, sleep, timeout},
+};
+
+use super::{
+    dialling::{self, Caller},
+    fault::{Death, Fault},
+    host::Host,
+    identity::Identity,
+    joining::{self, Doors},
+    member::{Adjourned, Admission, Command, Shared},
+    message::{Join, Order, Report, WorldId},
+    roster::{Card, Names, Roster},
+    wire,
+};
+use crate::{
+    Config, Error, Result, sys,
+    text::{escape, seconds},
+};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long rank 0 keeps telling latecomers why the job could not start.
+const LAST_CALL: Duration = Duration::from_millis(500);
+
+type Welcome = oneshot::Sender<Result<Admission>>;
+
+pub(super) fn run(
+    config: Config,
+    identity: Identity,
+    card: Card,
+    mut commands: mpsc::UnboundedReceiver<Command>,
+    welcome: Welcome,
+) {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(cause) => return drop(welcome.send(Err(Error::io("start a runtime", cause)))),
+    };
+    runtime.block_on(async {
+        let opened = tokio::select! {
+            opened = Session::open(config, identity, card) => opened,
+            _ = commands.recv() => return,
+        };
+        match opened {
+            Ok((mut session, doors)) => {
+                session.welcome = Some(welcome);
+                session.serve(doors, commands).await;
+            }
+            Err(error) => drop(welcome.send(Err(error))),
+        }
+    });
+    // A name lookup may still be running, and cannot be cancelled.
+    runtime.shutdown_background();
+}
+
+struct Session {
+    shared: Arc<Shared>,
+    identity: Identity,
+    host: Option<Host>,
+    writer: OwnedWriteHalf,
+    orders: mpsc::UnboundedReceiver<Order>,
+    /// Whether the meeting point is still there.
+    connected: bool,
+    welcome: Option<Welcome>,
+    /// The meeting point's limit on silence, and its silence so far.
+    dead_after: Option<Duration>,
+    silence: Duration,
+}
+
+impl Session {
+    async fn open(config: Config, identity: Identity, mut card: Card) -> Result<(Self, Doors)> {
+        let secret = joining::secret(&config, &identity)?;
+        let host = identity
+            .hosts_meeting()
+            .then(|| joining::host_meeting(&config, &identity, &secret))
+            .transpose()?;
+        let mut stream = joining::reach_meeting(&config, &identity, &secret).await?;
+        let doors = joining::open_doors(&config, &identity, &secret, &stream, &mut card)?;
+        let failed = |cause| Error::io("join the job", cause);
+        let meeting_ip = stream.peer_addr().map_err(failed)?.ip();
+        let join =
+            Join { rank: identity.rank, size: identity.size, timeout: config.timeout, card: card.clone() };
+        wire::write(&mut stream, &join).await.map_err(failed)?;
+
+        let (reader, writer) = stream.into_split();
+        let (arrivals, orders) = mpsc::unbounded_channel();
+        tokio::spawn(read_orders(reader, arrivals));
+        let shared = Arc::new(Shared {
+            rank: identity.rank,
+            config,
+            runtime: Handle::current(),
+            secret,
+            card,
+            meeting_ip,
+            generation: watch::Sender::new(0),
+            fell_back: Once::new(),
+            board: Mutex::default(),
+        });
+        let (dead_after, silence) = (None, Duration::ZERO);
+        Ok((
+            Self {
+                shared,
+                identity,
+                host,
+                writer,
+                orders,
+                connected: true,
+                welcome: None,
+                dead_after,
+                silence,
+            },
+            doors,
+        ))
+    }
+
+    async fn serve(
+        mut self,
+        Doors { mut tcp, mut local }: Doors,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+    ) {
+        let mut clock = tokio::time::interval(TICK);
+        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let waiting = loop {
+            let knock = async {
+                tokio::select! {
+                    knock = tcp.try_next() => knock.map(|(stream, purpose)| (Caller::Tcp(stream), purpose)),
+                    knock = async { match &mut local { Some(door) => door.try_next().await, None => pending().await } } => {
+                        knock.map(|(socket, purpose)| (Caller::Local(socket), purpose))
+                    }
+                }
+            };
+            tokio::select! {
+                order = self.orders.recv(), if self.connected => match order {
+                    Some(order) => self.obey(order).await,
+                    None => self.lose_meeting(Death::Vanished),
+                },
+                command = commands.recv() => match command {
+                    Some(Command::Report(report, _written)) => self.report(&report).await,
+                    Some(Command::Leave(waiting)) => break waiting,
+                    None => break None,
+                },
+                knock = knock => match knock {
+                    Ok((caller, purpose)) => drop(tokio::spawn(dialling::answer(self.shared.clone(), caller, purpose))),
+                    Err(cause) => {
+                        let why = format!("cannot accept a link: {}", sys::explain(&cause));
+                        self.report(&Report::Failed(Fault::Unable { rank: self.shared.rank, why })).await;
+                    }
+                },
+                _ = clock.tick(), if self.connected && self.dead_after.is_some() => {
+                    // Ticks are counted, not timed, so that our own suspension is no silence.
+                    self.silence += TICK;
+                    if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit + (limit / 5).min(4 * TICK) + TICK) {
+                        self.lose_meeting(Death::Silent(limit));
+                    }
+                }
+            }
+        };
+        self.report(&Report::Goodbye).await;
+        drop((tcp, local));
+        self.end_meeting(waiting.is_some(), commands).await;
+    }
+
+    async fn obey(&mut self, order: Order) {
+        self.silence = Duration::ZERO;
+        match order {
+            Order::Beat(limit) => {
+                self.dead_after = Some(limit);
+                self.report(&Report::Beat).await;
+            }
+            Order::Welcome { generation, members, roster } => {
+                let inbox = self.shared.open_inbox(WorldId { generation, number: 0 });
+                self.shared.generation.send_replace(generation);
+                let shared = self.shared.clone();
+                self.answer_init(Ok(Admission {
+                    shared,
+                    generation,
+                    members,
+                    roster: Arc::new(roster),
+                    inbox,
+                }));
+            }
+            Order::Refused(mut refusal) => {
+                refusal.message = escape(&refusal.message);
+                if self.host.is_some() {
+                    sleep(LAST_CALL).await;
+                }
+                self.answer_init(Err(refusal.into_error()));
+            }
+            Order::Broken { world, from, fault } => {
+                self.shared.inbox(world).inspect(|inbox| inbox.post_verdict(from, fault));
+            }
+            Order::Failed(fault) => self.shared.fail(&fault),
+            Order::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
+            Order::Closing => {
+                self.connected = false;
+                self.fail_init(&Fault::Left { ranks: vec![0], after: 0 });
+                self.shared.adjourn(Adjourned::Cleanly);
+            }
+        }
+    }
+
+    async fn report(&mut self, report: &Report) {
+        if self.connected {
+            // A failed write shows as the end of the orders. A stuck one means that nobody has read for long.
+            let limit = self.dead_after.unwrap_or(self.shared.config.timeout);
+            if timeout(limit, wire::write(&mut self.writer, report)).await.is_err() {
+                self.lose_meeting(Death::Silent(limit));
+            }
+        }
+    }
+
+    fn lose_meeting(&mut self, how: Death) {
+        self.connected = false;
+        let fault = match (self.identity.launched, how) {
+            (true, Death::Silent(limit)) => {
+                Fault::LauncherLost(format!("it sent no heartbeat for {}", seconds(limit)))
+            }
+            (true, _) => Fault::LauncherLost("it hung up".into()),
+            (false, how) => Fault::Died { rank: 0, how },
+        };
+        self.fail_init(&fault);
+        match fault {
+            // Rank 0 may only have exited after its last call.
+            Fault::Died { how: Death::Vanished, .. } => self.shared.adjourn(Adjourned::Abruptly),
+            _ => self.shared.fail(&fault),
+        }
+    }
+
+    fn fail_init(&mut self, fault: &Fault) {
+        let names = Names { roster: &Roster::default(), members: &[0] };
+        self.answer_init(Err(fault.details(names, "init").into_error()));
+    }
+
+    fn answer_init(&mut self, outcome: Result<Admission>) {
+        if let Some(welcome) = self.welcome.take() {
+            let _ = welcome.send(outcome);
+        }
+    }
+
+    /// If this rank hosts the meeting point, closes it: after the others have left if `linger`, unless that call is dropped.
+    async fn end_meeting(mut self, linger: bool, mut commands: mpsc::UnboundedReceiver<Command>) {
+        let Some(host) = self.host else { return };
+        // The meeting point hangs up once it has read our goodbye, and so all before it.
+        while self.connected && self.orders.recv().await.is_some() {}
+        if linger {
+            tokio::select! {
+                _ = timeout(self.shared.config.timeout, host.close(true)) => {}
+                _ = commands.recv() => {}
+            }
+        }
+        host.close(false).await;
+    }
+}
+
+async fn read_orders(reader: OwnedReadHalf, arrivals: mpsc::UnboundedSender<Order>) {
+    let mut reader = BufReader::with_capacity(1024, reader);
+    while let Ok(order) = wire::read(&mut reader).await {
+        let _ = arrivals.send(order);
+    }
+}

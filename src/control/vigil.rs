@@ -1,0 +1,191 @@
+//! A stuck call's watch: it sleeps, tells the meeting point, and wakes for progress or a verdict.
+
+use std::{
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    call::Call,
+    fault::{Death, Fault, Side},
+    member::{Adjourned, Member},
+    message::{Report, Wait},
+    seat::Seat,
+};
+use crate::{
+    Error, Result,
+    sys::{self, Bell},
+    text::seconds,
+    transport::{
+        Break, Want,
+        frame::Kind,
+        links::{Broken, Links},
+        wait::Waiter,
+    },
+};
+
+/// A call that has not moved for this long is reported.
+const REPORT_AFTER: Duration = Duration::from_millis(100);
+/// The longest sleep. Anything much longer was a suspension, which does not count as waiting.
+const NAP: Duration = Duration::from_millis(500);
+/// How long a call goes on although a member has ended without a word. If that member finished the
+/// call, then all have arrived, and the call is about to end well.
+pub(super) const PATIENCE: Duration = Duration::from_millis(600);
+/// How long past its timeout a call waits for the meeting point to say who is late.
+const LAST_RESORT: Duration = Duration::from_secs(10);
+
+/// A stuck call.
+pub(crate) struct Stall<'a> {
+    pub call: &'a Call,
+    /// What the call's digest stands for, in words.
+    pub note: &'a (dyn Fn() -> String + Sync),
+    /// Whether the opening is over.
+    pub opened: bool,
+    /// Each peer once.
+    pub wants: &'a [(usize, Want)],
+}
+
+pub(crate) struct Vigil {
+    pub waiter: Waiter,
+    pub seat: Arc<Seat>,
+    bell: Arc<Bell>,
+    /// The time slept since the last progress.
+    waited: Duration,
+    reported: bool,
+}
+
+impl Vigil {
+    pub fn new(seat: Arc<Seat>) -> Result<Self> {
+        let bell = seat.inbox.bell().map_err(|cause| Error::io("make a doorbell", cause))?;
+        let waiter = Waiter::new(seat.roster.is_crowded(seat.job_rank()));
+        Ok(Self { waiter, seat, bell, waited: Duration::ZERO, reported: false })
+    }
+
+    #[inline]
+    pub fn progress(&mut self) {
+        self.waiter.reset();
+        self.waited = Duration::ZERO;
+        if self.reported {
+            self.reported = false;
+            self.seat.report(Report::Moving(self.seat.key));
+        }
+    }
+
+    /// Sleeps until the stall may be over. The caller looks at its links and its inbox again afterwards.
+    pub async fn sleep(&mut self, links: &mut Links, stall: &Stall<'_>) -> Result<(), Fault> {
+        let dead_after = self.member().shared.config.dead_after;
+        let silent = |&(peer, _): &(usize, Want)| {
+            Some((peer, dead_after.filter(|&limit| links.unanswered_for(peer) >= limit)?))
+        };
+        if let Some((peer, limit)) = stall.wants.iter().filter(|_| self.reported).find_map(silent) {
+            let cause = std::io::Error::other(format!("nothing has got through for {}", seconds(limit)));
+            return Err(self.verdict_on(&Broken { peer, how: Break::Closed(cause) }, stall).await);
+        }
+        if !self.reported && self.waited >= REPORT_AFTER {
+            self.report(stall, None);
+        }
+        self.judge(stall, None)?;
+        let arrived =
+            stall.wants.iter().fold(false, |arrived, &(peer, want)| links.doze(peer, want) | arrived);
+        let slept = if arrived { Ok(()) } else { self.nap(Some(links), stall.wants).await };
+        stall.wants.iter().for_each(|&(peer, _)| links.wake(peer));
+        slept
+    }
+
+    /// Reports a break, and waits to hear its first cause.
+    pub async fn verdict_on(&mut self, broken: &Broken, stall: &Stall<'_>) -> Fault {
+        let cause = match &broken.how {
+            Break::Closed(cause) => Some(sys::explain(cause)),
+            Break::Unexpected(header) if header.kind == Kind::GOODBYE => Some("the peer said goodbye".into()),
+            // With the same signature it is no mismatch, and only the link can be blamed.
+            Break::Unexpected(header) if header.label == stall.call.label() => {
+                Some("the peer sent a malformed frame".into())
+            }
+            Break::Unexpected(_) => None,
+        };
+        if cause.is_some() {
+            // News of the peer's end gets its time, however long we have waited before.
+            self.waited = Duration::ZERO;
+        }
+        self.report(stall, cause.map(|cause| (self.seat.members[broken.peer], cause)));
+        loop {
+            if let Err(fault) = self.judge(stall, Some(broken)) {
+                return fault;
+            }
+            if let Err(fault) = self.nap(None, &[]).await {
+                return fault;
+            }
+        }
+    }
+
+    fn member(&self) -> &Member {
+        self.seat.member.as_ref().expect("a job of one process never waits")
+    }
+
+    fn awaited(&self, stall: &Stall<'_>) -> Vec<usize> {
+        stall.wants.iter().map(|&(peer, _)| self.seat.members[peer]).collect()
+    }
+
+    fn report(&mut self, stall: &Stall<'_>, broken: Option<(usize, String)>) {
+        let (call, note, on) = (*stall.call, (stall.note)(), self.awaited(stall));
+        let wait = Wait { call, note, opened: stall.opened, on, waited: self.waited, broken };
+        self.seat.report(Report::Waiting(self.seat.key, wait));
+        self.reported = true;
+    }
+
+    async fn nap(&mut self, links: Option<&Links>, wants: &[(usize, Want)]) -> Result<(), Fault> {
+        let mut sockets = Vec::from_iter(wants.iter().filter_map(|&(peer, want)| links?.socket(peer, want)));
+        sockets.push((self.bell.as_fd(), Want { frame: true, room: false }));
+        let next = [REPORT_AFTER, PATIENCE].into_iter().find(|&next| next > self.waited);
+        let limit = next.map_or(NAP, |next| (next - self.waited).min(NAP));
+        let began = Instant::now();
+        let slept = self.waiter.sleep(&sockets, limit, &self.member().shared.runtime).await;
+        self.waited += began.elapsed().min(2 * NAP);
+        self.bell.clear();
+        slept.map_err(|cause| Fault::Unable {
+            rank: self.seat.job_rank(),
+            why: format!("cannot wait: {}", sys::explain(&cause)),
+        })
+    }
+
+    /// Fails with the meeting point's verdict or, once there is no meeting point, with our own.
+    fn judge(&self, stall: &Stall<'_>, broken: Option<&Broken>) -> Result<(), Fault> {
+        // In this order, so that a verdict given just before the end is not missed.
+        let adjourned = self.member().shared.adjourned();
+        if let Some(fault) = self.seat.inbox.verdict(stall.call.number) {
+            return Err(fault);
+        }
+        let grace = if adjourned.is_some() { Duration::ZERO } else { LAST_RESORT };
+        let expired = self.waited >= self.member().shared.config.timeout.saturating_add(grace);
+        let host_died = adjourned == Some(Adjourned::Abruptly);
+        let died = |rank| Fault::Died { rank, how: Death::Vanished };
+        match broken.filter(|_| adjourned.is_some() || expired) {
+            Some(&Broken { peer, ref how }) => {
+                let peer = self.seat.members[peer];
+                Err(match how {
+                    Break::Unexpected(header) if header.kind == Kind::GOODBYE => {
+                        Fault::Left { ranks: vec![peer], after: header.label[0] }
+                    }
+                    Break::Unexpected(header) => match Call::from_label(header.label, stall.call.number) {
+                        Some(theirs) => Fault::Mismatch(vec![
+                            Side {
+                                call: *stall.call,
+                                note: (stall.note)(),
+                                ranks: vec![self.seat.job_rank()],
+                            },
+                            Side { call: theirs, note: String::new(), ranks: vec![peer] },
+                        ]),
+                        None => died(peer),
+                    },
+                    Break::Closed(_) => died(if host_died { 0 } else { peer }),
+                })
+            }
+            None if host_died && self.waited >= PATIENCE && self.seat.members.contains(&0) => Err(died(0)),
+            None if expired => {
+                Err(Fault::Late { ranks: self.awaited(stall), arrived: stall.opened, waited: self.waited })
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Control messages on a stream: a little-endian `u32` length, then bincode.
+
+use std::io;
+
+use bincode::config::{Config, standard};
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The largest control message. The roster of the largest job takes about half of it.
+pub(crate) const MAX_MESSAGE: usize = 32 << 20;
+
+fn format() -> impl Config {
+    // bincode charges each integer its full width, however short it is on the wire.
+    standard().with_limit::<{ 8 * MAX_MESSAGE }>()
+}
+
+pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
+    let mut bytes = vec![0; 4];
+    let len =
+        bincode::serde::encode_into_std_write(message, &mut bytes, format()).map_err(io::Error::other)?;
+    check(len)?;
+    bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    Ok(bytes.into())
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    // Borrowing makes bincode compare each length with the input before it allocates.
+    let decoded = bincode::serde::borrow_decode_from_slice(body, format());
+    decoded.map(|(message, _)| message).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+}
+
+pub(crate) async fn write<T: Serialize>(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &T,
+) -> io::Result<()> {
+    stream.write_all(&encode(message)?).await
+}
+
+/// Not cancel safe.
+pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let len = stream.read_u32_le().await? as usize;
+    check(len)?;
+    let mut body = vec![0; len];
+    stream.read_exact(&mut body).await?;
+    decode(&body)
+}
+
+fn check(len: usize) -> io::Result<()> {
+    if len <= MAX_MESSAGE {
+        return Ok(());
+    }
+    let problem = format!("a control message of {len} bytes is over the limit of {MAX_MESSAGE}");
+    Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+}
