@@ -2,7 +2,19 @@
 
 #![deny(unsafe_code)]
 
+mod collective;
+mod config;
+mod control;
+mod error;
 mod reduce;
+mod sys;
+pub mod testing;
+mod text;
+mod transport;
+mod world;
 
+pub use config::{Config, Transport};
+pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
+pub use world::{Gathered, World, blocking};

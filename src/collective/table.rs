@@ -1,0 +1,181 @@
+//! The one place where algorithms are chosen. A choice depends only on what all ranks know alike.
+
+use super::{
+    Request, Widths,
+    blockwise::Blockwise,
+    direct::DirectGather,
+    opening::{Cargo, Opening},
+    ring::RingGather,
+    round::{Algorithm, Round, Span, others},
+    tree::Tree,
+};
+use crate::transport::shm::{ALIGN, RING};
+
+/// The switch points. Lengths are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Switches {
+    /// The most that one frame carries. A multiple of 8.
+    pub segment: usize,
+    /// The parts of a group in the opening's tree, a power of two, and of its top group.
+    pub fan: usize,
+    pub top: usize,
+    /// An allreduce rides in the opening up to this length. Between two ranks it always does.
+    pub reduction_rides: usize,
+    /// An allgather or a broadcast rides in the opening up to this total length.
+    pub gather_rides: usize,
+    /// Up to this many ranks, larger gathers are direct; beyond, they go round a ring.
+    pub direct_ranks: usize,
+}
+
+impl Switches {
+    /// When all ranks share memory.
+    pub const SHARED: Self = Self {
+        segment: 64 << 10,
+        fan: 8,
+        top: 8,
+        reduction_rides: 16 << 10,
+        gather_rides: 64 << 10,
+        direct_ranks: 32,
+    };
+    /// When any link is TCP.
+    pub const NETWORK: Self = Self {
+        segment: 256 << 10,
+        fan: 4,
+        top: 3,
+        reduction_rides: 64 << 10,
+        gather_rides: 128 << 10,
+        direct_ranks: 2,
+    };
+}
+
+/// What a rank may put in its ring during a round with a fold. The rest is for wrapping around.
+const RING_BUDGET: usize = RING / 2;
+/// The parts of a group in a blockwise allreduce, and of its top group.
+const BLOCKWISE_FAN: usize = 8;
+const BLOCKWISE_TOP: usize = 16;
+
+pub(crate) struct Table {
+    rank: usize,
+    size: usize,
+    switches: Switches,
+    opening: Tree,
+    blockwise: Tree,
+}
+
+impl Table {
+    /// Ranks with equal `homes` share memory; a rank with none shares with nobody. Only tests pass `switches`.
+    pub fn new(rank: usize, homes: &[Option<u64>], switches: Option<Switches>) -> Self {
+        let size = homes.len();
+        let together = |ranks: &[Option<u64>]| {
+            ranks.len() == 1 || ranks.iter().all(|home| home.is_some() && *home == ranks[0])
+        };
+        let shared = together(homes);
+        // The widest aligned runs that stay within hosts.
+        let mut host = 1;
+        while !shared && homes.chunks(2 * host).all(together) {
+            host *= 2;
+        }
+        let switches = switches.unwrap_or(if shared { Switches::SHARED } else { Switches::NETWORK });
+        let opening = Tree::new(size, host, switches.fan, switches.top);
+        Self { rank, size, switches, opening, blockwise: Tree::new(size, host, BLOCKWISE_FAN, BLOCKWISE_TOP) }
+    }
+
+    #[inline]
+    pub fn plan<'a>(&'a self, request: Request<'a>) -> Plan<'a> {
+        let Self { rank, size, switches, .. } = *self;
+        let segment = switches.segment;
+        let (cargo, body) = match request {
+            Request::Barrier => (Cargo::Nothing, None),
+            Request::Allreduce { len, widths } if size <= 2 || len <= switches.reduction_rides => {
+                (Cargo::Reduction { len, widths, segment }, None)
+            }
+            Request::Allreduce { len, widths } => {
+                (Cargo::Nothing, Some(Body::Blockwise(self.blockwise(len, widths))))
+            }
+            Request::Allgather { blocks, in_place }
+                if blocks.of_all(0..size).len() <= switches.gather_rides =>
+            {
+                (Cargo::Blocks { blocks, in_place }, None)
+            }
+            Request::Allgather { blocks, in_place } if size <= switches.direct_ranks => (
+                Cargo::Nothing,
+                Some(Body::DirectGather(DirectGather { rank, size, blocks, in_place, segment })),
+            ),
+            Request::Allgather { blocks, in_place } => {
+                (Cargo::Nothing, Some(Body::RingGather(RingGather { rank, size, blocks, in_place, segment })))
+            }
+        };
+        Plan { opening: Opening { tree: &self.opening, rank, cargo }, body }
+    }
+
+    fn blockwise(&self, len: usize, widths: Widths) -> Blockwise<'_> {
+        let tree = &self.blockwise;
+        // In a round a rank sends at most a segment, of partial results if there are several levels, in up to `size` frames.
+        let width = if tree.levels() > 1 { widths.partial } else { widths.element };
+        let room = RING_BUDGET - (self.size * ALIGN).min(RING_BUDGET / 2);
+        let first_group = tree.group(0, 0).ranks.len();
+        let segment = (self.switches.segment * first_group).min(room) / width;
+        Blockwise { tree, rank: self.rank, count: len / widths.element, segment, widths }
+    }
+}
+
+/// The opening, and whatever does not ride in it.
+pub(crate) struct Plan<'a> {
+    opening: Opening<'a>,
+    body: Option<Body<'a>>,
+}
+
+enum Body<'a> {
+    Blockwise(Blockwise<'a>),
+    DirectGather(DirectGather<'a>),
+    RingGather(RingGather<'a>),
+}
+
+impl Plan<'_> {
+    /// After this many rounds, all ranks are known to be in the same call.
+    pub fn opening_rounds(&self) -> usize {
+        self.opening.pass()
+    }
+
+    /// The body, and the round in which it starts. An opening of one round shares that round with it.
+    #[inline]
+    fn body(&self) -> Option<(&dyn Algorithm, usize)> {
+        let body: &dyn Algorithm = match self.body.as_ref()? {
+            Body::Blockwise(body) => body,
+            Body::DirectGather(body) => body,
+            Body::RingGather(body) => body,
+        };
+        Some((body, Some(self.opening.pass()).filter(|&rounds| rounds > 1).unwrap_or(0)))
+    }
+}
+
+impl Algorithm for Plan<'_> {
+    #[inline]
+    fn rounds(&self) -> usize {
+        self.body().map_or_else(|| self.opening.rounds(), |(body, start)| (start + body.rounds()).max(1))
+    }
+
+    #[inline]
+    fn plan(&self, index: usize, round: &mut Round) {
+        let Some((body, start)) = self.body().filter(|&(_, start)| index >= start) else {
+            return self.opening.plan(index, round);
+        };
+        body.plan(index - start, round);
+        if index == 0 {
+            // Empty frames complete the body's first round to the opening's: everyone to everyone.
+            for peer in others(self.opening.rank, self.opening.tree.size()) {
+                if !round.sends.iter().any(|send| send.peer == peer) {
+                    round.send(peer, Span::EMPTY);
+                }
+                if !round.receives.iter().any(|receive| receive.peer == peer) {
+                    round.receive(peer, Span::EMPTY);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn scratch(&self) -> usize {
+        self.body().map_or_else(|| self.opening.scratch(), |(body, _)| body.scratch())
+    }
+}

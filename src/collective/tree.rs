@@ -1,0 +1,72 @@
+//! Nested groups of consecutive ranks.
+//!
+//! Every group but the top one is an aligned run whose width is a power of two, cut short at the end
+//! of the world. Such a run is a whole subtree of the pairwise tree, so combining each group's parts
+//! pairwise, level by level, gives exactly the promised order.
+
+use std::ops::Range;
+
+pub(crate) struct Tree {
+    size: usize,
+    /// The width of a part at each level, from 1 up; then the size, for the top group.
+    widths: Vec<usize>,
+}
+
+/// A rank's group at one level.
+pub(super) struct Group {
+    pub ranks: Range<usize>,
+    /// The ranks in each of its parts. The last part may have fewer.
+    pub width: usize,
+}
+
+impl Tree {
+    /// Groups have up to `fan` parts, a power of two, and the top one up to `top`. Runs of `host` ranks,
+    /// a power of two too, are joined before any wider group.
+    pub fn new(size: usize, host: usize, fan: usize, top: usize) -> Self {
+        let mut widths = vec![1];
+        let mut width = 1;
+        while width < host || size > width * top {
+            width = if width < host { (width * 8).min(host) } else { width * fan };
+            if width >= size {
+                break;
+            }
+            widths.push(width);
+        }
+        widths.push(size);
+        Self { size, widths }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub fn levels(&self) -> usize {
+        self.widths.len() - 1
+    }
+
+    #[inline]
+    pub(super) fn group(&self, level: usize, rank: usize) -> Group {
+        let span = self.widths[level + 1];
+        let start = if level + 1 == self.levels() { 0 } else { rank & !(span - 1) };
+        Group { ranks: start..(start + span).min(self.size), width: self.widths[level] }
+    }
+}
+
+impl Group {
+    /// The first rank of each part.
+    #[inline]
+    pub fn leaders(&self) -> impl Iterator<Item = usize> + use<> {
+        let (end, width) = (self.ranks.end, self.width);
+        std::iter::successors(Some(self.ranks.start), move |leader| {
+            Some(leader + width).filter(|&next| next < end)
+        })
+    }
+
+    /// The part that `leader` leads.
+    #[inline]
+    pub fn part(&self, leader: usize) -> Range<usize> {
+        leader..(leader + self.width).min(self.ranks.end)
+    }
+}

@@ -1,0 +1,114 @@
+//! Ranks as threads, for your own `cargo test`.
+
+use std::{
+    net::Ipv4Addr,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use crate::{
+    Config, Error, Result,
+    blocking::World,
+    collective::table::Switches,
+    config::{MAX_RANKS, Secret},
+    control::{
+        fault::Ending,
+        host::Host,
+        meeting::{Notice, Rules},
+    },
+    transport::{net, wait::block_on},
+};
+
+/// Runs `rank` on `size` threads, each with its own rank of one world, and returns their results in rank order.
+///
+/// The ranks use the ordinary transports, but no environment variable, fixed port or global, so tests
+/// can run in parallel.
+///
+/// ```
+/// use rankwise::{Op, testing};
+///
+/// let sums = testing::run(3, |mut world| world.allreduce_one(world.rank(), Op::Sum).unwrap());
+/// assert_eq!(sums, [3, 3, 3]);
+/// ```
+///
+/// # Panics
+///
+/// If the job cannot start, or if a rank panics. Other ranks then tend to panic on the errors that
+/// they get; the panic that goes on is the one that caused the rest.
+pub fn run<R: Send>(size: usize, rank: impl Fn(World) -> R + Sync) -> Vec<R> {
+    run_tuned(size, |_, config| config, None, rank)
+}
+
+/// [`run`], with each rank's settings passed through `configure`.
+pub(crate) fn run_tuned<R: Send>(
+    size: usize,
+    configure: impl Fn(usize, Config) -> Config + Sync,
+    switches: Option<Switches>,
+    rank: impl Fn(World) -> R + Sync,
+) -> Vec<R> {
+    assert!((1..=MAX_RANKS).contains(&size), "a job has 1 to {MAX_RANKS} ranks, not {size}");
+    let endings = AtomicUsize::new(0);
+    let play = |number: usize, config: Config| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let joined = block_on(crate::World::join(configure(number, config.rank(number)), switches));
+            rank(joined.unwrap_or_else(|error| panic!("rank {number} cannot join: {error}")).into())
+        }));
+        outcome.map_err(|panic| (endings.fetch_add(1, Ordering::Relaxed), number, panic))
+    };
+    // A runtime cannot run on a thread that may be inside another.
+    let job = thread::scope(|scope| scope.spawn(|| supervise(size, &play)).join());
+    let (outcomes, culprits) =
+        job.unwrap_or_else(|panic| resume_unwind(panic)).unwrap_or_else(|error| panic!("{error}"));
+
+    let mut panics = Vec::new();
+    let results =
+        outcomes.into_iter().filter_map(|outcome| outcome.map_err(|panic| panics.push(panic)).ok()).collect();
+    match panics.into_iter().min_by_key(|(order, number, _)| (!culprits.contains(number), *order)) {
+        Some((_, _, panic)) => resume_unwind(panic),
+        None => results,
+    }
+}
+
+/// Hosts the meeting point while the ranks run. Returns their outcomes, and whom the first verdict blamed.
+fn supervise<T: Send>(
+    size: usize,
+    play: &(impl Fn(usize, Config) -> T + Sync),
+) -> Result<(Vec<T>, Vec<usize>)> {
+    let failed = |cause| Error::io("start a test job", cause);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+    let listener = net::listen(Ipv4Addr::LOCALHOST.into(), None)?;
+    let secret = Secret::random()?;
+    let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
+    (config.secret, config.job) = (Some(secret.clone()), Some("test".into()));
+    // Threads cannot die alone, and a debugger may stop them.
+    let (host, mut notices) =
+        runtime.block_on(async { Host::start(vec![listener], secret, Rules::supervised(size, None)) })?;
+
+    let outcomes = thread::scope(|scope| {
+        let (running, mut all_ended) = tokio::sync::mpsc::channel::<()>(1);
+        let start = |number| {
+            let (config, running, host) = (config.clone(), running.clone(), &host);
+            let thread =
+                thread::Builder::new().name(format!("rank {number}")).spawn_scoped(scope, move || {
+                    let _running = running;
+                    let outcome = play(number, config);
+                    host.ended(number, Ending::Status(0));
+                    outcome
+                });
+            thread.inspect_err(|_| host.ended(number, Ending::Status(1)))
+        };
+        let threads = Vec::from_iter((0..size).map(start));
+        drop(running);
+        runtime.block_on(all_ended.recv());
+        let finish = |thread: thread::ScopedJoinHandle<'_, T>| {
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+        };
+        threads.into_iter().map(|thread| thread.map(finish).map_err(failed)).collect::<Result<Vec<T>>>()
+    })?;
+    let blamed = std::iter::from_fn(|| notices.try_recv().ok()).find_map(|notice| match notice {
+        Notice::Verdict { culprits, .. } => Some(culprits),
+        _ => None,
+    });
+    Ok((outcomes, blamed.unwrap_or_default()))
+}
