@@ -6,6 +6,7 @@ mod collective;
 mod config;
 mod control;
 mod error;
+pub mod launch;
 mod reduce;
 mod sys;
 pub mod testing;

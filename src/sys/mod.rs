@@ -17,6 +17,7 @@ use crate::{Error, Result};
 mod os;
 
 mod mapping;
+pub(crate) mod process;
 mod watch;
 
 pub(crate) use mapping::Mapping;

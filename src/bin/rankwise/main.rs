@@ -1,0 +1,62 @@
+//! The `rankwise` command.
+
+mod run;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Launches and measures jobs that use MPI-style collectives.
+#[derive(Parser)]
+#[command(name = "rankwise", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program as the ranks of one job
+    Run(Box<run::Options>),
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Serve one host of a job; the launcher starts this through ssh
+    #[command(hide = true)]
+    Agent { version: String },
+}
+
+fn main() -> ExitCode {
+    let mut words = Vec::from_iter(std::env::args_os());
+    if words.get(1).is_some_and(|word| word == "run") {
+        run::respell(&mut words[2..]);
+    }
+    let status = match Cli::parse_from(words).command {
+        Command::Run(options) => run::run(*options),
+        Command::Agent { version } => rankwise::launch::serve_as_agent(&version),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rankwise", &mut script);
+            Ok(print(&script))
+        }
+    };
+    ExitCode::from(status.map_or_else(|error| complain(&error), |status| status as u8))
+}
+
+/// Prints `text`, and returns the status. A reader that leaves early is no error.
+fn print(text: &[u8]) -> i32 {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => complain(&error).into(),
+        _ => 0,
+    }
+}
+
+fn complain(error: &dyn std::error::Error) -> u8 {
+    let _ = writeln!(io::stderr(), "rankwise: {error}");
+    2
+}

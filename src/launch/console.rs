@@ -1,0 +1,162 @@
+//! The job's output. Threads of its own do the writing, so a slow reader slows only the ranks.
+
+use std::{
+    fs::{self, File},
+    io::{self, IsTerminal, Write},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::OpenOptionsExt,
+    },
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::{
+    job::Job,
+    lines::{Merger, Speaker},
+    protocol::{Source, Stream},
+};
+use crate::{Error, Result, text::escape};
+
+/// What the writing threads report. Their channel closes when all is written.
+pub(super) enum Feedback {
+    Written(Source),
+    /// Nobody reads the output any more.
+    ReaderLeft,
+    /// The output is being lost.
+    Unwritable(io::Error),
+    LogFailed(usize, io::Error),
+}
+
+pub(super) struct Console {
+    /// A writer for standard output, and one for standard error unless they are one file.
+    writers: Vec<mpsc::Sender<(Speaker, Bytes)>>,
+}
+
+impl Console {
+    pub fn open(job: &Job, size: usize) -> Result<(Self, UnboundedReceiver<Feedback>)> {
+        let logs = Arc::new(job.output_dir.as_deref().map(|dir| Logs::create(dir, size)).transpose()?);
+        let identity = |fd: BorrowedFd| rustix::fs::fstat(fd).ok().map(|file| (file.st_dev, file.st_ino));
+        let mut targets: Vec<Box<dyn AsFd + Send>> = vec![Box::new(io::stdout())];
+        if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {
+            targets.push(Box::new(io::stderr()));
+        }
+        let (feedback, reports) = unbounded_channel();
+        let mut writers = Vec::new();
+        for target in targets {
+            let (sender, chunks) = mpsc::channel();
+            let patience = Duration::from_secs(if target.as_fd().is_terminal() { 1 } else { 5 });
+            let merger = Merger::new(job.tag_output, patience);
+            let (logs, feedback) = (logs.clone(), feedback.clone());
+            thread::Builder::new()
+                .name("output".into())
+                .spawn(move || write_out(target.as_fd(), &chunks, merger, (*logs).as_ref(), &feedback))
+                .map_err(|cause| Error::io("start a thread", cause))?;
+            writers.push(sender);
+        }
+        Ok((Self { writers }, reports))
+    }
+
+    /// Shows a rank's chunk. An empty one ends its stream.
+    pub fn show(&self, source: Source, chunk: Bytes) {
+        let writer = if source.stream == Stream::Out { self.writers.first() } else { self.writers.last() };
+        writer.inspect(|writer| _ = writer.send((Some(source), chunk)));
+    }
+
+    /// Prints a line of the launcher's own.
+    pub fn say(&self, line: &str) {
+        self.writers.last().inspect(|writer| _ = writer.send((None, format!("rankwise: {line}\n").into())));
+    }
+
+    /// Takes no more, and lets the writers finish.
+    pub fn close(&mut self) {
+        self.writers.clear();
+    }
+}
+
+fn write_out(
+    target: BorrowedFd,
+    chunks: &mpsc::Receiver<(Speaker, Bytes)>,
+    mut merger: Merger,
+    logs: Option<&Logs>,
+    feedback: &UnboundedSender<Feedback>,
+) {
+    let report = |news| _ = feedback.send(news);
+    // This clock runs only while we wait for the ranks, so a slow reader makes no rank look slow.
+    let mut now = Duration::ZERO;
+    let (mut due, mut open, mut writable) = (None::<Duration>, true, true);
+    while open {
+        let began = Instant::now();
+        let received = chunks.recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_sub(now)));
+        now += began.elapsed();
+        open = !matches!(received, Err(RecvTimeoutError::Disconnected));
+        for (speaker, chunk) in received.into_iter().chain(chunks.try_iter().take(64)) {
+            if let (Some(logs), Some(source)) = (logs, speaker)
+                && let Some(cause) = logs.append(source.rank, &chunk)
+            {
+                report(Feedback::LogFailed(source.rank, cause));
+            }
+            merger.push(speaker, &chunk, now);
+        }
+        if !open {
+            merger.end();
+        }
+        due = merger.merge(now);
+        if writable && let Err(cause) = write_all(target, &merger.merged) {
+            writable = false;
+            report(if cause == Errno::PIPE {
+                Feedback::ReaderLeft
+            } else {
+                Feedback::Unwritable(cause.into())
+            });
+        }
+        merger.merged.clear();
+        merger.used.drain(..).for_each(|source| report(Feedback::Written(source)));
+    }
+}
+
+/// Also waits for a file that another process has made non-blocking.
+fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> rustix::io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::write(target, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&target, PollFlags::OUT)], None),
+            Err(cause) => return Err(cause),
+        }
+    }
+    Ok(())
+}
+
+/// A file per rank, with both its streams as they come.
+struct Logs(Vec<(File, AtomicBool)>);
+
+impl Logs {
+    fn create(dir: &Path, size: usize) -> Result<Self> {
+        let failed = |cause| Error::io(&format!("write logs in {}", escape(&dir.to_string_lossy())), cause);
+        fs::create_dir_all(dir).map_err(failed)?;
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).custom_flags(libc::O_APPEND);
+        let files =
+            (0..size).map(|rank| Ok((options.open(dir.join(format!("rank-{rank}.log")))?, false.into())));
+        files.collect::<io::Result<_>>().map(Self).map_err(failed)
+    }
+
+    /// Returns a log's first error, and then leaves it alone, so that it ends early but has no gaps.
+    fn append(&self, rank: usize, chunk: &[u8]) -> Option<io::Error> {
+        let (file, failed) = self.0.get(rank).filter(|(_, failed)| !failed.load(Relaxed))?;
+        (&*file).write_all(chunk).err().inspect(|_| failed.store(true, Relaxed))
+    }
+}

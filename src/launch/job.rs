@@ -1,0 +1,229 @@
+//! What the user asks for.
+
+use std::{ffi::OsString, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{layout::Layout, remote, run_apart, supervisor};
+use crate::{Error, Result, text::escape};
+
+/// One program of a [`Job`], and how many ranks run it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Program {
+    pub(super) path: OsString,
+    pub(super) args: Vec<OsString>,
+    pub(super) ranks: Option<usize>,
+    pub(super) env: Vec<(OsString, OsString)>,
+    pub(super) dir: Option<PathBuf>,
+}
+
+impl Program {
+    /// The program at `path`. A bare name is looked up in each host's `PATH`.
+    pub fn new(path: impl Into<OsString>) -> Self {
+        Self { path: path.into(), args: Vec::new(), ranks: None, env: Vec::new(), dir: None }
+    }
+
+    /// Adds arguments. No shell sees them.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// The number of ranks. A job's only program may leave it out, and then fills every slot.
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks: Some(ranks), ..self }
+    }
+
+    /// Sets a variable in its ranks.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Its working directory on every host. The default is the launcher's.
+    pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { dir: Some(dir.into()), ..self }
+    }
+}
+
+/// The unit in which a host's CPUs are shared out among its ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Bind {
+    /// Ranks run wherever the launcher may.
+    #[default]
+    None,
+    /// Physical cores, with their hardware threads.
+    Core,
+    /// Processor packages.
+    Socket,
+    /// NUMA nodes.
+    Numa,
+}
+
+impl Bind {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Core => "core",
+            Self::Socket => "socket",
+            Self::Numa => "numa",
+        }
+    }
+}
+
+impl FromStr for Bind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let mut all = [Self::None, Self::Core, Self::Socket, Self::Numa].into_iter();
+        all.find(|bind| bind.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| Error::config(format!("`{}` is not none, core, socket or numa", escape(name))))
+    }
+}
+
+/// Where a job's hosts come from.
+#[derive(Clone, Debug, Default)]
+pub(super) enum Hosts {
+    #[default]
+    Local,
+    List(String),
+    File(PathBuf),
+    /// The user starts a launcher on each.
+    Nodes {
+        count: usize,
+        this: usize,
+        addr: String,
+    },
+}
+
+/// A job to launch. Each setting is the flag of `rankwise run` with a like name.
+///
+/// ```no_run
+/// use rankwise::launch::{Job, Program};
+///
+/// let status = Job::new().program(Program::new("./train").ranks(8)).hosts("a:4,b:4").run()?;
+/// # Ok::<(), rankwise::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Job {
+    pub(super) programs: Vec<Program>,
+    pub(super) hosts: Hosts,
+    pub(super) per_host: Option<usize>,
+    pub(super) ssh: Option<String>,
+    pub(super) agent: Option<String>,
+    pub(super) interface: Option<String>,
+    pub(super) ports: Option<RangeInclusive<u16>>,
+    pub(super) bind: Bind,
+    pub(super) timeout: Option<Duration>,
+    pub(super) grace: Option<Duration>,
+    pub(super) tag_output: bool,
+    pub(super) output_dir: Option<PathBuf>,
+}
+
+impl Job {
+    /// A job on this host, with no program yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a program. Its ranks follow those of the programs before it.
+    pub fn program(mut self, program: Program) -> Self {
+        self.programs.push(program);
+        self
+    }
+
+    /// Runs on the hosts of a list such as `a:4,b:4`.
+    pub fn hosts(self, list: impl Into<String>) -> Self {
+        Self { hosts: Hosts::List(list.into()), ..self }
+    }
+
+    /// Runs on the hosts of an Open MPI, Hydra or DeepSpeed hostfile.
+    pub fn hostfile(self, path: impl Into<PathBuf>) -> Self {
+        Self { hosts: Hosts::File(path.into()), ..self }
+    }
+
+    /// Runs as node `this` of `count`, each of which runs the same job with the same
+    /// `RANKWISE_SECRET`. Node 0 listens at `addr` (`host:port`), and supervises.
+    pub fn nodes(self, count: usize, this: usize, addr: impl Into<String>) -> Self {
+        Self { hosts: Hosts::Nodes { count, this, addr: addr.into() }, ..self }
+    }
+
+    /// The slots of each host that states none.
+    pub fn per_host(self, slots: usize) -> Self {
+        Self { per_host: Some(slots), ..self }
+    }
+
+    /// Replaces `ssh`. The command is split as by a shell, then given a host and a shell command.
+    pub fn ssh(self, command: impl Into<String>) -> Self {
+        Self { ssh: Some(command.into()), ..self }
+    }
+
+    /// The path of the `rankwise` binary on the other hosts.
+    pub fn agent(self, path: impl Into<String>) -> Self {
+        Self { agent: Some(path.into()), ..self }
+    }
+
+    /// The network between hosts: an interface's name, or a subnet such as `10.1.0.0/16`.
+    pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
+        Self { interface: Some(name_or_subnet.into()), ..self }
+    }
+
+    /// The only ports that the job listens on.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// Gives each rank its own share of its host's CPUs.
+    pub fn bind(self, bind: Bind) -> Self {
+        Self { bind, ..self }
+    }
+
+    /// Stops the job after this long, with status 124.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How long ranks have between being asked to stop and being killed (5 s).
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace: Some(grace), ..self }
+    }
+
+    /// Whether each line of output starts with its rank.
+    pub fn tag_output(self, tag_output: bool) -> Self {
+        Self { tag_output, ..self }
+    }
+
+    /// Also copies each rank's output to `rank-N.log` in `dir`.
+    pub fn output_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { output_dir: Some(dir.into()), ..self }
+    }
+
+    /// The host of each rank, in rank order. Starts nothing.
+    ///
+    /// # Errors
+    /// If the hosts cannot be read, or the ranks do not fit them.
+    pub fn placement(&self) -> Result<Vec<String>> {
+        let layout = Layout::of(self)?;
+        Ok(layout.seats.iter().map(|seat| layout.hosts[seat.host].name.clone()).collect())
+    }
+
+    /// Runs the job to its end, and returns the status to exit with.
+    ///
+    /// This is for a process whose work is launching: the job uses its standard streams, and
+    /// replaces its handling of signals for good.
+    ///
+    /// # Errors
+    /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
+    pub fn run(&self) -> Result<i32> {
+        let layout = Layout::of(self)?;
+        match &self.hosts {
+            Hosts::Nodes { this, addr, .. } if *this > 0 => {
+                run_apart(|| remote::join(self, layout, *this, addr))
+            }
+            _ => run_apart(|| supervisor::supervise(self, layout)),
+        }
+    }
+}

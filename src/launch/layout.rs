@@ -1,0 +1,131 @@
+//! Which rank runs which program on which host.
+
+use std::iter::repeat_n;
+
+use super::{
+    hosts::{self, Slots},
+    job::{Hosts, Job},
+    network,
+};
+use crate::{Error, Result, config::MAX_RANKS, sys, text::escape, transport::net};
+
+pub(super) struct Layout {
+    /// One per agent. The first is the launcher's own host, which may have no ranks.
+    pub hosts: Vec<Place>,
+    /// One per rank.
+    pub seats: Vec<Seat>,
+}
+
+pub(super) struct Place {
+    pub name: String,
+    /// What ssh is given, if it is ssh that starts this host's agent.
+    pub login: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub host: usize,
+    pub program: usize,
+}
+
+impl Layout {
+    /// Ranks fill a host before moving to the next.
+    pub fn of(job: &Job) -> Result<Self> {
+        let asked = asked(job)?;
+        let slots = slots(job, asked)?;
+        let room = slots.iter().map(|slots| slots.count).sum();
+        let size = in_range(asked.unwrap_or(room), "ranks")?;
+        if size > room {
+            let source = match &job.hosts {
+                Hosts::File(path) => escape(&path.to_string_lossy()),
+                Hosts::List(_) => "the host list".into(),
+                _ => "--ppn".into(),
+            };
+            return Err(Error::config(format!("{size} ranks do not fit: {source} gives {room} slots")));
+        }
+
+        let by_ssh = matches!(job.hosts, Hosts::List(_) | Hosts::File(_));
+        let own_names = if by_ssh { network::own_names() } else { Vec::new() };
+        let mut hosts = vec![Place { name: sys::host_name(), login: None }];
+        let mut placed = Vec::with_capacity(size);
+        for (at, Slots { user, name, count }) in slots.into_iter().enumerate() {
+            if by_ssh && placed.len() == size {
+                break;
+            }
+            let is_own = || user.is_none() && own_names.iter().any(|own| own.eq_ignore_ascii_case(&name));
+            let host = if (!by_ssh && at == 0) || is_own() {
+                hosts[0].name = name;
+                0
+            } else {
+                let login = user.map_or(name.clone(), |user| format!("{user}@{name}"));
+                hosts.push(Place { name, login: by_ssh.then_some(login) });
+                hosts.len() - 1
+            };
+            placed.extend(repeat_n(host, count.min(size - placed.len())));
+        }
+        let programs =
+            job.programs.iter().enumerate().flat_map(|(at, one)| repeat_n(at, one.ranks.unwrap_or(size)));
+        let seats = placed.into_iter().zip(programs).map(|(host, program)| Seat { host, program }).collect();
+        Ok(Self { hosts, seats })
+    }
+
+    /// The numbers on which launchers that are started by hand must agree, in words.
+    pub fn shape(&self) -> String {
+        let runs = |key: fn(&Seat) -> usize| {
+            Vec::from_iter(self.seats.chunk_by(|a, b| key(a) == key(b)).map(<[Seat]>::len))
+        };
+        let (programs, hosts) = (runs(|seat| seat.program), runs(|seat| seat.host));
+        format!("{} nodes, {programs:?} ranks per program and {hosts:?} per node", self.hosts.len())
+    }
+}
+
+/// The number of ranks, unless it is left to the slots.
+fn asked(job: &Job) -> Result<Option<usize>> {
+    match &job.programs[..] {
+        [] => Err(Error::config("a job needs a program")),
+        [only] if only.ranks.is_none() => Ok(None),
+        programs => {
+            let missing = || Error::config("each of several programs needs its own number of ranks (-n)");
+            let counts = programs.iter().map(|program| in_range(program.ranks.ok_or_else(missing)?, "ranks"));
+            counts.sum::<Result<_>>().map(Some)
+        }
+    }
+}
+
+fn slots(job: &Job, asked: Option<usize>) -> Result<Vec<Slots>> {
+    let per_host = job.per_host.map(|count| in_range(count, "ranks per host")).transpose()?;
+    match &job.hosts {
+        Hosts::List(list) => hosts::from_list(list, per_host.unwrap_or(1)),
+        Hosts::File(path) => hosts::from_file(path, per_host.unwrap_or(1)),
+        Hosts::Local => {
+            let count =
+                per_host.or(asked).ok_or_else(|| Error::config("say how many ranks to start, with -n"))?;
+            Ok(vec![Slots { user: None, name: sys::host_name(), count }])
+        }
+        Hosts::Nodes { count, this, addr } => {
+            let nodes = in_range(*count, "nodes")?;
+            if net::split_address(addr)?.1 == 0 {
+                return Err(Error::config("--addr needs a fixed port, not 0"));
+            }
+            if *this >= nodes {
+                return Err(Error::config(format!(
+                    "there is no node {this}: {nodes} nodes are numbered from 0"
+                )));
+            }
+            let even = |node| asked.map_or(1, |size| size / nodes + usize::from(node < size % nodes));
+            let node = |node| Slots {
+                user: None,
+                name: format!("node-{node}"),
+                count: per_host.unwrap_or(even(node)),
+            };
+            Ok((0..nodes).map(node).collect())
+        }
+    }
+}
+
+fn in_range(count: usize, what: &str) -> Result<usize> {
+    if (1..=MAX_RANKS).contains(&count) {
+        return Ok(count);
+    }
+    Err(Error::config(format!("a job has from 1 to {MAX_RANKS} {what}, not {count}")))
+}

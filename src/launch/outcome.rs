@@ -1,0 +1,103 @@
+//! Who is to blame, and with what status to exit. No I/O.
+
+use std::time::Duration;
+
+use super::protocol::Report;
+use crate::{
+    control::fault::Ending,
+    text::{seconds, signal_name},
+};
+
+/// Why the launcher ended a job in which no rank had failed.
+pub(super) enum Cause {
+    /// A signal came, to the launcher or to the named host's agent.
+    Signal(i32, Option<String>),
+    Timeout(Duration),
+    /// Nobody reads the output.
+    ReaderLeft,
+    /// A host failed to start or was lost.
+    Fault {
+        message: String,
+        status: i32,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    cause: Option<Cause>,
+    /// The meeting point's first verdict and its culprits.
+    verdict: Option<(String, Vec<usize>)>,
+    /// The ranks that failed by themselves, in order.
+    failures: Vec<(usize, Ending)>,
+    /// The statuses of those that failed once we had asked them to stop.
+    stopped: Vec<Option<i32>>,
+    /// Set once ranks have been asked to stop.
+    pub stopping: bool,
+}
+
+impl Outcome {
+    /// Only the first thing to go wrong counts. But ranks may notice a host's loss before we do.
+    pub fn blame(&mut self, cause: Cause) {
+        if self.failures.is_empty() || matches!(cause, Cause::Fault { .. }) {
+            self.cause.get_or_insert(cause);
+        }
+    }
+
+    pub fn verdict(&mut self, message: String, culprits: Vec<usize>) {
+        if !self.stopping {
+            self.verdict.get_or_insert((message, culprits));
+        }
+    }
+
+    /// Returns whether the rank failed.
+    pub fn ended(&mut self, rank: usize, ending: Ending) -> bool {
+        match ending {
+            Ending::Status(0) => return false,
+            Ending::Status(status) if self.stopping => self.stopped.push(Some(status)),
+            _ if self.stopping => self.stopped.push(None),
+            _ => self.failures.push((rank, ending)),
+        }
+        true
+    }
+
+    /// `describe` gives a rank's number, host and process id in words.
+    pub fn report(&self, describe: impl Fn(usize) -> String) -> Report {
+        let (status, line) = match &self.cause {
+            None => return self.report_failure(describe),
+            Some(Cause::Fault { message, status }) => (*status, Some(message.clone())),
+            Some(Cause::Timeout(limit)) => {
+                (124, Some(format!("the job was stopped after {} (--timeout)", seconds(*limit))))
+            }
+            Some(Cause::ReaderLeft) => (if self.stopped.is_empty() { 0 } else { 128 + libc::SIGPIPE }, None),
+            Some(Cause::Signal(signal, host)) => {
+                // Ranks that handle the signal choose the status, if they agree.
+                let status = match self.stopped[..] {
+                    [] => 0,
+                    [Some(first), ..] if self.stopped.iter().all(|other| *other == Some(first)) => first,
+                    _ => 128 + signal,
+                };
+                let place = host.as_ref().map_or(String::new(), |host| format!(" on host {host}"));
+                (status, Some(format!("the job was stopped by {}{place}", signal_name(*signal))))
+            }
+        };
+        Report { status, lines: line.into_iter().collect() }
+    }
+
+    /// A rank that returns an error may exit after those that it made fail, so the verdict goes first.
+    fn report_failure(&self, describe: impl Fn(usize) -> String) -> Report {
+        let culprits = self.verdict.as_ref().map_or(&[][..], |(_, culprits)| culprits);
+        let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
+        let Some((rank, ending)) = culprit.or(self.failures.first()) else { return Report::default() };
+        let (status, how) = match ending {
+            Ending::Status(status) => (*status, format!("exited with status {status}")),
+            Ending::Signal(signal) => (128 + signal, format!("was killed by {}", signal_name(*signal))),
+            Ending::HostLost(problem) => (1, format!("is gone: {problem}")),
+        };
+        let mut lines = Vec::from_iter(self.verdict.iter().map(|(message, _)| message.clone()));
+        let ending = format!("{} {how}", describe(*rank));
+        if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
+            lines.push(ending);
+        }
+        Report { status, lines }
+    }
+}

@@ -1,0 +1,187 @@
+//! What the supervisor and its agents say to each other.
+//!
+//! Hosts are numbered as in the layout. Commands flow down the tree and events up, through channels
+//! that never block. Bulk data is bounded end to end instead: a chunk of output or input is
+//! acknowledged once it is used, and its sender waits for that.
+
+use std::{ffi::OsString, net::IpAddr, ops::RangeInclusive, time::Duration};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::job::{Bind, Job};
+use crate::control::fault::Ending;
+
+/// The most bytes in one message of output or input.
+pub(super) const CHUNK: usize = 64 << 10;
+
+/// The first message to an agent.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Setup {
+    pub host: usize,
+    /// The hosts that it brings up in turn, numbered on from `host + 1`. Each has its login, or
+    /// none if the user starts it.
+    pub below: Vec<Option<String>>,
+    pub network: Network,
+    pub recipe: Recipe,
+    /// See `Layout::shape`.
+    pub shape: String,
+}
+
+/// How agents reach each other.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Network {
+    pub ssh: Vec<String>,
+    /// The shell command that starts an agent.
+    pub agent: String,
+    pub interface: Option<String>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub dead_after: Option<Duration>,
+    /// How long a host may take to come up.
+    pub patience: Duration,
+}
+
+/// How to start ranks.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Recipe {
+    pub programs: Vec<Invocation>,
+    pub bind: Bind,
+    /// The launcher's own settings and directory, which ranks on other hosts cannot inherit.
+    pub settings: Vec<(OsString, OsString)>,
+    pub dir: Option<OsString>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Invocation {
+    pub path: OsString,
+    pub args: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    pub dir: Option<OsString>,
+}
+
+impl Recipe {
+    pub fn of(job: &Job) -> Self {
+        let programs = job.programs.iter().cloned().map(|program| Invocation {
+            path: program.path,
+            args: program.args,
+            env: program.env,
+            dir: program.dir.map(Into::into),
+        });
+        let ours =
+            |name: &OsString| name.as_encoded_bytes().starts_with(b"RANKWISE_") && name != "RANKWISE_SECRET";
+        Self {
+            programs: programs.collect(),
+            bind: job.bind,
+            settings: std::env::vars_os().filter(|(name, _)| ours(name)).collect(),
+            dir: std::env::current_dir().ok().map(Into::into),
+        }
+    }
+}
+
+/// The ranks that one host starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Start {
+    /// Each rank with its program's number.
+    pub ranks: Vec<(usize, usize)>,
+    /// The variables that tell them of their job. The secret is not among them: the link is not encrypted.
+    pub env: Vec<(String, String)>,
+    /// Whether rank 0 gets its input from [`Command::Input`], rather than from the agent's own.
+    pub relay_input: bool,
+}
+
+/// One output stream of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Source {
+    pub rank: usize,
+    pub stream: Stream,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Stream {
+    Out,
+    Err,
+}
+
+/// A command for one host, or for all.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Order {
+    pub host: Option<usize>,
+    pub command: Command,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Command {
+    Start(Start),
+    /// Send this signal to every rank.
+    Signal(i32),
+    /// Like `Signal`, and from now on a rank lasts until its output closes, since a wrapper may die
+    /// while its child still saves its work.
+    Interrupt(i32),
+    /// Kill one rank, or all.
+    Kill(Option<usize>),
+    /// Stop the ranks, and expect no heartbeat until `Resume`.
+    Suspend,
+    Resume,
+    /// A chunk of this output has been used.
+    Written(Source),
+    /// Input for rank 0. An empty chunk ends it.
+    Input(Bytes),
+    /// The job is over: kill what is left, send the last output, and end.
+    Finish(Report),
+}
+
+/// How the job went.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Report {
+    pub status: i32,
+    pub lines: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Event {
+    /// An agent awaits `Start`.
+    Ready {
+        host: usize,
+        name: String,
+        route: Option<Route>,
+    },
+    Started {
+        rank: usize,
+        pid: u32,
+    },
+    /// A host cannot start its ranks. `problem` is a sentence of its own.
+    Failed {
+        host: usize,
+        problem: String,
+        status: i32,
+    },
+    /// An empty chunk ends the stream.
+    Output(Source, Bytes),
+    InputTaken,
+    Ended {
+        rank: usize,
+        ending: Ending,
+    },
+    /// An agent was asked to stop.
+    Interrupted {
+        host: usize,
+        signal: i32,
+    },
+    Suspended,
+    /// `host` is gone or never came, and with it the `below` hosts after it. `problem` reads on from its name.
+    Lost {
+        host: usize,
+        below: usize,
+        problem: String,
+    },
+    /// The last event of an agent and all below it.
+    Done,
+}
+
+/// The launcher's address by which an agent reached it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Route {
+    pub ip: IpAddr,
+    /// It is the agent's own address too, so it proves nothing about other hosts.
+    pub within_host: bool,
+}

@@ -1,0 +1,109 @@
+//! Where a job listens, and how its hosts find it.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    time::Duration,
+};
+
+use super::{
+    job::{Hosts, Job},
+    layout::Layout,
+    network,
+    protocol::{Network, Route},
+    remote, ssh,
+};
+use crate::{Config, Error, Result, config::Secret, transport::net};
+
+/// How long ssh may take to start an agent.
+const SSH_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Site {
+    pub secret: Secret,
+    pub network: Network,
+    pub meeting: TcpListener,
+    pub directions: Directions,
+    /// Where nodes that the user starts call.
+    pub door: Option<TcpListener>,
+}
+
+impl Site {
+    pub fn open(job: &Job, layout: &Layout, config: &Config) -> Result<Self> {
+        let chosen = job.interface.as_deref().map(network::address_on).transpose()?;
+        let ports = job.ports.clone().or(config.ports.clone());
+        if ports.as_ref().is_some_and(|ports| ports.is_empty() || *ports.start() == 0) {
+            return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
+        }
+        let (secret, door, ip, patience) = match &job.hosts {
+            _ if layout.hosts.len() == 1 => {
+                (Secret::random()?, None, Ipv4Addr::LOCALHOST.into(), Duration::ZERO)
+            }
+            Hosts::Nodes { addr, .. } => {
+                let secret = remote::shared_secret(config)?;
+                let (host, port) = net::split_address(addr)?;
+                let ip = net::spelled_loopback(host).unwrap_or(net::ANYWHERE);
+                (secret, Some(net::listen(ip, Some(port..=port))?), chosen.unwrap_or(ip), config.timeout)
+            }
+            _ => (Secret::random()?, None, chosen.unwrap_or(net::ANYWHERE), config.timeout.min(SSH_PATIENCE)),
+        };
+        let meeting = net::listen(ip, ports.clone())?;
+        let bound = meeting.local_addr().map_err(|cause| Error::io("listen for ranks", cause))?;
+        let network = Network {
+            ssh: ssh::command(job)?,
+            agent: ssh::agent_command(job)?,
+            interface: job.interface.clone(),
+            ports,
+            dead_after: config.dead_after,
+            patience,
+        };
+        let directions = Directions { bound, routes: vec![None; layout.hosts.len()] };
+        Ok(Self { secret, network, meeting, directions, door })
+    }
+}
+
+/// The way to the meeting point.
+///
+/// A rank advertises the address by which it got there, so it must take one that other hosts can
+/// use too. An address by which an agent has called us from elsewhere is proved to be such.
+pub(super) struct Directions {
+    bound: SocketAddr,
+    /// By host, for those that called the launcher itself.
+    routes: Vec<Option<Route>>,
+}
+
+impl Directions {
+    pub fn learn(&mut self, host: usize, route: Option<Route>) {
+        if let Some(known) = self.routes.get_mut(host) {
+            *known = route;
+        }
+    }
+
+    /// `RANKWISE_ADDR` for each host.
+    pub fn for_hosts(&self) -> Vec<String> {
+        let address = |ip: IpAddr| SocketAddr::new(ip, self.bound.port()).to_string();
+        if !self.bound.ip().is_unspecified() {
+            return vec![self.bound.to_string(); self.routes.len()];
+        }
+        let any_proved = self.routes.iter().flatten().any(|route| !route.within_host);
+        let good = |route: &&Route| !route.within_host || !any_proved;
+        let mut all =
+            Vec::from_iter(self.routes.iter().flatten().filter(good).map(|route| address(route.ip)));
+        all.sort();
+        all.dedup();
+        let own = |route: &Option<Route>| route.as_ref().filter(good).map(|route| address(route.ip));
+        self.routes.iter().map(|route| own(route).unwrap_or_else(|| all.join(","))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_addresses_that_worked_from_another_host_are_given_out() {
+        let route = |ip: &str, within_host| Some(Route { ip: ip.parse().unwrap(), within_host });
+        let routes = vec![None, route("172.17.0.1", true), route("10.0.0.1", false), route("fd00::1", false)];
+        let directions = Directions { bound: "[::]:7".parse().unwrap(), routes };
+        let either = "10.0.0.1:7,[fd00::1]:7";
+        assert_eq!(directions.for_hosts(), [either, either, "10.0.0.1:7", "[fd00::1]:7"]);
+    }
+}

@@ -1,0 +1,196 @@
+//! The agents below this one.
+//!
+//! An agent starts at most [`FAN_OUT`] others. Each heads a run of consecutive hosts and starts the
+//! rest of its run in the same way, so an order finds its host by number alone.
+
+use std::{collections::HashMap, net::TcpListener, ops::Range, time::Duration};
+
+use tokio::{
+    net::TcpStream,
+    sync::{
+        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+        oneshot, watch,
+    },
+    task::JoinSet,
+    time::timeout,
+};
+
+use super::{
+    after, link, network,
+    protocol::{Command, Event, Order, Setup},
+    ssh::{self, Ticket},
+    until,
+};
+use crate::{
+    Error, Result,
+    config::Secret,
+    control::wire,
+    sys::process::DescriptorLimit,
+    text::seconds,
+    transport::{door::Door, handshake::Purpose, net},
+};
+
+const FAN_OUT: usize = 32;
+
+/// How long ssh may outlast its agent's last word.
+const SSH_EXIT: Duration = Duration::from_secs(2);
+
+/// The answer to an agent that has proved the secret: its setup, or why it is refused.
+pub(super) type Welcome = std::result::Result<Setup, String>;
+
+/// What every branch shares.
+#[derive(Clone)]
+pub(super) struct Context {
+    pub secret: Secret,
+    pub limit: DescriptorLimit,
+    pub events: UnboundedSender<Event>,
+    pub suspended: watch::Receiver<bool>,
+}
+
+#[derive(Default)]
+pub(super) struct Tree {
+    /// The first host of each branch, ascending, and the way to it.
+    routes: Vec<(usize, UnboundedSender<Order>)>,
+    branches: JoinSet<()>,
+    /// The task that admits agents. It ends with the tree.
+    porter: JoinSet<()>,
+    finished: watch::Sender<bool>,
+}
+
+impl Tree {
+    /// Brings up the hosts below `setup.host`. They call at `door`, or at a port that we choose.
+    pub fn grow(setup: &Setup, door: Option<TcpListener>, context: &Context) -> Result<Self> {
+        let mut tree = Self::default();
+        let Some(first) = setup.below.first() else { return Ok(tree) };
+        let door = door.map_or_else(|| open_door(setup), Ok)?;
+        let failed = |cause| Error::io("listen for agents", cause);
+        let address = door.local_addr().map_err(failed)?;
+        let door =
+            Door::new(tokio::net::TcpListener::from_std(door).map_err(failed)?, context.secret.clone());
+        let ips = network::candidates(address.ip())?;
+        let parent = Vec::from_iter(ips.iter().map(|ip| (ip.to_string(), address.port())));
+
+        // Hosts that the user starts know only the root's address.
+        let count = setup.below.len();
+        let runs = runs(count, if first.is_some() { FAN_OUT } else { count });
+        let mut expected = HashMap::new();
+        for Range { start: head, end } in runs {
+            let host = setup.host + 1 + head;
+            let (orders, inbox) = unbounded_channel();
+            let (admit, arrival) = oneshot::channel();
+            let branch = Branch {
+                setup: Setup {
+                    host,
+                    below: setup.below[head + 1..end].to_vec(),
+                    network: setup.network.clone(),
+                    recipe: setup.recipe.clone(),
+                    shape: setup.shape.clone(),
+                },
+                login: setup.below[head].clone(),
+                ticket: Ticket { host, parent: parent.clone(), secret: context.secret.expose().into() },
+                finished: tree.finished.subscribe(),
+            };
+            tree.branches.spawn(branch.live(arrival, inbox, context.clone()));
+            tree.routes.push((host, orders));
+            expected.insert(host, Some(admit));
+        }
+        tree.porter.spawn(admit(door, expected));
+        Ok(tree)
+    }
+
+    /// Passes `order` on to those that it concerns.
+    pub fn forward(&self, order: &Order) {
+        let routes = match order.host {
+            Some(host) => {
+                let end = self.routes.partition_point(|(first, _)| *first <= host);
+                &self.routes[end.saturating_sub(1)..end]
+            }
+            None => &self.routes,
+        };
+        for (_, orders) in routes {
+            // The loss of a branch has been reported already.
+            let _ = orders.send(order.clone());
+        }
+        if matches!(order.command, Command::Finish(_)) {
+            self.finished.send_replace(true);
+        }
+    }
+
+    /// Waits until every branch is done or lost. Cancel safe.
+    pub async fn ended(&mut self) {
+        while self.branches.join_next().await.is_some() {}
+    }
+}
+
+/// Cuts `count` hosts into at most `most` even runs.
+fn runs(count: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let runs = count.min(most);
+    (0..runs).map(move |run| run * count / runs..(run + 1) * count / runs)
+}
+
+/// Whether the root itself starts `host`, in a job of `hosts` hosts that ssh starts.
+pub(super) fn is_below_root(host: usize, hosts: usize) -> bool {
+    runs(hosts - 1, FAN_OUT).any(|run| run.start + 1 == host)
+}
+
+fn open_door(setup: &Setup) -> Result<TcpListener> {
+    let ip = setup.network.interface.as_deref().map_or(Ok(net::ANYWHERE), network::address_on)?;
+    net::listen(ip, setup.network.ports.clone())
+}
+
+async fn admit(mut door: Door, mut expected: HashMap<usize, Option<oneshot::Sender<TcpStream>>>) {
+    loop {
+        let (mut stream, Purpose::Agent { index }) = door.next().await else { continue };
+        let refusal = match expected.get_mut(&(index as usize)).map(Option::take) {
+            Some(Some(branch)) => {
+                let _ = branch.send(stream);
+                continue;
+            }
+            Some(None) => format!("node {index} has joined already"),
+            None => format!("the job has no node {index}"),
+        };
+        let _ = wire::write(&mut stream, &Welcome::Err(refusal)).await;
+    }
+}
+
+struct Branch {
+    setup: Setup,
+    login: Option<String>,
+    ticket: Ticket,
+    finished: watch::Receiver<bool>,
+}
+
+impl Branch {
+    async fn live(
+        self,
+        arrival: oneshot::Receiver<TcpStream>,
+        orders: UnboundedReceiver<Order>,
+        context: Context,
+    ) {
+        let Self { setup, login, ticket, mut finished } = self;
+        let (host, below, network) = (setup.host, setup.below.len(), setup.network.clone());
+        let lose = |problem| _ = context.events.send(Event::Lost { host, below, problem });
+
+        let mut ssh = JoinSet::new();
+        if let Some(login) = login {
+            ssh.spawn(ssh::run(network.clone(), login, ticket, context.limit));
+        }
+        let mut stream = tokio::select! {
+            biased;
+            Ok(stream) = arrival => stream,
+            Some(Ok(problem)) = ssh.join_next() => return lose(problem),
+            () = until(after(network.patience)) => {
+                return lose(format!("did not join within {}", seconds(network.patience)));
+            }
+            () = async { _ = finished.wait_for(|finished| *finished).await } => return,
+        };
+        if let Err(cause) = wire::write(&mut stream, &Welcome::Ok(setup)).await {
+            return lose(format!("hung up: {cause}"));
+        }
+        let pass_up = |event| !matches!(event, Event::Done) && context.events.send(event).is_ok();
+        match link::carry(stream, network.dead_after, context.suspended.clone(), orders, pass_up).await {
+            Ok(()) => _ = timeout(SSH_EXIT, ssh.join_next()).await,
+            Err(problem) => lose(format!("was lost: its agent {problem}")),
+        }
+    }
+}
