@@ -1,5 +1,6 @@
 //! The `rankwise` command.
 
+mod bench;
 mod run;
 
 use std::{
@@ -21,6 +22,8 @@ struct Cli {
 enum Command {
     /// Run a program as the ranks of one job
     Run(Box<run::Options>),
+    /// Time the collectives and check their results
+    Bench(bench::Args),
     /// Print a script that completes this command in a shell
     Completions {
         /// The shell
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
     }
     let status = match Cli::parse_from(words).command {
         Command::Run(options) => run::run(*options),
+        Command::Bench(args) => Ok(bench::run(&args).map_or_else(|error| complain(&*error).into(), |()| 0)),
         Command::Agent { version } => rankwise::launch::serve_as_agent(&version),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,0 +1,133 @@
+//! `rankwise bench`: times the public API by the method in `benches/peers/README.md`.
+
+mod api;
+mod report;
+mod workload;
+
+use std::time::Instant;
+
+use clap::ValueEnum;
+use rankwise::half::{bf16, f16};
+use rankwise::{Config, Op};
+
+use api::{AnyWorld, Api, call};
+use report::Report;
+use workload::{Float, Operation, Workload};
+
+const BATCHES: usize = 5;
+const BATCH_SECONDS: f64 = 0.03;
+const MAX_CALLS: u32 = 100_000;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// What to time.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ranks to start. Under a launcher, the launcher decides
+    #[arg(short = 'n', long, default_value_t = 2, value_name = "N")]
+    ranks: usize,
+    /// How ranks exchange data [default: as RANKWISE_TRANSPORT says]
+    #[arg(long)]
+    transport: Option<Transport>,
+    /// Operations to time
+    #[arg(
+        long,
+        value_delimiter = ',',
+        value_name = "A,B",
+        default_value = "allreduce,broadcast,barrier,allgather,allgatherv"
+    )]
+    ops: Vec<Operation>,
+    /// Sizes of the whole buffer
+    #[arg(long, value_delimiter = ',', value_name = "X,Y", default_value = "8,1024,32768,1048576,26214400")]
+    bytes: Vec<usize>,
+    /// The type of the elements
+    #[arg(long, default_value = "f32")]
+    element: ElementName,
+    /// Which of the library's two worlds to call
+    #[arg(long, default_value = "blocking")]
+    api: Api,
+    /// Print op,ranks,bytes,us instead of a table
+    #[arg(long)]
+    csv: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Transport {
+    Auto,
+    Shm,
+    Tcp,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ElementName {
+    F32,
+    F16,
+    Bf16,
+}
+
+/// Starts the ranks, unless this is one already, and runs the sweep in each.
+pub fn run(args: &Args) -> Result<()> {
+    rankwise::launch::replicate(args.ranks)?;
+    let config = match args.transport {
+        None => Config::new(),
+        Some(Transport::Auto) => Config::new().transport(rankwise::Transport::Auto),
+        Some(Transport::Shm) => Config::new().transport(rankwise::Transport::Shm),
+        Some(Transport::Tcp) => Config::new().transport(rankwise::Transport::Tcp),
+    };
+    args.api.run(async {
+        let mut world = AnyWorld::init(args.api, config).await?;
+        match args.element {
+            ElementName::F32 => sweep::<f32>(&mut world, args).await?,
+            ElementName::F16 => sweep::<f16>(&mut world, args).await?,
+            ElementName::Bf16 => sweep::<bf16>(&mut world, args).await?,
+        }
+        Ok(call!(world, close())?)
+    })
+}
+
+async fn sweep<T: Float>(world: &mut AnyWorld, args: &Args) -> Result<()> {
+    let (rank, ranks) = world.place();
+    let report = (rank == 0).then(|| Report::start(args, ranks)).transpose()?;
+    for &operation in &args.ops {
+        for &bytes in if operation == Operation::Barrier { &[0][..] } else { &args.bytes } {
+            let mut workload = Workload::<T>::new(operation, bytes, rank, ranks)?;
+            let seconds = median_seconds(world, &mut workload).await?;
+            workload.check(world).await?;
+            if let Some(report) = &report {
+                report.row(operation, bytes, seconds)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The time of one call, in the median batch.
+async fn median_seconds<T: Float>(world: &mut AnyWorld, workload: &mut Workload<T>) -> Result<f64> {
+    batch(world, workload, 2).await?;
+    let mut calls = 1;
+    while calls < MAX_CALLS && batch(world, workload, calls).await? < BATCH_SECONDS {
+        calls *= 2;
+    }
+    let mut seconds = [0.0; BATCHES];
+    for seconds in &mut seconds {
+        *seconds = batch(world, workload, calls).await? / f64::from(calls);
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[BATCHES / 2])
+}
+
+/// Seconds that the slowest rank took for `calls` calls.
+async fn batch<T: Float>(world: &mut AnyWorld, workload: &mut Workload<T>, calls: u32) -> Result<f64> {
+    call!(world, barrier())?;
+    let start = Instant::now();
+    for _ in 0..calls {
+        workload.call(world).await?;
+    }
+    let took = start.elapsed().as_secs_f64();
+    Ok(call!(world, allreduce_one(took, Op::Max))?)
+}
+
+/// How the command line spells `value`.
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
