@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -29,6 +29,7 @@ pub(super) struct Engine {
 pub(super) struct Underway<'a> {
     engine: &'a mut Engine,
     call: Call,
+    span: Span,
 }
 
 impl Engine {
@@ -69,7 +70,7 @@ impl Engine {
             return Err(self.fail(&fault, &call));
         }
         self.underway = Some(call);
-        Ok((Underway { engine: self, call }, checked))
+        Ok((Underway { span: call.span(self.seat.rank), engine: self, call }, checked))
     }
 
     #[cold]
@@ -111,8 +112,7 @@ impl Underway<'_> {
     /// Runs one plan. A call whose lengths must first be found out runs several, under one signature.
     #[inline]
     pub async fn run(&mut self, work: Work<'_>) -> Result<()> {
-        let span = self.call.span(self.engine.seat.rank);
-        let outcome = self.engine.executor.run(&self.call, work).instrument(span).await;
+        let outcome = self.engine.executor.run(&self.call, work).instrument(self.span.clone()).await;
         outcome.map_err(|fault| match *fault {
             Fault::Unable { rank, .. } if rank == self.engine.seat.job_rank() => self.confess(*fault),
             _ => self.engine.fail(&fault, &self.call),

@@ -1,0 +1,37 @@
+//! What an operation on a link returns.
+
+use std::io;
+
+use super::frame::Header;
+
+/// How far an operation on a link got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Stuck,
+    Moved,
+    Done,
+}
+
+/// Why an operation on a link can never finish.
+#[derive(Debug)]
+pub(crate) enum Break {
+    /// The peer sent another frame than the one expected: it is in a different call, or said goodbye.
+    Unexpected(Header),
+    /// The link is gone.
+    Closed(io::Error),
+}
+
+impl Break {
+    pub(super) fn hung_up() -> Self {
+        Self::Closed(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer hung up"))
+    }
+}
+
+/// What a stuck operation needs from its peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Want {
+    /// A frame to read.
+    pub frame: bool,
+    /// Room to write.
+    pub room: bool,
+}
