@@ -43,6 +43,16 @@ pub(crate) struct Executor {
     table: Table,
     scratch: Vec<u8>,
     wiring: Wiring,
+    /// The number of the round in progress, and why it has stopped.
+    index: usize,
+    halt: Option<Halt>,
+}
+
+/// What needs an `await`.
+enum Halt {
+    Turn,
+    Sleep,
+    Broken(Broken),
 }
 
 /// The links, and the round in progress on them.
@@ -52,6 +62,7 @@ struct Wiring {
     dialled: Vec<bool>,
     /// Receives leave it as they finish.
     round: Round,
+    planned: bool,
     sent: usize,
 }
 
@@ -60,13 +71,19 @@ impl Executor {
         let home = |rank| Some(seat.card(rank)).filter(|card| card.local.is_some()).map(|card| card.site);
         let table = Table::new(seat.rank, &Vec::from_iter((0..seat.size()).map(home)), switches);
         let (links, dialled) = (Links::new(seat.size()), vec![false; seat.size()]);
-        let mut wiring =
-            Wiring { links, vigil: Vigil::new(seat)?, dialled, round: Round::default(), sent: 0 };
+        let mut wiring = Wiring {
+            links,
+            vigil: Vigil::new(seat)?,
+            dialled,
+            round: Round::default(),
+            planned: false,
+            sent: 0,
+        };
         // The opening's links open now, while the caller gets ready for its first call.
-        let barrier = table.plan(Request::Barrier);
+        let barrier = table.plan(&Request::Barrier);
         (0..barrier.rounds()).for_each(|index| barrier.plan(index, &mut wiring.round));
         wiring.dial();
-        Ok(Self { table, scratch: Vec::new(), wiring })
+        Ok(Self { table, scratch: Vec::new(), wiring, index: 0, halt: None })
     }
 
     /// Says whether waits may block the thread.
@@ -79,68 +96,89 @@ impl Executor {
         self.wiring.links.hang_up(last);
     }
 
+    /// Starts on `work`, and returns whether it is done. If not, [`resume`](Self::resume) comes next.
+    pub fn start(&mut self, call: &Call, work: &mut Work<'_>) -> bool {
+        (self.index, self.wiring.planned) = (0, false);
+        self.drive(call, work)
+    }
+
     /// After an error, or if it is dropped midway, the links are of no further use.
-    pub async fn run(&mut self, call: &Call, work: Work<'_>) -> Result<(), Box<Fault>> {
-        let Self { table, scratch, wiring } = self;
-        let plan = table.plan(work.request);
+    pub async fn resume(&mut self, call: &Call, work: &mut Work<'_>) -> Result<(), Fault> {
+        loop {
+            let opened = self.index >= self.table.plan(&work.request).opening_rounds();
+            match self.halt.take() {
+                None | Some(Halt::Turn) => give_turn().await,
+                Some(Halt::Sleep) => self.wiring.stall(call, work.counts, opened, None).await?,
+                Some(Halt::Broken(broken)) => {
+                    self.wiring.stall(call, work.counts, opened, Some(broken)).await?
+                }
+            }
+            if self.drive(call, work) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs rounds to the end, or to a halt.
+    fn drive(&mut self, call: &Call, work: &mut Work<'_>) -> bool {
+        let Self { table, scratch, wiring, index, halt } = self;
+        let plan = table.plan(&work.request);
         if scratch.len() < plan.scratch() {
             scratch.resize(plan.scratch(), 0);
         }
-        let mut memory = Memory { input: work.input, output: work.output, scratch };
+        let cache = table.cache_for(&work.request);
+        let mut memory = Memory { input: work.input, output: work.output, scratch, cache };
         let label = call.label();
         let mut since_turn = 0;
-        for index in 0..plan.rounds() {
-            if since_turn >= BYTES_PER_TURN && !wiring.vigil.waiter.blocking {
-                since_turn = 0;
-                give_turn().await;
+        let rounds = plan.rounds();
+        while *index < rounds {
+            if !wiring.planned {
+                if since_turn >= BYTES_PER_TURN && !wiring.vigil.waiter.blocking {
+                    *halt = Some(Halt::Turn);
+                    return false;
+                }
+                wiring.round.clear();
+                plan.plan(*index, &mut wiring.round);
+                (wiring.planned, wiring.sent) = (true, 0);
+                if rounds > 1 {
+                    since_turn += wiring.round.weight();
+                }
             }
-            wiring.round.clear();
-            plan.plan(index, &mut wiring.round);
-            wiring.sent = 0;
-            since_turn += wiring.round.weight();
-            loop {
-                let broken = match wiring.spin(&mut memory, label) {
-                    Ok(None) => break,
-                    Ok(Some(Pause::Turn)) => {
-                        give_turn().await;
-                        continue;
-                    }
-                    Ok(Some(_)) => None,
-                    Err(broken) => Some(broken),
-                };
-                // Boxed, to keep the future of a quick call small.
-                Box::pin(wiring.stall(call, work.counts, index >= plan.opening_rounds(), broken)).await?;
+            if let Err(why) = wiring.spin(&mut memory, label) {
+                *halt = Some(why);
+                return false;
             }
             wiring.finish(&mut memory, work.reducer.as_ref());
+            *index += 1;
         }
-        Ok(())
+        true
     }
 }
 
 impl Wiring {
-    /// Works on the round until all its frames have gone and come, or until a pause that needs an `await`.
+    /// Works on the round until all its frames have gone and come.
     #[inline]
-    fn spin(&mut self, memory: &mut Memory<'_>, label: Label) -> Result<Option<Pause>, Broken> {
+    fn spin(&mut self, memory: &mut Memory<'_>, label: Label) -> Result<(), Halt> {
         loop {
-            match self.advance(memory, label)? {
-                Step::Done => return Ok(None),
+            match self.advance(memory, label).map_err(Halt::Broken)? {
+                Step::Done => return Ok(()),
                 Step::Moved => self.vigil.progress(),
-                Step::Stuck => match self.vigil.waiter.pause() {
-                    Pause::None => {}
-                    pause => {
-                        self.links.flush();
-                        if self.peers().any(|peer| !self.links.is_open(peer)) {
-                            if !self.open_links()? {
-                                return Ok(Some(Pause::Sleep));
-                            }
-                        } else if pause == Pause::Relax {
-                            self.vigil.waiter.relax();
-                        } else {
-                            return Ok(Some(pause));
-                        }
-                    }
-                },
+                Step::Stuck if self.vigil.waiter.is_fresh() => {}
+                Step::Stuck => self.pause()?,
             }
+        }
+    }
+
+    #[inline(never)]
+    fn pause(&mut self) -> Result<(), Halt> {
+        self.links.flush();
+        if self.peers().any(|peer| !self.links.is_open(peer)) {
+            return if self.open_links().map_err(Halt::Broken)? { Ok(()) } else { Err(Halt::Sleep) };
+        }
+        match self.vigil.waiter.pause() {
+            Pause::Over => Ok(()),
+            Pause::Turn => Err(Halt::Turn),
+            Pause::Sleep => Err(Halt::Sleep),
         }
     }
 
@@ -163,11 +201,11 @@ impl Wiring {
         if let Some((from, into)) = round.copy.take() {
             memory.copy(from, into);
         }
-        let mut at = 0;
+        let (mut at, cache) = (0, memory.cache);
         while let Some(receive) = round.receives.get(at) {
             let header = Header::data(label, receive.len);
             let step = match receive.into {
-                Some(span) => links.receive(receive.peer, &header, memory.write(span))?,
+                Some(span) => links.receive(receive.peer, &header, memory.write(span), cache)?,
                 None => links.hold(receive.peer, &header)?,
             };
             moved |= step != Step::Stuck;
@@ -187,8 +225,9 @@ impl Wiring {
     /// Ends a round whose frames have all gone and come.
     #[inline]
     fn finish(&mut self, memory: &mut Memory<'_>, reducer: Option<&Reducer>) {
+        self.planned = false;
         self.vigil.progress();
-        if let Some((fold, reducer)) = self.round.fold.zip(reducer) {
+        if let (Some(fold), Some(reducer)) = (&self.round.fold, reducer) {
             memory.fold(reducer, fold, &self.round.sources, &self.links);
             for source in &self.round.sources {
                 if let Source::Peer(peer) = *source {
@@ -242,7 +281,7 @@ impl Wiring {
         counts: &[usize],
         opened: bool,
         broken: Option<Broken>,
-    ) -> Result<(), Box<Fault>> {
+    ) -> Result<(), Fault> {
         self.links.flush();
         let mut wants = BTreeMap::<usize, Want>::new();
         if let Some(send) = self.round.sends.get(self.sent) {
@@ -254,8 +293,8 @@ impl Wiring {
         };
         let stall = Stall { call, note: &note, opened, wants: &Vec::from_iter(wants) };
         match broken {
-            Some(broken) => Err(self.vigil.verdict_on(&broken, &stall).await.into()),
-            None => Ok(self.vigil.sleep(&mut self.links, &stall).await?),
+            Some(broken) => Err(self.vigil.verdict_on(&broken, &stall).await),
+            None => self.vigil.sleep(&mut self.links, &stall).await,
         }
     }
 }

@@ -1,12 +1,20 @@
 //! The buffers that a plan's spans point into.
 
 use super::round::{Buffer, Fold, Source, Span};
-use crate::{reduce::Reducer, transport::links::Links};
+use crate::{
+    reduce::Reducer,
+    transport::{
+        copy::{Cache, copy},
+        links::Links,
+    },
+};
 
 pub(super) struct Memory<'a> {
     pub input: &'a [u8],
     pub output: &'a mut [u8],
     pub scratch: &'a mut [u8],
+    /// For copies into the output.
+    pub cache: Cache,
 }
 
 impl Memory<'_> {
@@ -30,7 +38,7 @@ impl Memory<'_> {
 
     #[inline]
     pub fn copy(&mut self, from: Span, into: Span) {
-        self.output[into.range()].copy_from_slice(&self.input[from.range()]);
+        copy(&mut self.output[into.range()], &self.input[from.range()], self.cache);
     }
 
     /// Combines `sources`, reading the peers' straight from where their links hold them.
@@ -38,7 +46,7 @@ impl Memory<'_> {
     pub fn fold(
         &mut self,
         reducer: &Reducer,
-        Fold { len, into, stage }: Fold,
+        &Fold { len, into, stage }: &Fold,
         sources: &[Source],
         links: &Links,
     ) {

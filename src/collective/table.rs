@@ -9,7 +9,10 @@ use super::{
     round::{Algorithm, Round, Span, others},
     tree::Tree,
 };
-use crate::transport::shm::{ALIGN, RING};
+use crate::transport::{
+    copy::Cache,
+    shm::{ALIGN, RING},
+};
 
 /// The switch points. Lengths are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +53,8 @@ impl Switches {
 
 /// What a rank may put in its ring during a round with a fold. The rest is for wrapping around.
 const RING_BUDGET: usize = RING / 2;
+/// An output of this length is written past the cache.
+const BEYOND_CACHE: usize = 12 << 20;
 /// The parts of a group in a blockwise allreduce, and of its top group.
 const BLOCKWISE_FAN: usize = 8;
 const BLOCKWISE_TOP: usize = 16;
@@ -80,11 +85,26 @@ impl Table {
         Self { rank, size, switches, opening, blockwise: Tree::new(size, host, BLOCKWISE_FAN, BLOCKWISE_TOP) }
     }
 
+    /// How to copy into the output.
     #[inline]
-    pub fn plan<'a>(&'a self, request: Request<'a>) -> Plan<'a> {
+    pub fn cache_for(&self, request: &Request<'_>) -> Cache {
+        match request {
+            // A ring reads again what it has just received.
+            Request::Allgather { blocks, .. }
+                if blocks.of_all(0..self.size).len() >= BEYOND_CACHE
+                    && self.size <= self.switches.direct_ranks =>
+            {
+                Cache::Bypass
+            }
+            _ => Cache::Keep,
+        }
+    }
+
+    #[inline(always)]
+    pub fn plan<'a>(&'a self, request: &Request<'a>) -> Plan<'a> {
         let Self { rank, size, switches, .. } = *self;
         let segment = switches.segment;
-        let (cargo, body) = match request {
+        let (cargo, body) = match *request {
             Request::Barrier => (Cargo::Nothing, None),
             Request::Allreduce { len, widths } if size <= 2 || len <= switches.reduction_rides => {
                 (Cargo::Reduction { len, widths, segment }, None)

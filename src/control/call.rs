@@ -25,11 +25,7 @@ macro_rules! kinds {
 
         impl Call {
             /// The `tracing` span of this call, which has the call's name.
-            #[inline]
             pub fn span(&self, rank: usize) -> tracing::Span {
-                if !tracing::level_enabled!(tracing::Level::DEBUG) {
-                    return tracing::Span::none();
-                }
                 match self.kind {
                     $(Kind::$kind => tracing::debug_span!(target: "rankwise", $name, rank, number = self.number, call = %self),)*
                 }

@@ -58,7 +58,12 @@ impl Inbox {
 
     #[inline]
     pub fn verdict(&self, number: u64) -> Option<Fault> {
-        if number < self.broken_from.load(Ordering::Acquire) { None } else { lock(&self.mail).fault.clone() }
+        if number < self.broken_from.load(Ordering::Acquire) { None } else { self.fault() }
+    }
+
+    #[cold]
+    fn fault(&self) -> Option<Fault> {
+        lock(&self.mail).fault.clone()
     }
 
     pub fn post_link(&self, lane: u16, peer: usize, link: Result<Link, String>) {

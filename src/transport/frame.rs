@@ -15,11 +15,20 @@ impl Kind {
 
 pub(crate) type Label = [u64; 3];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub(crate) struct Header {
     pub len: u32,
     pub kind: Kind,
     pub label: Label,
+}
+
+/// Word by word: the derived version reloads the label as vectors, and stalls on the stores just made.
+impl PartialEq for Header {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let ([a, b, c], [d, e, f]) = (self.label, other.label);
+        self.len == other.len && self.kind == other.kind && (a ^ d) | (b ^ e) | (c ^ f) == 0
+    }
 }
 
 impl Header {

@@ -9,6 +9,7 @@ use bytes::BytesMut;
 
 use super::{
     Break, Step, Want,
+    copy::{Cache, copy},
     frame::Header,
     shm::{
         INLINE, ShmLink, mailbox,
@@ -68,7 +69,7 @@ impl Links {
     }
 
     /// Sends a frame. One send must be done before the next begins.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
         self.in_the_way = None;
         match self.links[peer].as_deref_mut() {
@@ -111,15 +112,21 @@ impl Links {
     }
 
     /// Receives a frame with exactly the header `expected`; `payload` has that header's length.
-    #[inline]
-    pub fn receive(&mut self, peer: usize, expected: &Header, payload: &mut [u8]) -> Result<Step, Broken> {
+    #[inline(always)]
+    pub fn receive(
+        &mut self,
+        peer: usize,
+        expected: &Header,
+        payload: &mut [u8],
+        cache: Cache,
+    ) -> Result<Step, Broken> {
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
             Some(Link::Tcp(link)) => link.receive(expected, payload).map_err(on(peer)),
             Some(Link::Shm(link)) => {
                 let step = link.hold(expected).map_err(on(peer))?;
                 if step == Step::Done {
-                    payload.copy_from_slice(link.held(payload.len()));
+                    copy(payload, link.held(payload.len()), cache);
                     link.release();
                     self.touched.push(peer);
                 }
@@ -129,7 +136,7 @@ impl Links {
     }
 
     /// Receives a frame and leaves its payload with the link, to be read through [`held`](Self::held).
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, peer: usize, expected: &Header) -> Result<Step, Broken> {
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
@@ -147,7 +154,7 @@ impl Links {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, peer: usize) {
         match self.links[peer].as_deref_mut() {
             None => {}
@@ -160,7 +167,7 @@ impl Links {
     }
 
     /// Wakes the peers that sleep on something we have done. It is due before we wait at length, or return.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
         if !self.touched.is_empty() {
             mailbox::settle();

@@ -3,6 +3,7 @@
 //! Nothing on a link blocks. Each operation does what it can, says how far it got ([`Step`]) and is
 //! called again with the same arguments until it is done.
 
+pub(crate) mod copy;
 pub(crate) mod door;
 pub(crate) mod frame;
 pub(crate) mod handshake;

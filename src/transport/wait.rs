@@ -17,7 +17,7 @@ use tokio::{io::Interest, runtime::Handle};
 use super::Want;
 
 /// Looks before the clock is first read. They cover a peer that is a cache miss away.
-const QUICK_LOOKS: u32 = 32;
+const QUICK_LOOKS: u32 = 128;
 /// How long a rank with a core of its own keeps it.
 const KEEP_CORE: Duration = Duration::from_micros(30);
 /// How long a rank looks before it sleeps. It covers the usual skew between ranks in a training step.
@@ -28,11 +28,9 @@ const TURN: Duration = Duration::from_micros(100);
 /// What a stuck caller should do before it looks again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pause {
-    /// Nothing: the wait has only begun.
-    None,
-    /// Wake any sleeping peers, then call [`Waiter::relax`].
-    Relax,
-    /// The same, and give the async runtime a turn.
+    /// Nothing more.
+    Over,
+    /// Give the async runtime a turn.
     Turn,
     Sleep,
 }
@@ -67,17 +65,15 @@ impl Waiter {
         self.since = None;
     }
 
+    /// Counts a look in vain, and returns whether to look again at once.
     #[inline]
-    pub fn pause(&mut self) -> Pause {
-        if self.looks < QUICK_LOOKS && !self.crowded {
-            self.looks += 1;
-            std::hint::spin_loop();
-            return Pause::None;
-        }
-        self.pause_longer()
+    pub fn is_fresh(&mut self) -> bool {
+        self.looks = self.looks.saturating_add(1);
+        self.looks <= QUICK_LOOKS && !self.crowded
     }
 
-    fn pause_longer(&mut self) -> Pause {
+    /// Lets a moment pass. Peers that sleep on something we have done must be woken first.
+    pub fn pause(&mut self) -> Pause {
         let now = Instant::now();
         if self.since.is_none() {
             self.last_turn = Duration::ZERO;
@@ -89,12 +85,13 @@ impl Waiter {
             self.last_turn = self.awake;
             Pause::Turn
         } else {
-            Pause::Relax
+            if self.crowded || self.awake >= KEEP_CORE {
+                thread::yield_now()
+            } else {
+                std::hint::spin_loop()
+            }
+            Pause::Over
         }
-    }
-
-    pub fn relax(&self) {
-        if self.crowded || self.awake >= KEEP_CORE { thread::yield_now() } else { std::hint::spin_loop() }
     }
 
     /// Sleeps until one of `sockets`, which are distinct, is ready, or for at most `limit`. It may end early.

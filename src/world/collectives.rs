@@ -14,15 +14,16 @@ use crate::{
 impl World {
     /// Returns once every rank has called it.
     pub async fn barrier(&mut self) -> Result<()> {
-        let (call, ()) = self.engine.begin(Call::new(Kind::Barrier), Ok(()))?;
-        call.finish(Work {
-            request: Request::Barrier,
-            input: &[],
-            output: &mut [],
-            reducer: None,
-            counts: &[],
-        })
-        .await
+        self.engine.begin(Call::new(Kind::Barrier), Ok(()))?;
+        self.engine
+            .finish(&mut Work {
+                request: Request::Barrier,
+                input: &[],
+                output: &mut [],
+                reducer: None,
+                counts: &[],
+            })
+            .await
     }
 
     /// Copies `root`'s `data` into every other rank's, which must be as long.
@@ -30,8 +31,10 @@ impl World {
     /// The root too waits until all have arrived, to learn whether they agree.
     pub async fn broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         let call = Call::new(Kind::Broadcast).element(type_of::<T>()).len(data.len()).root(root);
-        let (call, ()) = self.engine.begin(call, arguments::rank("root", root, self.seat.size()))?;
-        call.finish(gather(None, data, Blocks::Only { rank: root, len: size_of_val(data) }, &[])).await
+        self.engine.begin(call, arguments::rank("root", root, self.seat.size()))?;
+        self.engine
+            .finish(&mut gather(None, data, Blocks::Only { rank: root, len: size_of_val(data) }, &[]))
+            .await
     }
 
     /// Combines all ranks' `data`, element by element, in place.
@@ -40,16 +43,17 @@ impl World {
     pub async fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         let element = type_of::<T>();
         let call = Call::new(Kind::Allreduce).element(element).len(data.len()).op(op);
-        let (call, reducer) = self.engine.begin(call, Reducer::new(element, op, self.seat.size()))?;
+        let reducer = self.engine.begin(call, Reducer::new(element, op, self.seat.size()))?;
         let request = Request::Allreduce { len: size_of_val(data), widths: Widths::of(element) };
-        call.finish(Work {
-            request,
-            input: &[],
-            output: bytes_of_mut(data),
-            reducer: Some(reducer),
-            counts: &[],
-        })
-        .await
+        self.engine
+            .finish(&mut Work {
+                request,
+                input: &[],
+                output: bytes_of_mut(data),
+                reducer: Some(reducer),
+                counts: &[],
+            })
+            .await
     }
 
     /// [`allreduce`](Self::allreduce) of one value.
@@ -62,8 +66,8 @@ impl World {
     pub async fn allgather<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
         let call = Call::new(Kind::Allgather).element(type_of::<T>()).len(data.len());
         let all = arguments::allocate(data.len().saturating_mul(self.seat.size()));
-        let (call, mut all) = self.engine.begin(call, all)?;
-        call.finish(gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)), &[])).await?;
+        let mut all = self.engine.begin(call, all)?;
+        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)), &[])).await?;
         Ok(all)
     }
 
@@ -71,20 +75,22 @@ impl World {
     pub async fn allgather_into<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
         let call = Call::new(Kind::Allgather).element(type_of::<T>()).len(data.len());
         let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.seat.size()));
-        let (call, ()) = self.engine.begin(call, fits)?;
-        call.finish(gather(Some(data), output, Blocks::Equal(size_of_val(data)), &[])).await
+        self.engine.begin(call, fits)?;
+        self.engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)), &[])).await
     }
 
     /// Returns all ranks' `data`, of any lengths, joined in rank order.
     pub async fn allgatherv<T: Element>(&mut self, data: &[T]) -> Result<Gathered<T>> {
-        let (mut call, ()) =
-            self.engine.begin(Call::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
+        self.engine.begin(Call::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
         let mut counts = vec![0; self.seat.size()];
-        call.run(gather(Some(&[data.len()]), &mut counts, Blocks::Equal(size_of::<usize>()), &[])).await?;
+        self.engine
+            .run(&mut gather(Some(&[data.len()]), &mut counts, Blocks::Equal(size_of::<usize>()), &[]))
+            .await?;
         let all =
             arguments::lay_out::<T>(&counts, counts.len(), &mut self.starts).and_then(arguments::allocate);
-        let mut all = all.map_err(|why| call.confess(Fault::Unable { rank: self.seat.job_rank(), why }))?;
-        call.finish(gather(Some(data), &mut all, Blocks::Starts(&self.starts), &[])).await?;
+        let mut all =
+            all.map_err(|why| self.engine.confess(Fault::Unable { rank: self.seat.job_rank(), why }))?;
+        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts), &[])).await?;
         Ok(Gathered::new(all, counts))
     }
 
@@ -117,8 +123,8 @@ impl World {
             data.map_or(Ok(()), |data| arguments::length("input", data.len(), counts[self.seat.rank]))?;
             arguments::length("output", output.len(), total)
         });
-        let (call, ()) = self.engine.begin(call.digest(counts.iter().map(|&count| count as u64)), fits)?;
-        call.finish(gather(data, output, Blocks::Starts(&self.starts), counts)).await
+        self.engine.begin(call.digest(counts.iter().map(|&count| count as u64)), fits)?;
+        self.engine.finish(&mut gather(data, output, Blocks::Starts(&self.starts), counts)).await
     }
 }
 

@@ -10,37 +10,35 @@ use crate::{
         executor::{Executor, Work},
         table::Switches,
     },
-    control::{call::Call, fault::Fault, message::Report, seat::Seat},
+    control::{
+        call::{Call, Kind},
+        fault::Fault,
+        message::Report,
+        seat::Seat,
+    },
     transport::frame::Header,
 };
 
+/// A collective is [`begin`](Self::begin), any number of [`run`](Self::run), and [`finish`](Self::finish).
 pub(super) struct Engine {
     pub seat: Arc<Seat>,
     executor: Executor,
     /// How many collectives have finished.
     finished: u64,
-    /// The call that has begun and not finished. If one is here when the next begins, its future was forgotten.
-    underway: Option<Call>,
+    /// The latest call, and its span if anyone listens.
+    call: Call,
+    span: Option<Span>,
+    /// Whether that call has begun and not ended. If so when the next begins, its future was forgotten.
+    underway: bool,
     /// The first error, which every later call returns.
     error: Option<Error>,
 }
 
-/// A collective that has begun. Dropping it before [`finish`](Self::finish) breaks the world.
-pub(super) struct Underway<'a> {
-    engine: &'a mut Engine,
-    call: Call,
-    span: Span,
-}
-
 impl Engine {
     pub fn new(seat: Arc<Seat>, switches: Option<Switches>) -> Result<Self> {
-        Ok(Self {
-            executor: Executor::new(seat.clone(), switches)?,
-            seat,
-            finished: 0,
-            underway: None,
-            error: None,
-        })
+        let executor = Executor::new(seat.clone(), switches)?;
+        let call = Call::new(Kind::Barrier);
+        Ok(Self { executor, seat, finished: 0, call, span: None, underway: false, error: None })
     }
 
     pub fn set_blocking(&mut self, blocking: bool) {
@@ -50,53 +48,111 @@ impl Engine {
     /// Fails if the world is broken, or is not this process's.
     #[inline]
     pub fn check(&mut self) -> Result<()> {
+        if self.underway || self.error.is_some() || self.seat.fork.in_child() {
+            self.explain()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn explain(&mut self) -> Result<()> {
         if self.seat.fork.in_child() {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "this world belongs to the parent process; a forked child cannot use it",
-            ));
+            let why = "this world belongs to the parent process; a forked child cannot use it";
+            return Err(Error::new(ErrorKind::InvalidArgument, why));
         }
         self.cancel();
         self.error.clone().map_or(Ok(()), Err)
     }
 
     /// Starts the next collective, given what came of checking its arguments.
-    #[inline]
-    pub fn begin<T>(&mut self, mut call: Call, arguments: Result<T, String>) -> Result<(Underway<'_>, T)> {
+    #[inline(always)]
+    pub fn begin<T>(&mut self, mut call: Call, arguments: Result<T, String>) -> Result<T> {
         self.check()?;
         call.number = self.finished + 1;
-        let checked = arguments.map_err(|why| self.refuse(&call, why))?;
+        self.call = call;
+        let checked = arguments.map_err(|why| self.refuse(why))?;
         if let Some(fault) = self.seat.inbox.verdict(call.number) {
-            return Err(self.fail(&fault, &call));
+            return Err(self.fail(&fault));
         }
-        self.underway = Some(call);
-        Ok((Underway { span: call.span(self.seat.rank), engine: self, call }, checked))
+        if tracing::level_enabled!(tracing::Level::DEBUG) {
+            self.span = Some(self.call.span(self.seat.rank));
+        }
+        self.underway = true;
+        Ok(checked)
     }
 
+    /// Runs one plan. A call whose lengths must first be found out runs several, under one signature.
+    #[inline(always)]
+    pub async fn run(&mut self, work: &mut Work<'_>) -> Result<()> {
+        // Most calls end here, without having to wait in earnest.
+        if self.start(work) { Ok(()) } else { Box::pin(self.resume(work)).await }
+    }
+
+    /// Runs the last plan.
+    #[inline(always)]
+    pub async fn finish(&mut self, work: &mut Work<'_>) -> Result<()> {
+        if !self.start(work) {
+            Box::pin(self.resume(work)).await?;
+        }
+        self.underway = false;
+        self.finished += 1;
+        if self.span.is_some() {
+            self.span = None;
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, work: &mut Work<'_>) -> bool {
+        let _entered = self.span.as_ref().map(Span::enter);
+        self.executor.start(&self.call, work)
+    }
+
+    async fn resume(&mut self, work: &mut Work<'_>) -> Result<()> {
+        /// Breaks the world if the caller drops the future.
+        struct Guard<'a>(&'a mut Engine);
+
+        impl Drop for Guard<'_> {
+            fn drop(&mut self) {
+                self.0.cancel();
+            }
+        }
+
+        let span = self.span.clone().unwrap_or_else(Span::none);
+        let guard = Guard(self);
+        let outcome = guard.0.executor.resume(&guard.0.call, work).instrument(span).await;
+        std::mem::forget(guard);
+        outcome.map_err(|fault| match fault {
+            Fault::Unable { rank, .. } if rank == self.seat.job_rank() => self.confess(fault),
+            _ => self.fail(&fault),
+        })
+    }
+
+    /// Fails the call for an argument of this rank's.
     #[cold]
-    fn refuse(&mut self, call: &Call, why: String) -> Error {
-        self.confess(Fault::Invalid { rank: self.seat.job_rank(), call: call.title(), why }, call)
+    pub fn refuse(&mut self, why: String) -> Error {
+        self.confess(Fault::Invalid { rank: self.seat.job_rank(), call: self.call.title(), why })
     }
 
-    #[inline]
+    /// Fails the call for a reason that only this rank knows.
+    #[cold]
+    pub fn confess(&mut self, fault: Fault) -> Error {
+        self.seat.confess(self.call.number, fault.clone());
+        self.fail(&fault)
+    }
+
     fn cancel(&mut self) {
-        if let Some(call) = self.underway.filter(|_| !self.seat.fork.in_child()) {
-            self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call }, &call);
+        if self.underway && !self.seat.fork.in_child() {
+            self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call: self.call });
         }
-    }
-
-    #[cold]
-    fn confess(&mut self, fault: Fault, call: &Call) -> Error {
-        self.seat.confess(call.number, fault.clone());
-        self.fail(&fault, call)
     }
 
     /// Hanging up ends the peers' waits even if there is no meeting point to tell them why.
     #[cold]
-    fn fail(&mut self, fault: &Fault, call: &Call) -> Error {
-        self.underway = None;
+    fn fail(&mut self, fault: &Fault) -> Error {
+        (self.underway, self.span) = (false, None);
         self.executor.hang_up(None);
-        self.error.insert(self.seat.error(fault, &call.title())).clone()
+        self.error.insert(self.seat.error(fault, &self.call.title())).clone()
     }
 }
 
@@ -105,38 +161,5 @@ impl Drop for Engine {
         self.cancel();
         self.seat.report(Report::Left(self.seat.key, self.finished));
         self.executor.hang_up(self.error.is_none().then(|| Header::goodbye(self.finished)).as_ref());
-    }
-}
-
-impl Underway<'_> {
-    /// Runs one plan. A call whose lengths must first be found out runs several, under one signature.
-    #[inline]
-    pub async fn run(&mut self, work: Work<'_>) -> Result<()> {
-        let outcome = self.engine.executor.run(&self.call, work).instrument(self.span.clone()).await;
-        outcome.map_err(|fault| match *fault {
-            Fault::Unable { rank, .. } if rank == self.engine.seat.job_rank() => self.confess(*fault),
-            _ => self.engine.fail(&fault, &self.call),
-        })
-    }
-
-    /// Runs the last plan.
-    #[inline]
-    pub async fn finish(mut self, work: Work<'_>) -> Result<()> {
-        self.run(work).await?;
-        self.engine.underway = None;
-        self.engine.finished += 1;
-        Ok(())
-    }
-
-    /// Fails the call for a reason that is this rank's own.
-    pub fn confess(&mut self, fault: Fault) -> Error {
-        self.engine.confess(fault, &self.call)
-    }
-}
-
-impl Drop for Underway<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.engine.cancel();
     }
 }

@@ -66,7 +66,7 @@ impl Machine {
     }
 
     pub fn run<'a>(&mut self, tables: &'a [Table], request: impl Fn(usize) -> Request<'a>) {
-        let plans = Vec::from_iter(tables.iter().enumerate().map(|(rank, table)| table.plan(request(rank))));
+        let plans = Vec::from_iter(tables.iter().enumerate().map(|(rank, table)| table.plan(&request(rank))));
         for (buffers, plan) in self.buffers.iter_mut().zip(&plans) {
             buffers[Buffer::Scratch as usize] = vec![Term::UNSET; plan.scratch()];
         }
@@ -77,7 +77,7 @@ impl Machine {
             if index < plans[0].opening_rounds() {
                 let before = heard.clone();
                 for (rank, round) in rounds.iter().enumerate() {
-                    let barrier = round_of(&tables[rank].plan(Request::Barrier), index);
+                    let barrier = round_of(&tables[rank].plan(&Request::Barrier), index);
                     assert_eq!(peers(round), peers(&barrier), "rank {rank} does not open as a barrier does");
                     round.receives.iter().for_each(|receive| heard[rank].extend(&before[receive.peer]));
                 }

@@ -87,10 +87,12 @@ impl ShmLink {
     }
 
     /// Posts a frame of at most [`INLINE`] bytes. There must be room.
-    #[inline]
+    #[inline(always)]
     pub fn post_inline(&mut self, header: &Header, payload: &[u8]) {
         let mut body = [0u64; 4];
-        bytemuck::bytes_of_mut(&mut body)[..payload.len()].copy_from_slice(payload);
+        if !payload.is_empty() {
+            bytemuck::bytes_of_mut(&mut body)[..payload.len()].copy_from_slice(payload);
+        }
         self.post(header, body);
     }
 
@@ -109,7 +111,7 @@ impl ShmLink {
     }
 
     /// The next frame's header, if it has come.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>, Break> {
         let Some::<Words>([first, a, b, c, body @ ..]) = self.mailbox.peek(self.memory.sides()) else {
             return self.stuck().map(|_| None);
@@ -119,7 +121,7 @@ impl ShmLink {
     }
 
     /// Accepts a frame with exactly the header `expected`, whose payload stays where it is until [`release`](Self::release).
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, expected: &Header) -> Result<Step, Break> {
         match self.peek()? {
             None => Ok(Step::Stuck),

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{ALIGN, RING, memory::RingWriter};
+use crate::transport::copy::{Cache, copy};
 
 /// A payload that `peer` may be reading until it has released `count` slots.
 #[derive(Clone, Copy)]
@@ -42,7 +43,7 @@ impl Ring {
                 break;
             }
         }
-        self.memory.slice(Self::offset(start), payload.len()).copy_from_slice(payload);
+        copy(self.memory.slice(Self::offset(start), payload.len()), payload, Cache::Keep);
         self.head = start + len;
         Ok(start)
     }
