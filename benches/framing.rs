@@ -52,10 +52,14 @@ fn frames(criterion: &mut Criterion) {
             bencher.iter(|| {
                 let (mut sent, mut received) = (0, 0);
                 while received < burst {
-                    while sent < burst && near.send(&header, &payload).expect("the link is open") == Step::Done {
+                    while sent < burst
+                        && near.send(&header, &payload).expect("the link is open") == Step::Done
+                    {
                         sent += 1;
                     }
-                    received += usize::from(far.receive(&header, &mut arrived).expect("the link is open") == Step::Done);
+                    received += usize::from(
+                        far.receive(&header, &mut arrived).expect("the link is open") == Step::Done,
+                    );
                 }
             });
         });
