@@ -24,7 +24,8 @@ pub(super) struct Group {
     confession: Option<(u64, Fault)>,
     /// The last call that was warned of.
     warned: u64,
-    broken: bool,
+    /// The first call that a verdict has broken. Ranks may still be in an earlier one.
+    broken_from: u64,
 }
 
 pub(super) enum Finding {
@@ -50,7 +51,7 @@ impl Group {
             left: BTreeMap::new(),
             confession: None,
             warned: 0,
-            broken: false,
+            broken_from: u64::MAX,
         }
     }
 
@@ -95,20 +96,21 @@ impl Group {
     }
 
     pub fn judge(&mut self, ranks: &[Presence], supervised: bool) -> Option<Finding> {
-        if self.broken {
-            return None;
-        }
-        let finding = match self.confession.take() {
+        let finding = match self.confession.take().filter(|(from, _)| *from < self.broken_from) {
             Some((from, fault)) => Finding::Broken { from, fault, during: String::new() },
             None => self.explain(ranks, supervised)?,
         };
-        self.broken = matches!(finding, Finding::Broken { .. });
+        if let Finding::Broken { from, .. } = finding {
+            self.broken_from = from;
+        }
         Some(finding)
     }
 
     /// Why the earliest call that is stuck is stuck, as soon as that is certain.
     fn explain(&mut self, ranks: &[Presence], supervised: bool) -> Option<Finding> {
-        let call = self.waits.values().map(|wait| wait.call).min_by_key(|call| call.number)?;
+        let unbroken =
+            self.waits.values().map(|wait| wait.call).filter(|call| call.number < self.broken_from);
+        let call = unbroken.min_by_key(|call| call.number)?;
         let stuck = || self.waits.iter().filter(|(_, wait)| wait.call.number == call.number);
         let broken = |fault| Some(Finding::Broken { from: call.number, fault, during: call.title() });
         let waited = stuck().map(|(_, wait)| wait.waited).max()?;
