@@ -57,6 +57,8 @@ pub(crate) enum Report {
     Left(WorldKey, u64),
     /// This rank has closed its last world.
     Goodbye,
+    /// Asks for [`Order::Echo`], which follows all that earlier reports have set off.
+    Echo,
 }
 
 /// A call that is not moving.
@@ -96,4 +98,5 @@ pub(crate) enum Order {
     Warning(String),
     /// Rank 0, which hosts the meeting point, is leaving in good order.
     Closing,
+    Echo,
 }

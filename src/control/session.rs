@@ -1,8 +1,9 @@
 //! The control thread: it talks to the meeting point and answers the doors, whatever user code is doing.
 
 use std::{
+    collections::VecDeque,
     future::pending,
-    sync::{Arc, Mutex, Once},
+    sync::{Arc, Mutex, Once, mpsc as blocking},
     time::Duration,
 };
 
@@ -73,6 +74,8 @@ struct Session {
     /// Whether the meeting point is still there.
     connected: bool,
     welcome: Option<Welcome>,
+    /// Callers who wait for an echo, oldest first.
+    echoes: VecDeque<blocking::Sender<()>>,
     /// The meeting point's limit on silence, and its silence so far.
     dead_after: Option<Duration>,
     silence: Duration,
@@ -117,6 +120,7 @@ impl Session {
                 orders,
                 connected: true,
                 welcome: None,
+                echoes: VecDeque::new(),
                 dead_after,
                 silence,
             },
@@ -146,7 +150,14 @@ impl Session {
                     None => self.lose_meeting(Death::Vanished),
                 },
                 command = commands.recv() => match command {
-                    Some(Command::Report(report, _written)) => self.report(&report).await,
+                    Some(Command::Report(report, written)) => {
+                        self.report(&report).await;
+                        // The meeting point ends with this process, so it must have passed the report on.
+                        if let Some(written) = written.filter(|_| self.host.is_some()) {
+                            self.echoes.push_back(written);
+                            self.report(&Report::Echo).await;
+                        }
+                    }
                     Some(Command::Leave(waiting)) => break waiting,
                     None => break None,
                 },
@@ -202,6 +213,7 @@ impl Session {
             }
             Order::Failed(fault) => self.shared.fail(&fault),
             Order::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
+            Order::Echo => drop(self.echoes.pop_front()),
             Order::Closing => {
                 self.connected = false;
                 self.fail_init(&Fault::Left { ranks: vec![0], after: 0 });
