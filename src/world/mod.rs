@@ -107,12 +107,15 @@ impl World {
         }
     }
 
-    /// Says goodbye, and returns the error that broke the world, if one did.
+    /// Says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
     ///
     /// Dropping a world says goodbye too. The difference is at rank 0 of a job with no launcher of
     /// ours: there `close` keeps the meeting point open until the other ranks have left.
     pub async fn close(mut self) -> Result<()> {
-        let outcome = self.engine.check();
+        let outcome = self.engine.check().and_then(|()| match self.seat.inbox.verdict(0) {
+            Some(fault @ Fault::Aborted { .. }) => Err(self.seat.error(&fault, "close")),
+            _ => Ok(()),
+        });
         let member = self.seat.member.clone();
         drop(self);
         if let Some(member) = member.and_then(Arc::into_inner) {
