@@ -171,7 +171,7 @@ impl Session {
                 _ = clock.tick(), if self.connected && self.dead_after.is_some() => {
                     // Ticks are counted, not timed, so that our own suspension is no silence.
                     self.silence += TICK;
-                    if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit + (limit / 5).min(4 * TICK) + TICK) {
+                    if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit.saturating_add((limit / 5).min(4 * TICK) + TICK)) {
                         self.lose_meeting(Death::Silent(limit));
                     }
                 }

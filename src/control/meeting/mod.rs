@@ -176,8 +176,9 @@ impl Meeting {
     }
 
     pub fn tick(&mut self, elapsed: Duration) {
-        self.count_silence(elapsed);
+        let suspended = self.count_silence(elapsed);
         self.ranks.iter_mut().for_each(|presence| presence.age(elapsed));
+        let elapsed = if suspended { Duration::ZERO } else { elapsed };
         self.groups.values_mut().for_each(|group| group.age(elapsed));
         if self.generation == 0 && self.refusal.is_none() {
             self.wait_for_latecomers(elapsed);
@@ -185,8 +186,9 @@ impl Meeting {
         self.review();
     }
 
-    fn count_silence(&mut self, elapsed: Duration) {
-        let Some(limit) = self.rules.dead_after else { return };
+    /// Returns whether the job is suspended.
+    fn count_silence(&mut self, elapsed: Duration) -> bool {
+        let Some(limit) = self.rules.dead_after else { return false };
         let interval = (limit / 5).min(Duration::from_secs(1));
         let listening = self.listening();
         self.since_beat += elapsed;
@@ -200,11 +202,12 @@ impl Meeting {
         for rank in listening.into_iter().filter(|_| !suspended) {
             self.ranks[rank].silence += elapsed;
             // The silence may have begun as late as the first beat that went unanswered.
-            if self.ranks[rank].silence > limit + interval {
+            if self.ranks[rank].silence > limit.saturating_add(interval) {
                 self.lose(rank, Death::Silent(limit));
                 self.actions.push(Action::Notify(Notice::Silent(rank)));
             }
         }
+        suspended
     }
 
     fn beat(&mut self, ranks: Vec<usize>) {
