@@ -139,6 +139,10 @@ impl Desk {
     fn join(&mut self, join: Join) -> (mpsc::UnboundedReceiver<Bytes>, bool) {
         let (line, orders) = mpsc::unbounded_channel();
         let rank = join.rank;
+        if self.meeting.is_for_next_job(rank) {
+            // Left with no answer, it tries again.
+            return (orders, false);
+        }
         let outcome = self.meeting.join(join);
         let admitted = outcome.is_ok();
         match outcome {

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{host::Host, identity::Identity, meeting::Rules, roster::Card};
+use super::{host::Host, identity::Identity, meeting::Rules, message::Join, roster::Card, wire};
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
     config::Secret,
@@ -24,6 +24,9 @@ use crate::{
         shm::memory::MailboxMemory,
     },
 };
+
+/// How long one try at the meeting point may go unanswered.
+const ATTEMPT: Duration = Duration::from_secs(20);
 
 /// The doors at which other ranks knock.
 pub(super) struct Doors {
@@ -59,41 +62,58 @@ pub(super) fn host_meeting(config: &Config, identity: &Identity, secret: &Secret
     Ok(Host::start(vec![listener], secret.clone(), rules)?.0)
 }
 
-/// Connects to the meeting point. Rank 0 may come up late, and so may its name; a launcher is there first.
+/// Connects to the meeting point, asks to join, and returns once the answer is there to read.
+/// Rank 0 may come up late, and so may its name; a launcher is there first.
 pub(super) async fn reach_meeting(
     config: &Config,
     identity: &Identity,
     secret: &Secret,
-) -> Result<TcpStream> {
+    card: &mut Card,
+) -> Result<(TcpStream, Doors, IpAddr)> {
     let began = Instant::now();
     let deadline = began + config.timeout.min(Duration::from_secs(1 << 30));
     let place = list(identity.meeting.iter().map(|(host, port)| format!("{}:{port}", escape(host))));
     let mut cause = String::from("no answer");
     let mut pause = Duration::from_millis(1);
+    let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
     let mut warn_at = Some(began + super::meeting::WARN_AFTER);
-    while let Ok(dialled) =
-        timeout_at(deadline, net::dial_any(&identity.meeting, secret, Purpose::Meeting)).await
-    {
-        match dialled {
-            Ok(stream) => return Ok(stream),
-            Err(Refusal::Io(error)) if sys::is_out_of_descriptors(&error) => {
+    loop {
+        let dial = net::dial_any(&identity.meeting, secret, Purpose::Meeting);
+        match timeout_at(deadline.min(Instant::now() + ATTEMPT), dial).await {
+            Err(_) => {}
+            Ok(Ok(mut stream)) => {
+                let doors = open_doors(config, identity, secret, &stream, card)?;
+                let (rank, size, timeout) = (identity.rank, identity.size, config.timeout);
+                let answer = async {
+                    let ip = stream.peer_addr()?.ip();
+                    wire::write(&mut stream, &Join { rank, size, timeout, card: card.clone() }).await?;
+                    stream.peek(&mut [0]).await.map(|len| (len, ip))
+                };
+                match timeout_at(deadline, answer).await {
+                    Ok(Ok((1.., ip))) => return Ok((stream, doors, ip)),
+                    Ok(_) => cause = "an earlier job still meets there".into(),
+                    Err(_) => {}
+                }
+            }
+            Ok(Err(Refusal::Io(error))) if sys::is_out_of_descriptors(&error) => {
                 return Err(Error::io("join the job", error));
             }
-            Err(refusal @ Refusal::Io(_)) if !identity.launched || refusal.is_passing() => {
+            Ok(Err(refusal @ Refusal::Io(_))) if !identity.launched || refusal.is_passing() => {
                 cause = refusal.to_string()
             }
-            Err(refusal) => return Err(Error::config(format!("cannot join the job at {place}: {refusal}"))),
+            Ok(Err(refusal)) => {
+                return Err(Error::config(format!("cannot join the job at {place}: {refusal}")));
+            }
         }
         if Instant::now() >= deadline {
             break;
         }
         if warn_at.take_if(|at| Instant::now() >= *at).is_some() {
-            tracing::warn!(target: "rankwise", "rank 0 has not arrived at init: {place}: {cause}");
+            tracing::warn!(target: "rankwise", "{who} has not arrived at init: {place}: {cause}");
         }
         sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(100));
     }
-    let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
     let message = format!(
         "{who} has not arrived at init after {} of waiting: {place}: {cause}",
         seconds(config.timeout)
@@ -102,7 +122,7 @@ pub(super) async fn reach_meeting(
 }
 
 /// Listens where the meeting point saw us come from, and writes the addresses on `card`.
-pub(super) fn open_doors(
+fn open_doors(
     config: &Config,
     identity: &Identity,
     secret: &Secret,

@@ -78,7 +78,7 @@ pub(crate) struct Wait {
 /// From the meeting point.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// A heartbeat, with the limit on silence that holds for the job.
+    /// A heartbeat, with the limit on silence that holds for the job. The first answers a [`Join`].
     Beat(Duration),
     Welcome {
         generation: u32,

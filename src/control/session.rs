@@ -22,7 +22,7 @@ use super::{
     identity::Identity,
     joining::{self, Doors},
     member::{Adjourned, Admission, Command, Shared},
-    message::{Join, Order, Report, WorldId},
+    message::{Order, Report, WorldId},
     roster::{Card, Names, Roster},
     wire,
 };
@@ -88,13 +88,8 @@ impl Session {
             .hosts_meeting()
             .then(|| joining::host_meeting(&config, &identity, &secret))
             .transpose()?;
-        let mut stream = joining::reach_meeting(&config, &identity, &secret).await?;
-        let doors = joining::open_doors(&config, &identity, &secret, &stream, &mut card)?;
-        let failed = |cause| Error::io("join the job", cause);
-        let meeting_ip = stream.peer_addr().map_err(failed)?.ip();
-        let join =
-            Join { rank: identity.rank, size: identity.size, timeout: config.timeout, card: card.clone() };
-        wire::write(&mut stream, &join).await.map_err(failed)?;
+        let (stream, doors, meeting_ip) =
+            joining::reach_meeting(&config, &identity, &secret, &mut card).await?;
 
         let (reader, writer) = stream.into_split();
         let (arrivals, orders) = mpsc::unbounded_channel();
@@ -225,7 +220,7 @@ impl Session {
     async fn report(&mut self, report: &Report) {
         if self.connected {
             // A failed write shows as the end of the orders. A stuck one means that nobody has read for long.
-            let limit = self.dead_after.unwrap_or(self.shared.config.timeout);
+            let limit = self.dead_after.unwrap_or(Duration::MAX).min(self.shared.config.timeout);
             if timeout(limit, wire::write(&mut self.writer, report)).await.is_err() {
                 self.lose_meeting(Death::Silent(limit));
             }

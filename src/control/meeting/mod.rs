@@ -96,6 +96,12 @@ impl Meeting {
         self.failed || self.refusal.is_some() || !self.ranks.iter().any(Presence::is_listening)
     }
 
+    /// Whether a process that claims `rank` is early for the next job at this address: this job's rank has gone.
+    pub fn is_for_next_job(&self, rank: usize) -> bool {
+        let gone = self.ranks.get(rank).is_some_and(|presence| !presence.is_listening());
+        gone && self.generation > 0 && !self.rules.supervised
+    }
+
     /// Admits a process as a rank, or says why not.
     pub fn join(&mut self, Join { rank, size, timeout, card }: Join) -> Result<(), Details> {
         if let Some(refusal) = &self.refusal {
@@ -106,6 +112,12 @@ impl Meeting {
             let expected = self.rules.size;
             format!(
                 "ranks disagree on the size: {newcomer} is rank {rank} of {size}, but the job has {expected} ranks"
+            )
+        } else if self.ranks[rank].said_goodbye
+            && self.roster.card(rank).is_some_and(|old| old.pid == card.pid)
+        {
+            format!(
+                "rank {rank} called init twice, but a process joins its launcher's job once; keep the first world"
             )
         } else if let Some(holder) = self.roster.card(rank) {
             format!(
@@ -211,7 +223,7 @@ impl Meeting {
     }
 
     fn beat(&mut self, ranks: Vec<usize>) {
-        self.actions.extend(self.rules.dead_after.map(|limit| Action::Tell(ranks, Order::Beat(limit))));
+        self.actions.push(Action::Tell(ranks, Order::Beat(self.rules.dead_after.unwrap_or(Duration::MAX))));
     }
 
     fn wait_for_latecomers(&mut self, elapsed: Duration) {
