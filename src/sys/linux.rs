@@ -13,6 +13,7 @@ use rustix::{
     fs::{FallocateFlags, MemfdFlags, SealFlags},
     mm::{Advice, madvise},
     net::{RecvFlags, SendFlags},
+    process::{Resource, getrlimit},
     thread::{CpuSet, sched_getaffinity},
 };
 
@@ -77,6 +78,10 @@ impl ForkGuard {
 
 /// A nameless file of zeroes. Its pages are reserved and its size is sealed, so no access can raise SIGBUS.
 pub fn shared_file(len: usize) -> io::Result<OwnedFd> {
+    // Going over this limit raises SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::Error::other(format!("it needs {len} bytes, which is more than `ulimit -f` allows")));
+    }
     let file = rustix::fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::io::retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

@@ -64,7 +64,11 @@ pub(crate) fn explain(error: &io::Error) -> String {
 /// Fails unless this process can open `more` descriptors.
 pub(crate) fn require_descriptors(more: usize) -> Result<()> {
     let Some(limit) = getrlimit(Resource::Nofile).current else { return Ok(()) };
-    let open = std::fs::read_dir("/dev/fd").map_or(0, |entries| entries.count().saturating_sub(1));
+    let open = match std::fs::read_dir("/dev/fd") {
+        Ok(entries) => entries.count().saturating_sub(1),
+        Err(cause) if is_out_of_descriptors(&cause) => limit as usize,
+        Err(_) => 0,
+    };
     let need = open + more;
     if need as u64 <= limit {
         return Ok(());
