@@ -9,6 +9,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The largest control message. The roster of the largest job takes about half of it.
 pub(crate) const MAX_MESSAGE: usize = 32 << 20;
+/// Nearly all messages are at most this long.
+const SMALL: usize = 128 << 10;
 
 fn format() -> impl Config {
     // bincode charges each integer its full width, however short it is on the wire.
@@ -25,8 +27,11 @@ pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    // Borrowing makes bincode compare each length with the input before it allocates.
-    let decoded = bincode::serde::borrow_decode_from_slice(body, format());
+    // bincode allocates what a string's length claims, up to its limit, so a small message gets a small limit.
+    let decoded = match body.len() {
+        ..=SMALL => bincode::serde::borrow_decode_from_slice(body, standard().with_limit::<{ 8 * SMALL }>()),
+        _ => bincode::serde::borrow_decode_from_slice(body, format()),
+    };
     decoded.map(|(message, _)| message).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
 }
 
