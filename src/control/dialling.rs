@@ -5,9 +5,9 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::net::{TcpStream, UnixStream};
 
-use super::{inbox::Inbox, member::Shared, message::WorldId, roster::Card};
+use super::{fault::Fault, inbox::Inbox, member::Shared, message::WorldId, roster::Card};
 use crate::{
-    Transport,
+    Transport, sys,
     text::seconds,
     transport::{
         handshake::{self, LinkId, Purpose, Refusal},
@@ -42,7 +42,7 @@ async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result
         match attempt.await {
             Ok(link) => return Ok(Link::Shm(link)),
             Err(cause) if shared.config.transport == Transport::Shm => {
-                return Err(format!("cannot share memory: {cause}"));
+                return Err(failure(shared, inbox, "share memory", &cause));
             }
             Err(cause) => not_shared = Some(cause),
         }
@@ -64,13 +64,22 @@ async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result
         handshake::dial(&mut stream, &shared.secret, purpose).await.map(|()| stream)
     });
     let link = async { Ok::<_, Refusal>(tcp_link(shared, stream.await?)?) };
-    let link = link.await.map_err(|cause| format!("cannot connect to {addr}: {cause}"))?;
+    let link = link.await.map_err(|cause| failure(shared, inbox, &format!("connect to {addr}"), &cause))?;
     if let Some(cause) = not_shared {
         shared.fell_back.call_once(|| {
             tracing::warn!(target: "rankwise", "cannot share memory with rank {}, so the link uses TCP: {cause}", id.to);
         });
     }
     Ok(link)
+}
+
+/// Says why `attempt` failed. A lack of descriptors is this rank's fault, and not the link's.
+fn failure(shared: &Shared, inbox: &Inbox, attempt: &str, cause: &Refusal) -> String {
+    let why = format!("cannot {attempt}: {cause}");
+    if matches!(cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause)) {
+        inbox.post_verdict(0, Fault::Unable { rank: shared.rank, why: why.clone() });
+    }
+    why
 }
 
 async fn retry<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {

@@ -73,7 +73,7 @@ impl Engine {
         self.call = call;
         let checked = arguments.map_err(|why| self.refuse(why))?;
         if let Some(fault) = self.seat.inbox.verdict(call.number) {
-            return Err(self.fail(&fault));
+            return Err(self.meet(fault));
         }
         if tracing::level_enabled!(tracing::Level::DEBUG) {
             self.span = Some(self.call.span(self.seat.rank));
@@ -122,10 +122,7 @@ impl Engine {
         let guard = Guard(self);
         let outcome = guard.0.executor.resume(&guard.0.call, work).instrument(span).await;
         std::mem::forget(guard);
-        outcome.map_err(|fault| match fault {
-            Fault::Unable { rank, .. } if rank == self.seat.job_rank() => self.confess(fault),
-            _ => self.fail(&fault),
-        })
+        outcome.map_err(|fault| self.meet(fault))
     }
 
     /// Fails the call for an argument of this rank's.
@@ -144,6 +141,15 @@ impl Engine {
     fn cancel(&mut self) {
         if self.underway && !self.seat.fork.in_child() {
             self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call: self.call });
+        }
+    }
+
+    /// What the system has denied this rank is news to the others.
+    #[cold]
+    fn meet(&mut self, fault: Fault) -> Error {
+        match fault {
+            Fault::Unable { rank, .. } if rank == self.seat.job_rank() => self.confess(fault),
+            _ => self.fail(&fault),
         }
     }
 
