@@ -58,3 +58,39 @@ fn check(len: usize) -> io::Result<()> {
     let problem = format!("a control message of {len} bytes is over the limit of {MAX_MESSAGE}");
     Err(io::Error::new(io::ErrorKind::InvalidData, problem))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::wait::block_on;
+
+    #[test]
+    fn messages_follow_each_other_and_a_cut_one_is_an_error() {
+        // Small integers cost most against bincode's limit. These end on either side of `SMALL`.
+        let messages = [0, 3, SMALL - 5, SMALL].map(|len| vec![7u64; len]);
+        let stream = messages.each_ref().map(|message| encode(message).unwrap()).concat();
+        let mut rest = &stream[..stream.len() - 1];
+        for message in &messages[..3] {
+            assert_eq!(&block_on(read::<Vec<u64>>(&mut rest)).unwrap(), message);
+        }
+        assert_eq!(decode::<Vec<u64>>(&stream[stream.len() - SMALL - 5..]).unwrap(), messages[3]);
+        assert_eq!(block_on(read::<Vec<u64>>(&mut rest)).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+
+    #[test]
+    fn length_over_the_limit_is_refused_both_ways() {
+        let claim = (MAX_MESSAGE as u32 + 1).to_le_bytes();
+        let errors = [
+            block_on(read::<()>(&mut &claim[..])).unwrap_err(),
+            encode(&"x".repeat(MAX_MESSAGE)).unwrap_err(),
+        ];
+        assert!(errors.iter().all(|error| error.to_string().ends_with("is over the limit of 33554432")));
+    }
+
+    #[test]
+    fn length_inside_a_message_is_checked_before_allocating() {
+        let claim = encode(&(100u64 << 20)).unwrap();
+        assert!(decode::<String>(&claim[4..]).unwrap_err().to_string().contains("Limit"));
+        assert!(decode::<Vec<u64>>(&encode(&u64::MAX).unwrap()[4..]).is_err());
+    }
+}

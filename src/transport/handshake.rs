@@ -195,3 +195,84 @@ impl Purpose {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{DuplexStream, duplex};
+
+    use super::*;
+    use crate::transport::wait::block_on;
+
+    const LINK: Purpose = Purpose::Link(LinkId { world: 1 << 40, generation: 2, from: 3, to: 4, lane: 5 });
+
+    /// Carries bytes one way, and flips a bit of byte number `flip`.
+    async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, flip: Option<usize>) {
+        for at in 0.. {
+            let Ok(byte) = from.read_u8().await else { break };
+            let _ = to.write_u8(byte ^ u8::from(flip == Some(at))).await;
+        }
+        let _ = to.shutdown().await;
+    }
+
+    /// What the dialler and the answerer conclude, with a bit flipped on the way there or back.
+    fn shake(
+        secrets: [&str; 2],
+        purpose: Purpose,
+        [there, back]: [Option<usize>; 2],
+    ) -> (Result<(), Refusal>, Result<Purpose, Refusal>) {
+        let [dialler, answerer] = secrets.map(|secret| Secret::new(secret.into()));
+        let ((near, near_wire), (far, far_wire)) = (duplex(256), duplex(256));
+        let ((near_out, near_in), (far_out, far_in)) =
+            (tokio::io::split(near_wire), tokio::io::split(far_wire));
+        let dialling = async |mut stream: DuplexStream| dial(&mut stream, &dialler, purpose).await;
+        let answering = async |mut stream: DuplexStream| {
+            Ok(answer(&mut stream, &answerer).await?.confirm(&mut stream).await?)
+        };
+        let (dialled, answered, (), ()) = block_on(async {
+            tokio::join!(
+                dialling(near),
+                answering(far),
+                carry(near_out, far_in, there),
+                carry(far_out, near_in, back)
+            )
+        });
+        (dialled, answered)
+    }
+
+    #[test]
+    fn equal_secrets_carry_every_purpose() {
+        for purpose in [Purpose::Meeting, Purpose::Agent { index: 9 }, LINK] {
+            assert!(matches!(shake(["a", "a"], purpose, [None; 2]), (Ok(()), Ok(heard)) if heard == purpose));
+        }
+    }
+
+    #[test]
+    fn different_secrets_are_refused_at_both_ends() {
+        for secrets in [["a", "b"], ["", "a"], ["a", ""]] {
+            assert!(matches!(shake(secrets, LINK, [None; 2]), (Err(Refusal::Secret), Err(Refusal::Secret))));
+        }
+    }
+
+    #[test]
+    fn no_byte_can_be_changed_on_the_way() {
+        for at in 0..28 + 24 + 32 {
+            assert!(matches!(shake(["a", "a"], LINK, [Some(at), None]), (Err(_), Err(_))), "byte {at} there");
+        }
+        for at in 0..28 + 1 + 32 {
+            assert!(shake(["a", "a"], LINK, [None, Some(at)]).0.is_err(), "byte {at} back");
+        }
+    }
+
+    #[test]
+    fn dialler_refuses_its_own_words_as_an_answer() {
+        let ((mut near, mut far), secret) = (duplex(256), Secret::new("a".into()));
+        let mirror = async {
+            let greeting: Greeting = read(&mut far).await?;
+            far.write_all(&greeting).await?;
+            let claim: [u8; 24 + 32] = read(&mut far).await?;
+            far.write_all(&[&[1], &claim[24..]].concat()).await
+        };
+        let outcomes = block_on(async { tokio::join!(dial(&mut near, &secret, LINK), mirror) });
+        assert!(matches!(outcomes, (Err(Refusal::Secret), Ok(()))));
+    }
+}

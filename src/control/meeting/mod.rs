@@ -18,6 +18,8 @@ use crate::{ErrorKind, error::Details, text::escape};
 
 mod group;
 mod presence;
+#[cfg(test)]
+mod tests;
 
 /// When ranks are told whom they are waiting for.
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
