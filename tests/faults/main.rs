@@ -1,0 +1,12 @@
+//! Jobs of real processes in which something goes wrong. Each must end in the exact result or the right error.
+
+#![cfg(target_os = "linux")]
+
+mod chaos;
+mod faults;
+mod harness;
+mod mistakes;
+mod resources;
+mod soak;
+mod strangers;
+mod waiting;
