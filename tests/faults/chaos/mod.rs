@@ -9,11 +9,12 @@ use std::{
     collections::BTreeMap,
     env,
     panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
     sync::{
         Mutex,
         atomic::{AtomicU64, Ordering},
     },
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
     thread,
     time::Duration,
 };
@@ -75,6 +76,9 @@ fn play(me: &Me, schedule: &Schedule) -> Result<()> {
                 if me.rank == schedule.victim {
                     suffer(me, schedule, &mut world, scope)?;
                 }
+                while let (Mishap::Cancel, Some(world)) = (schedule.mishap, &mut world) {
+                    world.allreduce(&mut doomed_data(schedule), Op::Min)?;
+                }
             }
             let Some(world) = &mut world else { return Ok(()) };
             call.make(world, at)?;
@@ -121,17 +125,18 @@ fn suffer<'a>(
         Mishap::Invalid => live.broadcast(&mut [0u8], schedule.size)?,
         Mishap::Cancel => {
             let mut world = world.take().unwrap().into_async();
-            // No other rank makes this call, so it cannot end well; they may find the mismatch first.
-            let mut data = [0i8];
-            let mut call = Box::pin(world.allreduce(&mut data, Op::Min));
-            if let std::task::Poll::Ready(outcome) =
-                call.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-            {
-                return outcome;
+            let (mut data, context) = (doomed_data(schedule), &mut Context::from_waker(Waker::noop()));
+            while let Poll::Ready(outcome) = pin!(world.allreduce(&mut data, Op::Min)).poll(context) {
+                outcome?;
             }
         }
     }
     Ok(())
+}
+
+/// All ranks reduce this again and again, until the victim drops a call that has to wait.
+fn doomed_data(schedule: &Schedule) -> Vec<u32> {
+    vec![0; schedule.calls[0].0.len]
 }
 
 /// Checks every rank's end, and returns how long the verdict took.
@@ -155,7 +160,6 @@ fn judge(job: &mut Job, schedule: &Schedule) -> Option<Duration> {
         Mishap::Leave => (ErrorKind::RankLeft, &gone, &gone),
         Mishap::Mismatch => (ErrorKind::Mismatch, mismatched, &[]),
         Mishap::Invalid => (ErrorKind::InvalidArgument, &gone, &[]),
-        Mishap::Cancel if job.outcome(victim).is_err() => (ErrorKind::Mismatch, mismatched, &gone),
         Mishap::Cancel => (ErrorKind::Cancelled, &gone, &gone),
     };
     job.fails(except, kind, culprits, &[&format!("rank {victim} (")]);
