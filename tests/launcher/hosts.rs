@@ -1,0 +1,199 @@
+//! Agents: started by a stand-in for ssh, or by hand.
+
+use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, process::Command};
+
+use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
+
+use crate::harness::*;
+
+/// Like ssh, this joins its words for a shell, in another directory and a bare environment.
+const SSH: &str = r#"
+    scene=$(dirname "$0"); host=$1; shift
+    echo "${HOST:-launcher} $host $*" >> "$scene/calls"
+    case $host in
+        refusing) until test -e "$scene/refuse"; do sleep 0.01; done; echo 'Connection refused' >&2; exit 255;;
+        silent) exec sleep 300;;
+        old) set -- "${*% *} 0.0.0";;
+    esac
+    cd /
+    env -i PATH="$PATH" HOST="$host" sh -c "echo \$\$ > '$scene/agent-$host'; $*"
+    exit $?
+"#;
+
+const SLEEP: &str = "sleep 300 & echo $! > child$RANKWISE_RANK; echo $$ > rank$RANKWISE_RANK; wait";
+
+pub fn over_ssh(scene: &Scene, options: &str) -> Command {
+    scene.write("ssh", SSH);
+    let mut command = scene.run("--interface lo --ssh");
+    command.arg(format!("sh '{}'", scene.path("ssh").display())).args(options.split_whitespace());
+    command
+}
+
+/// Starts a sleeping rank on each of the hosts `a` and `b`, and returns their processes and agents too.
+fn sleepers<'a>(scene: &'a Scene, dead_after: &str) -> (Running<'a>, [u32; 6]) {
+    let mut command = over_ssh(scene, "--hosts a,b --grace 0.1 sh -c");
+    let job = scene.start(command.arg(SLEEP).env("RANKWISE_DEAD_AFTER", dead_after));
+    (job, ["rank0", "rank1", "child0", "child1", "agent-a", "agent-b"].map(|name| scene.pid(name)))
+}
+
+#[test]
+fn arguments_and_variables_arrive_as_typed() {
+    let scene = Scene::new();
+    let words = [&b"a  b"[..], b"'\"", b"$HOME; `id`", b"", b"*\\\n\xff"].map(OsStr::from_bytes);
+    let script = r#"printf '%s|' "$HOST" "$A" "$RANKWISE_TRANSPORT" "$@" > got; echo "$RANKWISE_SECRET""#;
+    let mut command = over_ssh(&scene, "--hosts me@a -x A sh -c");
+    command.args([script, "sh"]).args(words).env("A", "$(x) 'y").env("RANKWISE_TRANSPORT", "tcp");
+    let ended = scene.start(&mut command).wait();
+    assert!(!scene.read("calls").contains(ended.lines()[0]), "the secret is on a command line");
+    assert_eq!(fs::read(scene.path("got")).unwrap(), b"me@a|$(x) 'y|tcp|a  b|'\"|$HOME; `id`||*\\\n\xff|");
+}
+
+#[test]
+fn input_output_and_status_cross_hosts() {
+    let scene = Scene::new();
+    let text = String::from_iter((0..100_000).map(|line| format!("{line}\n")));
+    scene.write("in", &text);
+    let mut command = over_ssh(&scene, "--hosts a:2,b sh -c");
+    command.arg("cat; test $RANKWISE_RANK != 2 || { until test -e done; do sleep 0.01; done; exit 5; }; test $RANKWISE_RANK = 1 || : > done");
+    let ended = scene.start(command.stdin(fs::File::open(scene.path("in")).unwrap())).wait();
+    assert!(ended.out == text);
+    ended.expect(5, &["rank 2 (b, pid"]);
+}
+
+#[test]
+fn beyond_32_hosts_agents_start_agents() {
+    let scene = Scene::new();
+    scene.write("hosts", String::from_iter((0..70).map(|host| format!("h{host:02}\n"))));
+    let ended = scene
+        .start(over_ssh(&scene, "--hostfile hosts sh -c").arg("echo $HOST $RANKWISE_HOST $RANKWISE_RANK"))
+        .wait();
+    assert_eq!(ended.lines(), Vec::from_iter((0..70).map(|host| format!("h{host:02} h{host:02} {host}"))));
+    let calls = scene.read("calls");
+    assert_eq!(
+        (calls.lines().filter(|call| call.starts_with("launcher ")).count(), calls.lines().count()),
+        (32, 70)
+    );
+}
+
+#[test]
+fn a_host_that_refuses_is_named_and_nothing_starts() {
+    let scene = Scene::new();
+    let job = scene.start(&mut over_ssh(&scene, "--hosts a,refusing,silent,localhost touch started"));
+    let agent = scene.pid("agent-a");
+    scene.write("refuse", "");
+    job.wait().expect(1, &["host refusing", "Connection refused"]);
+    assert_gone(&[agent]);
+    assert!(!scene.path("started").exists());
+}
+
+#[test]
+fn other_start_up_faults_name_the_host_and_the_cause() {
+    let scene = Scene::new();
+    let run = |options| scene.start(&mut over_ssh(&scene, options)).wait();
+    run("--hosts a,old true").expect(1, &["host old", "the launcher is 0.0.0"]);
+    run("--hosts a --agent /absent/rankwise true").expect(1, &["host a has no rankwise"]);
+    run("--hosts a no-such-program").expect(127, &["host a: cannot start `no-such-program`"]);
+    let ended = scene.start(over_ssh(&scene, "--hosts silent true").env("RANKWISE_TIMEOUT", "0.2")).wait();
+    ended.expect(1, &["host silent did not join within 0.2 s"]);
+}
+
+#[test]
+fn ctrl_c_ends_a_job_that_is_still_gathering() {
+    let scene = Scene::new();
+    let job = scene.start(&mut over_ssh(&scene, "--hosts a,silent true"));
+    let agent = scene.pid("agent-a");
+    job.signal(SIGINT);
+    job.wait().expect(130, &[]);
+    assert_gone(&[agent]);
+}
+
+#[test]
+fn a_killed_agent_is_named_and_every_rank_ends() {
+    for (how, status, said) in [(SIGKILL, 1, "host b was lost"), (SIGTERM, 143, "SIGTERM on host b")] {
+        let scene = Scene::new();
+        let (job, pids) = sleepers(&scene, "30");
+        signal(scene.pid("agent-b"), how);
+        job.wait().expect(status, &[said]);
+        assert_gone(&pids);
+    }
+}
+
+#[test]
+fn a_silent_agent_is_named_and_every_rank_ends() {
+    let scene = Scene::new();
+    let (job, pids) = sleepers(&scene, "2");
+    signal(scene.pid("agent-b"), SIGSTOP);
+    job.wait().expect(1, &["host b was lost", "no heartbeat for 2 s", "rank 1"]);
+    assert_gone(&pids);
+}
+
+#[test]
+fn a_killed_launcher_leaves_nothing_on_other_hosts() {
+    let scene = Scene::new();
+    let (job, pids) = sleepers(&scene, "30");
+    job.signal(SIGKILL);
+    assert_gone(&pids);
+}
+
+#[test]
+fn agents_end_their_ranks_when_the_launcher_falls_silent() {
+    let scene = Scene::new();
+    let (job, pids) = sleepers(&scene, "2");
+    job.signal(SIGSTOP);
+    assert_gone(&pids);
+    job.signal(SIGCONT);
+    job.wait().expect(1, &["was lost"]);
+}
+
+/// A port that stays ours: it is bound for reuse, but nothing listens.
+fn reserve_port() -> (socket2::Socket, u16) {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    (socket, port)
+}
+
+fn node<'a>(scene: &'a Scene, port: u16, options: &str, secret: &str, script: &str) -> Running<'a> {
+    let mut command = scene.run(&format!("--addr 127.0.0.1:{port} {options} sh -c"));
+    scene.start(command.arg(script).env("RANKWISE_SECRET", secret))
+}
+
+#[test]
+fn nodes_start_in_any_order_and_share_the_status() {
+    let (_reserved, port) = reserve_port();
+    let scenes = [(); 3].map(|()| Scene::new());
+    let jobs = [2, 0, 1].map(|number| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let script =
+            format!("echo {number} $RANKWISE_RANK/$RANKWISE_SIZE; test $RANKWISE_RANK != 3 || exit 6");
+        node(&scenes[number], port, &format!("--nnodes 3 --node-rank {number} -n 4"), "secret", &script)
+    });
+    let ended = jobs.map(Running::wait);
+    ended.iter().for_each(|ended| ended.expect(6, &["rank 3 ("]));
+    let mut lines = Vec::from_iter(ended[1].out.lines());
+    lines.sort();
+    assert_eq!(lines, ["0 0/4", "0 1/4", "1 2/4", "2 3/4"]);
+}
+
+#[test]
+fn a_wrong_node_is_told_why() {
+    let (_reserved, port) = reserve_port();
+    let (first, other) = (Scene::new(), Scene::new());
+    let root = node(&first, port, "--nnodes 2 --node-rank 0", "secret", "true");
+    node(&other, port, "--nnodes 2 --node-rank 1", "wrong", "true").wait().expect(2, &["secrets differ"]);
+    node(&other, port, "--nnodes 3 --node-rank 2", "secret", "true").wait().expect(2, &["no node 2"]);
+    node(&other, port, "--nnodes 2 --node-rank 1 --ppn 2", "secret", "true")
+        .wait()
+        .expect(2, &["node 1 expects"]);
+    root.wait().expect(2, &["node 1 expects"]);
+}
+
+#[test]
+fn the_meeting_point_keeps_to_the_port_range() {
+    let (_reserved, port) = reserve_port();
+    let scene = Scene::new();
+    let range = format!("-n 1 --port-range {port}-{port}");
+    let ended = scene.script(&range, "echo $RANKWISE_ADDR $RANKWISE_PORT_RANGE").wait();
+    assert_eq!(ended.lines(), [format!("127.0.0.1:{port} {port}-{port}")]);
+}

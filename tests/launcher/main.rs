@@ -1,0 +1,11 @@
+//! The launcher, with real processes. Other hosts are agents on this one, behind a stand-in for ssh.
+#![cfg(all(feature = "cli", target_os = "linux"))]
+
+mod endings;
+mod harness;
+mod hosts;
+mod options;
+mod output;
+mod placement;
+mod programs;
+mod terminal;

@@ -1,0 +1,64 @@
+//! Host lists and hostfiles, through `--dry-run`.
+
+use crate::harness::*;
+
+fn dry_run(hostfile: impl AsRef<[u8]>, options: &str) -> Ended {
+    let scene = Scene::new();
+    scene.write("hosts", hostfile);
+    let ended = scene.start(&mut scene.run(&format!("--dry-run {options} touch started"))).wait();
+    assert!(!scene.path("started").exists());
+    ended
+}
+
+#[test]
+fn every_dialect_and_encoding_gives_the_same_map() {
+    let utf16 =
+        |unit: fn(u16) -> [u8; 2]| Vec::from_iter("\u{feff}a:2\r\nb\r\n".encode_utf16().flat_map(unit));
+    let files: [&[u8]; 9] = [
+        b"a slots=2\nb slots=1\n",
+        b"a:2\nb",
+        b"me@a slots=2 max_slots=8\nb user=me\n",
+        b"a\nb\nA\n",
+        b"# caf\xe9\n\n\ta\tSLOTS = 2 # two\n  \nb  \n",
+        b"\xef\xbb\xbfa:2\r\nb\r\n",
+        b"a max_slots=2\rb\r",
+        &utf16(u16::to_le_bytes),
+        &utf16(u16::to_be_bytes),
+    ];
+    for file in files {
+        assert_eq!(dry_run(file, "--hostfile hosts").out, "0 a\n1 a\n2 b\n", "{}", file.escape_ascii());
+    }
+    assert_eq!(dry_run("[::1]:2\nfd00::2\n", "-f hosts").out, "0 ::1\n1 ::1\n2 fd00::2\n");
+}
+
+#[test]
+fn ranks_fill_a_host_before_the_next() {
+    assert_eq!(dry_run("", "-n 3 --hosts a:2,b:4,c").out, "0 a\n1 a\n2 b\n");
+    assert_eq!(dry_run("", "-ppn 2 -H a,b:1").out, "0 a\n1 a\n2 b\n");
+    let nodes = "--nnodes 2 --node-rank 1 --addr head:1";
+    assert_eq!(dry_run("", &format!("-n 3 {nodes}")).out, "0 node-0\n1 node-0\n2 node-1\n");
+}
+
+#[test]
+fn a_bad_hostfile_is_named_with_its_line_and_cause() {
+    for (file, said) in [
+        ("a\n\nb slots=two\n", "hosts, line 3: `two` is not a number of slots"),
+        ("a:0", "line 1: `0` is not"),
+        ("# nothing\n", "hosts: it names no host"),
+        ("", "hosts: it names no host"),
+        ("a:2\n", "3 ranks do not fit: hosts gives 2 slots"),
+        ("a 4", "line 1: `4` is not slots=N"),
+        ("a:2 slots=3", "set already"),
+        ("a slots=4 max_slots=2", "max_slots is 2"),
+        ("me@a\nyou@a", "line 2: a is named with two different users"),
+        ("-oProxyCommand=x", "is not a host name"),
+        ("-l@a", "is not a user name"),
+        ("a;b", "is not a host name"),
+        ("a\x1b[2J", "a\\u{1b}[2J"),
+    ] {
+        dry_run(file, "-n 3 --hostfile hosts").expect(2, &[said]);
+    }
+    dry_run("", "--hostfile absent").expect(2, &["hostfile absent"]);
+    dry_run("", "--hostfile /dev/zero").expect(2, &["at most 16 MiB"]);
+    dry_run("", "--hosts=a,-b").expect(2, &["`-b` is not a host name"]);
+}
