@@ -206,8 +206,7 @@ impl Job {
     /// # Errors
     /// If the hosts cannot be read, or the ranks do not fit them.
     pub fn placement(&self) -> Result<Vec<String>> {
-        let layout = Layout::of(self)?;
-        Ok(layout.seats.iter().map(|seat| layout.hosts[seat.host].name.clone()).collect())
+        Ok(Layout::of(self)?.typed.into_iter().flat_map(|(name, ranks)| vec![name; ranks]).collect())
     }
 
     /// Runs the job to its end, and returns the status to exit with.

@@ -14,6 +14,8 @@ pub(super) struct Layout {
     pub hosts: Vec<Place>,
     /// One per rank.
     pub seats: Vec<Seat>,
+    /// Each host as it was typed, with its number of ranks, in rank order. Several may be our own.
+    pub typed: Vec<(String, usize)>,
 }
 
 pub(super) struct Place {
@@ -47,11 +49,13 @@ impl Layout {
         let by_ssh = matches!(job.hosts, Hosts::List(_) | Hosts::File(_));
         let own_names = if by_ssh { network::own_names() } else { Vec::new() };
         let mut hosts = vec![Place { name: sys::host_name(), login: None }];
-        let mut placed = Vec::with_capacity(size);
+        let (mut placed, mut typed) = (Vec::with_capacity(size), Vec::new());
         for (at, Slots { user, name, count }) in slots.into_iter().enumerate() {
             if by_ssh && placed.len() == size {
                 break;
             }
+            let count = count.min(size - placed.len());
+            typed.push((name.clone(), count));
             let is_own = || user.is_none() && own_names.iter().any(|own| own.eq_ignore_ascii_case(&name));
             let host = if (!by_ssh && at == 0) || is_own() {
                 hosts[0].name = name;
@@ -61,12 +65,12 @@ impl Layout {
                 hosts.push(Place { name, login: by_ssh.then_some(login) });
                 hosts.len() - 1
             };
-            placed.extend(repeat_n(host, count.min(size - placed.len())));
+            placed.extend(repeat_n(host, count));
         }
         let programs =
             job.programs.iter().enumerate().flat_map(|(at, one)| repeat_n(at, one.ranks.unwrap_or(size)));
         let seats = placed.into_iter().zip(programs).map(|(host, program)| Seat { host, program }).collect();
-        Ok(Self { hosts, seats })
+        Ok(Self { hosts, seats, typed })
     }
 
     /// The numbers on which launchers that are started by hand must agree, in words.

@@ -93,7 +93,7 @@ fn a_child_may_save_its_work_after_its_wrapper_has_died() {
 #[test]
 fn a_warning_signal_is_passed_on_and_ends_nothing() {
     let scene = Scene::new();
-    let script = "trap 'echo warned; exit' USR1; echo $$ > up$RANKWISE_RANK; while :; do sleep 0.1; done";
+    let script = "trap 'echo warned; exit 0' USR1; echo $$ > up$RANKWISE_RANK; while :; do sleep 0.1; done";
     let job = scene.script("-n 2", script);
     let _ = (scene.pid("up0"), scene.pid("up1"));
     job.signal(SIGUSR1);

@@ -128,6 +128,16 @@ fn a_silent_agent_is_named_and_every_rank_ends() {
 }
 
 #[test]
+fn ctrl_c_does_not_wait_for_a_silent_agent() {
+    let scene = Scene::new();
+    let (job, pids) = sleepers(&scene, "0");
+    signal(scene.pid("agent-b"), SIGSTOP);
+    job.signal(SIGINT);
+    job.wait().expect(130, &["rank 1 (b"]);
+    assert_gone(&pids);
+}
+
+#[test]
 fn a_killed_launcher_leaves_nothing_on_other_hosts() {
     let scene = Scene::new();
     let (job, pids) = sleepers(&scene, "30");

@@ -28,13 +28,14 @@ fn every_dialect_and_encoding_gives_the_same_map() {
     for file in files {
         assert_eq!(dry_run(file, "--hostfile hosts").out, "0 a\n1 a\n2 b\n", "{}", file.escape_ascii());
     }
-    assert_eq!(dry_run("[::1]:2\nfd00::2\n", "-f hosts").out, "0 ::1\n1 ::1\n2 fd00::2\n");
+    assert_eq!(dry_run("[::1]:2\n2001:db8::2\n", "-f hosts").out, "0 ::1\n1 ::1\n2 2001:db8::2\n");
 }
 
 #[test]
 fn ranks_fill_a_host_before_the_next() {
     assert_eq!(dry_run("", "-n 3 --hosts a:2,b:4,c").out, "0 a\n1 a\n2 b\n");
     assert_eq!(dry_run("", "-ppn 2 -H a,b:1").out, "0 a\n1 a\n2 b\n");
+    assert_eq!(dry_run("", "-H localhost,a,127.0.0.1").out, "0 localhost\n1 a\n2 127.0.0.1\n");
     let nodes = "--nnodes 2 --node-rank 1 --addr head:1";
     assert_eq!(dry_run("", &format!("-n 3 {nodes}")).out, "0 node-0\n1 node-0\n2 node-1\n");
 }

@@ -1,8 +1,10 @@
 //! The one who decides: when ranks start, when they are stopped, and how the job went.
 
+mod stopping;
+
 use std::{sync::mpsc, time::Duration};
 
-use libc::{SIGINT, SIGTERM, SIGTSTP};
+use libc::{SIGTERM, SIGTSTP};
 use tokio::{
     sync::{
         mpsc::{UnboundedSender, unbounded_channel},
@@ -20,7 +22,7 @@ use super::{
     layout::Layout,
     outcome::{Cause, Outcome},
     protocol::{Command, Event, Order, Recipe, Setup, Source, Start, Stream},
-    signals::{STOPPING, Signals},
+    signals::Signals,
     site::{Directions, Site},
     tree, until,
 };
@@ -34,8 +36,6 @@ use crate::{
     sys::{self, process},
     text::{escape, list},
 };
-
-const GRACE: Duration = Duration::from_secs(5);
 
 /// How long ranks have to report another's failure, and how long we wait for what may be stuck: a
 /// killed rank, an agent's answer, the reader of an interrupted job.
@@ -81,7 +81,7 @@ struct Supervisor<'a> {
     suspending: Option<(usize, Option<Instant>)>,
     outcome: Outcome,
     status: i32,
-    /// Whether a signal or the time limit has asked for an end, so that we wait for no reader.
+    /// Whether a signal or the time limit has asked for an end, so that we wait for no reader or agent.
     hurried: bool,
     muted: bool,
     log_failed: bool,
@@ -150,6 +150,7 @@ pub(super) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
                 this.interrupt(Cause::Timeout(job.timeout.unwrap_or_default()), SIGTERM);
             }
             () = until(this.deadline) => match this.phase {
+                Phase::Finishing => this.conclude(),
                 Phase::Draining => return Ok(this.status.max(1)),
                 _ => this.escalate(),
             },
@@ -224,8 +225,8 @@ impl Supervisor<'_> {
                 None => {}
             },
             Event::Lost { host, below, problem } => self.on_loss(host..=host.saturating_add(below), &problem),
-            Event::Done => self.conclude(),
-            Event::Ready { .. } | Event::Started { .. } | Event::Interrupted { .. } => {}
+            Event::Done if self.phase == Phase::Finishing => self.conclude(),
+            Event::Ready { .. } | Event::Started { .. } | Event::Interrupted { .. } | Event::Done => {}
         }
     }
 
@@ -341,96 +342,6 @@ impl Supervisor<'_> {
             let _ =
                 std::io::Write::write_all(&mut std::io::stderr(), format!("rankwise: {line}\n").as_bytes());
         }
-    }
-
-    fn on_signal(&mut self, signal: i32) {
-        match signal {
-            SIGTSTP if self.phase >= Phase::Finishing => process::suspend(),
-            SIGTSTP if self.suspending.is_none() => {
-                self.suspending =
-                    Some((self.absent.iter().filter(|absent| !**absent).count().max(1), after(MOMENT)));
-                self.order(None, Command::Suspend);
-            }
-            SIGTSTP => {}
-            // Ctrl-C again, or while a failed job is being stopped.
-            SIGINT if self.phase == Phase::Stopping => {
-                self.hurried = true;
-                self.escalate();
-            }
-            _ if STOPPING.contains(&signal) => self.interrupt(Cause::Signal(signal, None), signal),
-            _ => self.order(None, Command::Signal(signal)),
-        }
-    }
-
-    fn suspend(&mut self) {
-        self.suspending = None;
-        process::suspend();
-        self.order(None, Command::Resume);
-    }
-
-    fn interrupt(&mut self, cause: Cause, signal: i32) {
-        self.hurried = true;
-        match self.phase {
-            Phase::Draining => self.deadline = self.deadline.or(after(MOMENT)),
-            Phase::Finishing => {}
-            _ => {
-                self.outcome.blame(cause);
-                self.stop(signal);
-            }
-        }
-    }
-
-    fn stop(&mut self, signal: i32) {
-        if self.phase == Phase::Gathering {
-            self.outcome.stopping = true;
-            self.outcome.ended(0, Ending::Signal(signal));
-            self.finish();
-        } else if self.phase < Phase::Stopping {
-            self.outcome.stopping = true;
-            self.order(None, Command::Interrupt(signal));
-            self.enter(Phase::Stopping, self.grace());
-        }
-    }
-
-    /// Ends a phase that ranks have not ended by themselves.
-    fn escalate(&mut self) {
-        match self.phase {
-            Phase::Failing => self.stop(SIGTERM),
-            Phase::Stopping => {
-                self.order(None, Command::Kill(None));
-                self.enter(Phase::Killing, MOMENT);
-            }
-            _ => {
-                let stuck = Vec::from_iter((0..self.running.len()).filter(|&rank| self.running[rank]));
-                self.say(&format!(
-                    "not yet gone after SIGKILL: {}",
-                    list(stuck.iter().map(|&rank| self.describe(rank)))
-                ));
-                stuck.into_iter().for_each(|rank| self.on_end(rank, Ending::Signal(libc::SIGKILL)));
-            }
-        }
-    }
-
-    fn finish(&mut self) {
-        (self.phase, self.deadline) = (Phase::Finishing, None);
-        self.order(None, Command::Finish(self.outcome.report(|rank| self.describe(rank))));
-    }
-
-    /// Reports after the ranks' last words. A verdict may have come since `finish`.
-    fn conclude(&mut self) {
-        let report = self.outcome.report(|rank| self.describe(rank));
-        report.lines.iter().for_each(|line| self.say(line));
-        self.status = self.status.max(report.status);
-        self.console.close();
-        (self.phase, self.deadline) = (Phase::Draining, after(MOMENT).filter(|_| self.hurried));
-    }
-
-    fn enter(&mut self, phase: Phase, lasting: Duration) {
-        (self.phase, self.deadline) = (phase, after(lasting));
-    }
-
-    fn grace(&self) -> Duration {
-        self.job.grace.unwrap_or(GRACE)
     }
 
     fn describe(&self, rank: usize) -> String {
