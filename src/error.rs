@@ -33,6 +33,8 @@ pub enum ErrorKind {
     RankLeft,
     /// A rank is alive but did not arrive in time.
     Timeout,
+    /// Ranks wait for each other, and none can go on.
+    Deadlock,
     /// A rank passed an argument that cannot be right.
     InvalidArgument,
     /// A rank dropped or forgot a call midway.

@@ -5,6 +5,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
+    time::Duration,
 };
 
 use crate::{
@@ -20,10 +21,14 @@ use crate::{
     transport::{net, wait::block_on},
 };
 
+/// When all ranks have waited this long, the test has deadlocked.
+const STALEMATE: Duration = Duration::from_secs(3);
+
 /// Runs `rank` on `size` threads, each with its own rank of one world, and returns their results in rank order.
 ///
 /// The ranks use the ordinary transports, but no environment variable, fixed port or global, so tests
-/// can run in parallel.
+/// can run in parallel. When every rank has been stuck in a call for three seconds, all get
+/// [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock), with a list of what each was waiting for.
 ///
 /// ```
 /// use rankwise::{Op, testing};
@@ -82,8 +87,13 @@ fn supervise<T: Send>(
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
     (config.secret, config.job) = (Some(secret.clone()), Some("test".into()));
     // Threads cannot die alone, and a debugger may stop them.
-    let (host, mut notices) =
-        runtime.block_on(async { Host::start(vec![listener], secret, Rules::supervised(size, None)) })?;
+    let (host, mut notices) = runtime.block_on(async {
+        Host::start(
+            vec![listener],
+            secret,
+            Rules { stalemate: Some(STALEMATE), ..Rules::supervised(size, None) },
+        )
+    })?;
 
     let outcomes = thread::scope(|scope| {
         let (running, mut all_ended) = tokio::sync::mpsc::channel::<()>(1);

@@ -9,7 +9,7 @@ use super::{
     table::{Switches, Table},
 };
 use crate::{
-    Result,
+    Element, Result,
     control::{
         call::Call,
         fault::Fault,
@@ -17,12 +17,12 @@ use crate::{
         seat::Seat,
         vigil::{Stall, Vigil},
     },
-    reduce::Reducer,
+    reduce::{Reducer, bytes_of, bytes_of_mut},
     transport::{
         Break, Step, Want,
         frame::{Header, Label},
         links::{Broken, Links},
-        wait::{Pause, give_turn},
+        wait::{Mode, Pause, give_turn},
     },
 };
 
@@ -31,12 +31,47 @@ const BYTES_PER_TURN: usize = 1 << 20;
 
 /// One run of a plan.
 pub(crate) struct Work<'a> {
-    pub request: Request<'a>,
-    pub input: &'a [u8],
-    pub output: &'a mut [u8],
-    pub reducer: Option<Reducer>,
-    /// The counts that the call's digest stands for, to be shown if ranks disagree.
-    pub counts: &'a [usize],
+    request: Request<'a>,
+    input: &'a [u8],
+    output: &'a mut [u8],
+    reducer: Option<Reducer>,
+    note: Note<'a>,
+}
+
+/// What a call's digest stands for, to be shown if ranks disagree.
+#[derive(Clone, Copy)]
+pub(crate) enum Note<'a> {
+    None,
+    Counts(&'a [usize]),
+    Text(&'a str),
+}
+
+impl<'a> Work<'a> {
+    #[inline]
+    pub fn new<T: Element>(request: Request<'a>, input: &'a [T], output: &'a mut [T]) -> Self {
+        Self {
+            request,
+            input: bytes_of(input),
+            output: bytes_of_mut(output),
+            reducer: None,
+            note: Note::None,
+        }
+    }
+
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::new::<u8>(Request::Barrier, &[], &mut [])
+    }
+
+    #[inline]
+    pub fn reducing(self, reducer: Reducer) -> Self {
+        Self { reducer: Some(reducer), ..self }
+    }
+
+    #[inline]
+    pub fn noting(self, note: Note<'a>) -> Self {
+        Self { note, ..self }
+    }
 }
 
 pub(crate) struct Executor {
@@ -86,9 +121,8 @@ impl Executor {
         Ok(Self { table, scratch: Vec::new(), wiring, index: 0, halt: None })
     }
 
-    /// Says whether waits may block the thread.
-    pub fn set_blocking(&mut self, blocking: bool) {
-        self.wiring.vigil.waiter.blocking = blocking;
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.wiring.vigil.waiter.mode = mode;
     }
 
     /// Tells every peer that nothing more will come.
@@ -108,9 +142,9 @@ impl Executor {
             let opened = self.index >= self.table.plan(&work.request).opening_rounds();
             match self.halt.take() {
                 None | Some(Halt::Turn) => give_turn().await,
-                Some(Halt::Sleep) => self.wiring.stall(call, work.counts, opened, None).await?,
+                Some(Halt::Sleep) => self.wiring.stall(call, work.note, opened, None).await?,
                 Some(Halt::Broken(broken)) => {
-                    self.wiring.stall(call, work.counts, opened, Some(broken)).await?
+                    self.wiring.stall(call, work.note, opened, Some(broken)).await?
                 }
             }
             if self.drive(call, work) {
@@ -133,7 +167,7 @@ impl Executor {
         let rounds = plan.rounds();
         while *index < rounds {
             if !wiring.planned {
-                if since_turn >= BYTES_PER_TURN && !wiring.vigil.waiter.blocking {
+                if since_turn >= BYTES_PER_TURN && wiring.vigil.waiter.mode == Mode::Async {
                     *halt = Some(Halt::Turn);
                     return false;
                 }
@@ -261,7 +295,7 @@ impl Wiring {
         let seat = &self.vigil.seat;
         let mut any = false;
         for peer in Vec::from_iter(self.peers().filter(|&peer| !self.links.is_open(peer))) {
-            if let Some(link) = seat.inbox.take_link(COLLECTIVES, seat.members[peer]) {
+            if let Some(link) = seat.take_link(COLLECTIVES, peer) {
                 let link = link.map_err(|why| Broken { peer, how: Break::Closed(io::Error::other(why)) })?;
                 self.links.install(peer, link);
                 any = true;
@@ -278,7 +312,7 @@ impl Wiring {
     async fn stall(
         &mut self,
         call: &Call,
-        counts: &[usize],
+        note: Note<'_>,
         opened: bool,
         broken: Option<Broken>,
     ) -> Result<(), Fault> {
@@ -288,10 +322,12 @@ impl Wiring {
             wants.entry(self.links.holding_up_send(send.peer)).or_default().room = true;
         }
         self.round.receives.iter().for_each(|receive| wants.entry(receive.peer).or_default().frame = true);
-        let note = || {
-            if counts.is_empty() { String::new() } else { format!("counts {}", crate::text::list(counts)) }
+        let note = || match note {
+            Note::None => String::new(),
+            Note::Counts(counts) => format!("counts {}", crate::text::list(counts)),
+            Note::Text(text) => text.into(),
         };
-        let stall = Stall { call, note: &note, opened, wants: &Vec::from_iter(wants) };
+        let stall = Stall { call, note: &note, opened, wants: &Vec::from_iter(wants), mail: None };
         match broken {
             Some(broken) => Err(self.vigil.verdict_on(&broken, &stall).await),
             None => self.vigil.sleep(&mut self.links, &stall).await,

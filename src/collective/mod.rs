@@ -6,9 +6,11 @@
 
 mod blockwise;
 mod direct;
+mod exchange;
 pub(crate) mod executor;
 mod memory;
 mod opening;
+mod reduce_scatter;
 mod ring;
 mod round;
 pub(crate) mod table;
@@ -33,6 +35,15 @@ pub(crate) enum Request<'a> {
     Allgather {
         blocks: Blocks<'a>,
         in_place: bool,
+    },
+    /// Each block of the input is combined into its rank's output.
+    ReduceScatter {
+        blocks: Blocks<'a>,
+    },
+    /// Each block of the input goes to its rank, and each block of the output comes from its rank.
+    Exchange {
+        sends: Blocks<'a>,
+        receives: Blocks<'a>,
     },
 }
 

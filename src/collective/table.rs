@@ -4,7 +4,9 @@ use super::{
     Request, Widths,
     blockwise::Blockwise,
     direct::DirectGather,
+    exchange::Exchange,
     opening::{Cargo, Opening},
+    reduce_scatter::ReduceScatter,
     ring::RingGather,
     round::{Algorithm, Round, Span, others},
     tree::Tree,
@@ -53,6 +55,8 @@ impl Switches {
 
 /// What a rank may put in its ring during a round with a fold. The rest is for wrapping around.
 const RING_BUDGET: usize = RING / 2;
+/// What a rank may hold of its TCP peers' segments, waiting to combine them.
+const HELD_BUDGET: usize = 16 << 20;
 /// An output of this length is written past the cache.
 const BEYOND_CACHE: usize = 12 << 20;
 /// The parts of a group in a blockwise allreduce, and of its top group.
@@ -65,6 +69,7 @@ pub(crate) struct Table {
     switches: Switches,
     opening: Tree,
     blockwise: Tree,
+    scatter_segment: usize,
 }
 
 impl Table {
@@ -82,7 +87,18 @@ impl Table {
         }
         let switches = switches.unwrap_or(if shared { Switches::SHARED } else { Switches::NETWORK });
         let opening = Tree::new(size, host, switches.fan, switches.top);
-        Self { rank, size, switches, opening, blockwise: Tree::new(size, host, BLOCKWISE_FAN, BLOCKWISE_TOP) }
+        let mut residents = std::collections::HashMap::new();
+        homes.iter().flatten().for_each(|home| *residents.entry(home).or_insert(0) += 1);
+        let room = (RING_BUDGET / residents.into_values().max().unwrap_or(1)).min(HELD_BUDGET / size);
+        let scatter_segment = switches.segment.min((room / ALIGN).max(1) * ALIGN);
+        Self {
+            rank,
+            size,
+            switches,
+            opening,
+            blockwise: Tree::new(size, host, BLOCKWISE_FAN, BLOCKWISE_TOP),
+            scatter_segment,
+        }
     }
 
     /// How to copy into the output.
@@ -96,6 +112,9 @@ impl Table {
             {
                 Cache::Bypass
             }
+            Request::Exchange { receives, .. } if receives.of_all(0..self.size).len() >= BEYOND_CACHE => {
+                Cache::Bypass
+            }
             _ => Cache::Keep,
         }
     }
@@ -106,6 +125,13 @@ impl Table {
         let segment = switches.segment;
         let (cargo, body) = match *request {
             Request::Barrier => (Cargo::Nothing, None),
+            Request::ReduceScatter { blocks } => {
+                let body = ReduceScatter { rank, size, blocks, segment: self.scatter_segment };
+                (Cargo::Nothing, Some(Body::ReduceScatter(body)))
+            }
+            Request::Exchange { sends, receives } => {
+                (Cargo::Nothing, Some(Body::Exchange(Exchange { rank, size, sends, receives, segment })))
+            }
             Request::Allreduce { len, widths } if size <= 2 || len <= switches.reduction_rides => {
                 (Cargo::Reduction { len, widths, segment }, None)
             }
@@ -149,6 +175,8 @@ enum Body<'a> {
     Blockwise(Blockwise<'a>),
     DirectGather(DirectGather<'a>),
     RingGather(RingGather<'a>),
+    ReduceScatter(ReduceScatter<'a>),
+    Exchange(Exchange<'a>),
 }
 
 impl Plan<'_> {
@@ -164,6 +192,8 @@ impl Plan<'_> {
             Body::Blockwise(body) => body,
             Body::DirectGather(body) => body,
             Body::RingGather(body) => body,
+            Body::ReduceScatter(body) => body,
+            Body::Exchange(body) => body,
         };
         Some((body, Some(self.opening.pass()).filter(|&rounds| rounds > 1).unwrap_or(0)))
     }

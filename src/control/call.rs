@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    reduce::{ElementType, Op},
+    reduce::{Element, ElementType, Op, type_of},
     transport::frame::Label,
 };
 
@@ -41,12 +41,31 @@ kinds! {
     Allgather "allgather"
     Allgatherv "allgatherv"
     AllgathervInto "allgatherv_into"
+    Reduce "reduce"
+    ReduceScatter "reduce_scatter"
+    ReduceScatterv "reduce_scatterv"
+    Gather "gather"
+    Gatherv "gatherv"
+    Scatter "scatter"
+    Scatterv "scatterv"
+    Alltoall "alltoall"
+    Alltoallv "alltoallv"
+    BroadcastValue "broadcast_value"
+    AllgatherValue "allgather_value"
+    AllreduceWith "allreduce_with"
+    Split "split"
+    SplitByHost "split_by_host"
+    Duplicate "duplicate"
+    Send "send"
+    Recv "recv"
+    SendRecv "send_recv"
+    Start "the start of a call"
 }
 
 /// It fits a frame's label exactly, so that every frame is checked against it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Call {
-    /// A world numbers its collectives from 1.
+    /// A world numbers its collectives from 1. Other calls have 0.
     pub number: u64,
     pub kind: Kind,
     element: u8,
@@ -65,6 +84,17 @@ impl Call {
     #[inline]
     pub fn new(kind: Kind) -> Self {
         Self { number: 0, kind, element: ABSENT, op: ABSENT, root: 0, len: 0, digest: 0 }
+    }
+
+    /// A call with the element type and the length of `data`.
+    #[inline]
+    pub fn of<T: Element>(kind: Kind, data: &[T]) -> Self {
+        Self::new(kind).element(type_of::<T>()).len(data.len())
+    }
+
+    #[inline]
+    pub fn counts(self, counts: &[usize]) -> Self {
+        self.digest(counts.iter().map(|&count| count as u64))
     }
 
     #[inline]
@@ -118,7 +148,10 @@ impl Call {
 
     /// "allreduce #812".
     pub fn title(&self) -> String {
-        format!("{} #{}", self.kind.name(), self.number)
+        match self.number {
+            0 => self.kind.name().into(),
+            number => format!("{} #{number}", self.kind.name()),
+        }
     }
 }
 

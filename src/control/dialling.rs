@@ -29,10 +29,9 @@ pub(super) async fn dial(shared: Arc<Shared>, inbox: Arc<Inbox>, id: LinkId, pee
 
 async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result<Link, String> {
     let purpose = Purpose::Link(id);
-    let mut not_shared = None;
     if let Some(name) = peer.local.as_ref().filter(|_| shared.card.shares_memory_with(peer)) {
         let attempt = async {
-            let ring = inbox.ring()?;
+            let ring = inbox.ring(id.lane, true)?;
             let socket = retry(|| async move {
                 let mut socket = UnixStream::connect(name).await?;
                 handshake::dial(&mut socket, &shared.secret, purpose).await.map(|()| socket)
@@ -44,7 +43,9 @@ async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result
             Err(cause) if shared.config.transport == Transport::Shm => {
                 return Err(failure(shared, inbox, "share memory", &cause));
             }
-            Err(cause) => not_shared = Some(cause),
+            Err(cause) => {
+                tracing::debug!(target: "rankwise", "cannot share memory with rank {}: {cause}", id.to)
+            }
         }
     }
     let addr = match peer.addr.ok_or("the peer has no address")? {
@@ -64,13 +65,7 @@ async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result
         handshake::dial(&mut stream, &shared.secret, purpose).await.map(|()| stream)
     });
     let link = async { Ok::<_, Refusal>(tcp_link(shared, stream.await?)?) };
-    let link = link.await.map_err(|cause| failure(shared, inbox, &format!("connect to {addr}"), &cause))?;
-    if let Some(cause) = not_shared {
-        shared.fell_back.call_once(|| {
-            tracing::warn!(target: "rankwise", "cannot share memory with rank {}, so the link uses TCP: {cause}", id.to);
-        });
-    }
-    Ok(link)
+    link.await.map_err(|cause| failure(shared, inbox, &format!("connect to {addr}"), &cause))
 }
 
 /// Says why `attempt` failed. A lack of descriptors is this rank's fault, and not the link's.
@@ -116,7 +111,9 @@ pub(super) async fn answer(shared: Arc<Shared>, caller: Caller, purpose: Purpose
     let inbox = shared.inbox(WorldId { generation: id.generation, number: id.world })?;
     let link = match caller {
         Caller::Tcp(stream) => tcp_link(&shared, stream).ok()?,
-        Caller::Local(socket) => Link::Shm(attach::accept(socket, inbox.ring().ok()?).await.ok()?),
+        Caller::Local(socket) => {
+            Link::Shm(attach::accept(socket, inbox.ring(id.lane, false).ok()?).await.ok()?)
+        }
     };
     inbox.post_link(id.lane, id.from as usize, Ok(link));
     Some(())

@@ -37,6 +37,15 @@ pub(crate) struct Side {
     pub ranks: Vec<usize>,
 }
 
+/// A rank in a deadlock.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Blocked {
+    pub rank: usize,
+    pub call: Call,
+    pub note: String,
+    pub on: Vec<usize>,
+}
+
 /// A first cause. Ranks go by their numbers in the job, and text is raw until it is [described](Fault::describe).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fault {
@@ -50,6 +59,14 @@ pub(crate) enum Fault {
         after: u64,
     },
     Mismatch(Vec<Side>),
+    /// What the first of `ends` sends is not what the second expects.
+    Misfit {
+        ends: [usize; 2],
+        what: String,
+        sent: String,
+        expected: String,
+    },
+    Deadlock(Vec<Blocked>),
     /// Ranks that are alive have not reached the call, or have stopped in it.
     Late {
         ranks: Vec<usize>,
@@ -87,7 +104,8 @@ impl Fault {
         match self {
             Self::Died { .. } | Self::LinkDown { .. } | Self::LauncherLost(_) => ErrorKind::RankLost,
             Self::Left { .. } => ErrorKind::RankLeft,
-            Self::Mismatch(_) => ErrorKind::Mismatch,
+            Self::Mismatch(_) | Self::Misfit { .. } => ErrorKind::Mismatch,
+            Self::Deadlock(_) => ErrorKind::Deadlock,
             Self::Late { .. } => ErrorKind::Timeout,
             Self::Cancelled { .. } => ErrorKind::Cancelled,
             Self::Invalid { .. } => ErrorKind::InvalidArgument,
@@ -104,7 +122,8 @@ impl Fault {
             | Self::Aborted { rank, .. }
             | Self::Unable { rank, .. } => vec![*rank],
             Self::Left { ranks, .. } | Self::Late { ranks, .. } => ranks.clone(),
-            Self::LinkDown { ends, .. } => ends.to_vec(),
+            Self::LinkDown { ends, .. } | Self::Misfit { ends, .. } => ends.to_vec(),
+            Self::Deadlock(cycle) => cycle.iter().map(|blocked| blocked.rank).collect(),
             Self::LauncherLost(_) => Vec::new(),
             Self::Mismatch(sides) => {
                 let most = sides.iter().map(|side| side.ranks.len()).max();
@@ -124,6 +143,7 @@ impl Fault {
         let mut ranks: Vec<usize> =
             self.culprits().into_iter().filter_map(|rank| names.rank_of(rank)).collect();
         ranks.sort_unstable();
+        ranks.dedup();
         Details { kind: self.kind(), ranks, message: self.describe(names, during) }
     }
 
@@ -146,14 +166,29 @@ impl Fault {
             Self::Mismatch(sides) => {
                 let number = sides.first().map_or(0, |side| side.call.number);
                 let calls = list(sides.iter().map(|side| {
-                    let note = if side.note.is_empty() {
-                        String::new()
-                    } else {
-                        format!(" with {}", escape(&side.note))
-                    };
+                    let note = with(&side.note);
                     format!("{} called {}{note}", names.list(&side.ranks), side.call)
                 }));
                 format!("ranks disagree on collective #{number}: {calls}")
+            }
+            Self::Misfit { ends: [from, to], what, sent, expected } => {
+                let ([from, to], [what, sent, expected]) = (
+                    [from, to].map(|&rank| names.name(rank)),
+                    [what, sent, expected].map(|text| escape(text)),
+                );
+                format!("ranks disagree on {what}: {from} sends {sent}, but {to} expects {expected}")
+            }
+            Self::Deadlock(cycle) => {
+                let waits = cycle.iter().map(|Blocked { rank, call, note, on }| {
+                    let number = if call.number == 0 { String::new() } else { format!(" #{}", call.number) };
+                    format!(
+                        "{} waits for {} in {call}{number}{}",
+                        names.name(*rank),
+                        names.list(on),
+                        with(note)
+                    )
+                });
+                format!("deadlock: {}", list(waits))
             }
             Self::Late { ranks, arrived, waited } => {
                 let state = if *arrived {
@@ -170,7 +205,7 @@ impl Fault {
             }
             Self::Cancelled { rank, call } => {
                 let (who, call) = (names.name(*rank), call.title());
-                format!("{who} dropped {call} midway; a collective that has begun must be awaited to its end")
+                format!("{who} dropped {call} midway; a call that has begun must be awaited to its end")
             }
             Self::Invalid { rank, call, why } => {
                 format!(
@@ -189,6 +224,10 @@ impl Fault {
             Self::LauncherLost(cause) => format!("the launcher was lost{}: {}", at("during"), escape(cause)),
         }
     }
+}
+
+fn with(note: &str) -> String {
+    if note.is_empty() { String::new() } else { format!(" with {}", escape(note)) }
 }
 
 impl Death {

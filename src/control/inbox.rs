@@ -12,11 +12,22 @@ use std::{
 use super::fault::Fault;
 use crate::{
     sys::{Bell, lock},
-    transport::{links::Link, shm::memory::RingFile},
+    transport::{
+        links::Link,
+        shm::{RING, memory::RingFile},
+    },
 };
 
 /// The lane of the links that collectives use.
 pub(crate) const COLLECTIVES: u16 = 0;
+
+/// The ring of a link that carries messages.
+const MAIL_RING: usize = 512 << 10;
+
+/// The lane of the link that carries messages from one rank to another.
+pub(crate) fn mail_lane(from: usize, to: usize) -> u16 {
+    1 + u16::from(from > to)
+}
 
 pub(crate) struct Inbox {
     /// The first collective that a verdict breaks. Every call reads it, and takes no lock.
@@ -27,6 +38,8 @@ pub(crate) struct Inbox {
 #[derive(Default)]
 struct Mail {
     fault: Option<Fault>,
+    /// The first verdict that breaks messages too.
+    firm: Option<Fault>,
     /// By lane and job rank: a link, or why there is none.
     links: HashMap<(u16, usize), Result<Link, String>>,
     ring: Option<Arc<RingFile>>,
@@ -51,6 +64,12 @@ impl Inbox {
 
     /// Breaks collectives from number `from` on. A later verdict may reach further back, but the first cause stands.
     pub fn post_verdict(&self, from: u64, fault: Fault) {
+        lock(&self.mail).firm.get_or_insert_with(|| fault.clone());
+        self.post_end(from, fault);
+    }
+
+    /// Breaks collectives from number `from` on, and leaves messages alone.
+    pub fn post_end(&self, from: u64, fault: Fault) {
         lock(&self.mail).fault.get_or_insert(fault);
         self.broken_from.fetch_min(from, Ordering::Release);
         self.ring_bells();
@@ -66,6 +85,15 @@ impl Inbox {
         lock(&self.mail).fault.clone()
     }
 
+    /// The verdict for a message.
+    pub fn firm_verdict(&self) -> Option<Fault> {
+        if self.broken_from.load(Ordering::Acquire) == u64::MAX {
+            None
+        } else {
+            lock(&self.mail).firm.clone()
+        }
+    }
+
     pub fn post_link(&self, lane: u16, peer: usize, link: Result<Link, String>) {
         lock(&self.mail).links.insert((lane, peer), link);
         self.ring_bells();
@@ -75,10 +103,14 @@ impl Inbox {
         lock(&self.mail).links.remove(&(lane, peer))
     }
 
-    /// The ring that all of this world's collectives write to. It is made when first needed.
-    pub fn ring(&self) -> io::Result<Arc<RingFile>> {
+    /// Our ring for a new link. Collectives share one. Each link for messages has its own, so that a
+    /// slow receiver holds up no other, and only the end that dialled writes to it.
+    pub fn ring(&self, lane: u16, dialled: bool) -> io::Result<Arc<RingFile>> {
+        if lane != COLLECTIVES {
+            return RingFile::create(if dialled { MAIL_RING } else { 1 });
+        }
         let mut mail = lock(&self.mail);
-        let ring = mail.ring.clone().map_or_else(RingFile::create, Ok)?;
+        let ring = mail.ring.clone().map_or_else(|| RingFile::create(RING), Ok)?;
         Ok(mail.ring.insert(ring).clone())
     }
 }

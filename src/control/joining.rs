@@ -58,7 +58,7 @@ pub(super) fn host_meeting(config: &Config, identity: &Identity, secret: &Secret
         let hint = if cause.kind() == ErrorKind::Config { format!("; {hint}") } else { String::new() };
         Error::new(cause.kind(), format!("rank 0 cannot host the meeting point: {cause}{hint}"))
     })?;
-    let rules = Rules { size: identity.size, dead_after: config.dead_after, supervised: false };
+    let rules = Rules { supervised: false, ..Rules::supervised(identity.size, config.dead_after) };
     Ok(Host::start(vec![listener], secret.clone(), rules)?.0)
 }
 

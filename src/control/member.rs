@@ -96,10 +96,7 @@ impl Member {
         let (welcome, welcomed) = oneshot::channel();
         let (running, ended) = blocking::channel();
         let (config, card) = (config.clone(), Card::ours(config));
-        // Warnings go to the caller's subscriber, even if that is set for its thread only.
-        let subscriber = tracing::dispatcher::get_default(|current| {
-            (!current.is::<tracing::subscriber::NoSubscriber>()).then(|| current.clone())
-        });
+        let subscriber = subscriber();
         let run = move || {
             let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
             session::run(config, identity, card, queue, welcome);
@@ -133,6 +130,13 @@ impl Member {
         let _ = self.line.commands.send(Command::Leave(Some(serving)));
         let _ = served.await;
     }
+}
+
+/// The caller's `tracing` subscriber, for a thread of ours: it may be set for the caller's thread only.
+pub(crate) fn subscriber() -> Option<tracing::Dispatch> {
+    tracing::dispatcher::get_default(|current| {
+        (!current.is::<tracing::subscriber::NoSubscriber>()).then(|| current.clone())
+    })
 }
 
 impl Drop for Line {

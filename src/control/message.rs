@@ -1,12 +1,12 @@
 //! What ranks and the meeting point say to each other. Ranks go by their numbers in the job.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     call::Call,
-    fault::Fault,
+    fault::{Blocked, Fault},
     roster::{Card, Roster},
 };
 use crate::error::Details;
@@ -45,6 +45,12 @@ pub(crate) enum Report {
     Waiting(WorldKey, Wait),
     /// Takes back the last [`Report::Waiting`].
     Moving(WorldKey),
+    /// The same two for a message.
+    Mail(WorldKey, Option<(Wait, MailWait)>),
+    /// How many announcements and answers this rank has addressed to each peer.
+    Told(WorldKey, BTreeMap<usize, u64>),
+    /// This rank is in a new world, of these members.
+    Formed(WorldKey, Vec<usize>),
     /// This rank has broken a world, from collective number `from` on.
     Broke {
         world: WorldKey,
@@ -73,6 +79,31 @@ pub(crate) struct Wait {
     pub waited: Duration,
     /// A link that the call needs is gone: its peer, and the cause.
     pub broken: Option<(usize, String)>,
+    pub holder: Holder,
+}
+
+/// Who is kept waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Holder {
+    /// The caller, who can therefore make no other call on this world.
+    Caller,
+    /// The call is in the background, and somebody waits for a `Pending` of this world.
+    Pending,
+    Nobody,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct MailWait {
+    /// How many collectives the rank has begun.
+    pub collectives: u64,
+    /// For each peer waited for: whether that takes a further call of the peer's, and how much has been heard from it.
+    pub peers: BTreeMap<usize, (bool, u64)>,
+}
+
+impl Wait {
+    pub fn blocked(&self, rank: usize, on: Vec<usize>) -> Blocked {
+        Blocked { rank, call: self.call, note: self.note.clone(), on }
+    }
 }
 
 /// From the meeting point.
@@ -89,6 +120,12 @@ pub(crate) enum Order {
     Refused(Details),
     /// One world is broken, from collective number `from` on.
     Broken {
+        world: WorldId,
+        from: u64,
+        fault: Fault,
+    },
+    /// The same, because a member has left. Messages can still pass.
+    Ended {
         world: WorldId,
         from: u64,
         fault: Fault,

@@ -1,16 +1,27 @@
 //! One rank's place in one world.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize},
+};
 
 use super::{
+    call::{Call, digest},
     dialling,
-    fault::Fault,
+    fault::{Death, Fault},
     inbox::Inbox,
     member::{Admission, Member},
     message::{Report, WorldId, WorldKey},
     roster::{Card, Names, Roster},
 };
-use crate::{Config, Error, Result, Transport, sys::ForkGuard, transport::handshake::LinkId};
+use crate::{
+    Config, Error, ErrorKind, Result, Transport,
+    sys::{ForkGuard, lock},
+    transport::{handshake::LinkId, links::Link},
+};
+
+/// The name and the inbox of a world that is about to be formed.
+pub(crate) struct Reservation(WorldId, Arc<Inbox>);
 
 pub(crate) struct Seat {
     pub key: WorldKey,
@@ -22,6 +33,12 @@ pub(crate) struct Seat {
     /// A process that is a job by itself has none.
     pub member: Option<Arc<Member>>,
     pub fork: ForkGuard,
+    /// The first error, which every later call returns.
+    pub error: OnceLock<Error>,
+    /// How many of the world's pending calls somebody waits for.
+    pub awaited: Arc<AtomicUsize>,
+    /// How many announcements and answers this rank has addressed to each peer, by job rank.
+    told: Mutex<BTreeMap<usize, u64>>,
 }
 
 impl Seat {
@@ -67,7 +84,59 @@ impl Seat {
             inbox,
             member,
             fork: ForkGuard::new(),
+            error: OnceLock::new(),
+            awaited: Arc::default(),
+            told: Mutex::default(),
         })
+    }
+
+    /// Prepares for the world that collective number `call` forms. Peers may dial as soon as that call ends.
+    pub fn reserve(&self, call: u64) -> Reservation {
+        let id = WorldId { number: digest([self.key.id.number, call]), ..self.key.id };
+        Reservation(id, self.member.as_ref().map_or_else(Inbox::new, |member| member.shared.open_inbox(id)))
+    }
+
+    /// A seat in the world of these of our `ranks`.
+    pub fn subgroup(&self, Reservation(id, inbox): Reservation, ranks: &[usize]) -> Result<Self> {
+        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        let seat = Self::new(id, members, self.roster.clone(), inbox, self.member.clone())?;
+        seat.report(Report::Formed(seat.key, seat.members.clone()));
+        Ok(seat)
+    }
+
+    /// Fails if the world is broken, or is not this process's.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.fork.in_child() {
+            let why = "this world belongs to the parent process; a forked child cannot use it";
+            return Err(Error::new(ErrorKind::InvalidArgument, why));
+        }
+        self.error.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Breaks the world here, from collective number `from` on, and returns its first error.
+    pub fn fail(&self, from: u64, fault: &Fault, call: &Call) -> Error {
+        let error = self.error.get_or_init(|| self.error(fault, &call.title())).clone();
+        self.inbox.post_verdict(from, fault.clone());
+        error
+    }
+
+    pub fn fail_job_if_panicking(&self) {
+        if std::thread::panicking() {
+            self.fail_job(Fault::Died { rank: self.job_rank(), how: Death::Panicked });
+        }
+    }
+
+    /// Counts an announcement or an answer for `peer`.
+    pub fn tell(&self, peer: usize) {
+        *lock(&self.told).entry(self.members[peer]).or_default() += 1;
+    }
+
+    pub fn report_told(&self) {
+        let told = lock(&self.told);
+        if !told.is_empty() {
+            self.report(Report::Told(self.key, told.clone()));
+        }
     }
 
     #[inline]
@@ -120,6 +189,17 @@ impl Seat {
             member.shared.fail(&fault);
             member.report_now(Report::Failed(fault));
         }
+    }
+
+    /// The link to `peer`, or why there is none, if that has arrived.
+    pub fn take_link(&self, lane: u16, peer: usize) -> Option<Result<Link, String>> {
+        let link = self.inbox.take_link(lane, self.members[peer])?;
+        if matches!(link, Ok(Link::Tcp(_))) && self.share_memory(self.rank, peer) {
+            self.member.as_ref()?.shared.fell_back.call_once(|| {
+                tracing::warn!(target: "rankwise", "cannot share memory with rank {peer}, so the link uses TCP");
+            });
+        }
+        Some(link)
     }
 
     /// Has the control thread open a link to `peer`, which arrives in the inbox.

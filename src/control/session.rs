@@ -206,6 +206,9 @@ impl Session {
             Order::Broken { world, from, fault } => {
                 self.shared.inbox(world).inspect(|inbox| inbox.post_verdict(from, fault));
             }
+            Order::Ended { world, from, fault } => {
+                self.shared.inbox(world).inspect(|inbox| inbox.post_end(from, fault));
+            }
             Order::Failed(fault) => self.shared.fail(&fault),
             Order::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
             Order::Echo => drop(self.echoes.pop_front()),

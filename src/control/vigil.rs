@@ -2,7 +2,7 @@
 
 use std::{
     os::fd::AsFd,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,7 @@ use super::{
     call::Call,
     fault::{Death, Fault, Side},
     member::{Adjourned, Member},
-    message::{Report, Wait},
+    message::{Holder, MailWait, Report, Wait},
     seat::Seat,
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
         Break, Want,
         frame::Kind,
         links::{Broken, Links},
-        wait::Waiter,
+        wait::{Mode, Waiter},
     },
 };
 
@@ -44,6 +44,8 @@ pub(crate) struct Stall<'a> {
     pub opened: bool,
     /// Each peer once.
     pub wants: &'a [(usize, Want)],
+    /// For a message, whose links are numbered modulo the world's size.
+    pub mail: Option<&'a MailWait>,
 }
 
 pub(crate) struct Vigil {
@@ -52,24 +54,51 @@ pub(crate) struct Vigil {
     bell: Arc<Bell>,
     /// The time slept since the last progress.
     waited: Duration,
-    reported: bool,
+    /// Who was kept waiting, if the stall has been reported.
+    reported: Option<Holder>,
+    for_mail: bool,
 }
 
 impl Vigil {
     pub fn new(seat: Arc<Seat>) -> Result<Self> {
         let bell = seat.inbox.bell().map_err(|cause| Error::io("make a doorbell", cause))?;
         let waiter = Waiter::new(seat.roster.is_crowded(seat.job_rank()));
-        Ok(Self { waiter, seat, bell, waited: Duration::ZERO, reported: false })
+        Ok(Self { waiter, seat, bell, waited: Duration::ZERO, reported: None, for_mail: false })
+    }
+
+    pub fn for_mail(seat: Arc<Seat>) -> Result<Self> {
+        Ok(Self { for_mail: true, ..Self::new(seat)? })
     }
 
     #[inline]
     pub fn progress(&mut self) {
         self.waiter.reset();
         self.waited = Duration::ZERO;
-        if self.reported {
-            self.reported = false;
-            self.seat.report(Report::Moving(self.seat.key));
+        if self.reported.is_some() {
+            self.withdraw();
         }
+    }
+
+    #[cold]
+    fn withdraw(&mut self) {
+        self.reported = None;
+        self.seat.report(if self.for_mail {
+            Report::Mail(self.seat.key, None)
+        } else {
+            Report::Moving(self.seat.key)
+        });
+    }
+
+    fn holder(&self) -> Holder {
+        match self.waiter.mode {
+            Mode::Background if self.seat.awaited.load(Ordering::Relaxed) > 0 => Holder::Pending,
+            Mode::Background => Holder::Nobody,
+            Mode::Async | Mode::Blocking => Holder::Caller,
+        }
+    }
+
+    fn job_rank(&self, link: usize) -> usize {
+        self.seat.members[link % self.seat.size()]
     }
 
     /// Sleeps until the stall may be over. The caller looks at its links and its inbox again afterwards.
@@ -78,11 +107,11 @@ impl Vigil {
         let silent = |&(peer, _): &(usize, Want)| {
             Some((peer, dead_after.filter(|&limit| links.unanswered_for(peer) >= limit)?))
         };
-        if let Some((peer, limit)) = stall.wants.iter().filter(|_| self.reported).find_map(silent) {
+        if let Some((peer, limit)) = stall.wants.iter().filter(|_| self.reported.is_some()).find_map(silent) {
             let cause = std::io::Error::other(format!("nothing has got through for {}", seconds(limit)));
             return Err(self.verdict_on(&Broken { peer, how: Break::Closed(cause) }, stall).await);
         }
-        if !self.reported && self.waited >= REPORT_AFTER {
+        if self.reported != Some(self.holder()) && self.waited >= REPORT_AFTER {
             self.report(stall, None);
         }
         self.judge(stall, None)?;
@@ -108,7 +137,7 @@ impl Vigil {
             // News of the peer's end gets its time, however long we have waited before.
             self.waited = Duration::ZERO;
         }
-        self.report(stall, cause.map(|cause| (self.seat.members[broken.peer], cause)));
+        self.report(stall, cause.map(|cause| (self.job_rank(broken.peer), cause)));
         loop {
             if let Err(fault) = self.judge(stall, Some(broken)) {
                 return fault;
@@ -124,14 +153,22 @@ impl Vigil {
     }
 
     fn awaited(&self, stall: &Stall<'_>) -> Vec<usize> {
-        stall.wants.iter().map(|&(peer, _)| self.seat.members[peer]).collect()
+        match stall.mail {
+            Some(mail) => mail.peers.keys().copied().collect(),
+            None => stall.wants.iter().map(|&(peer, _)| self.job_rank(peer)).collect(),
+        }
     }
 
     fn report(&mut self, stall: &Stall<'_>, broken: Option<(usize, String)>) {
         let (call, note, on) = (*stall.call, (stall.note)(), self.awaited(stall));
-        let wait = Wait { call, note, opened: stall.opened, on, waited: self.waited, broken };
-        self.seat.report(Report::Waiting(self.seat.key, wait));
-        self.reported = true;
+        let wait =
+            Wait { call, note, opened: stall.opened, on, waited: self.waited, broken, holder: self.holder() };
+        self.reported = Some(wait.holder);
+        self.seat.report_told();
+        self.seat.report(match stall.mail {
+            Some(mail) => Report::Mail(self.seat.key, Some((wait, mail.clone()))),
+            None => Report::Waiting(self.seat.key, wait),
+        });
     }
 
     async fn nap(&mut self, links: Option<&Links>, wants: &[(usize, Want)]) -> Result<(), Fault> {
@@ -153,7 +190,10 @@ impl Vigil {
     fn judge(&self, stall: &Stall<'_>, broken: Option<&Broken>) -> Result<(), Fault> {
         // In this order, so that a verdict given just before the end is not missed.
         let adjourned = self.member().shared.adjourned();
-        if let Some(fault) = self.seat.inbox.verdict(stall.call.number) {
+        let inbox = &self.seat.inbox;
+        if let Some(fault) =
+            if self.for_mail { inbox.firm_verdict() } else { inbox.verdict(stall.call.number) }
+        {
             return Err(fault);
         }
         let grace = if adjourned.is_some() { Duration::ZERO } else { LAST_RESORT };
@@ -162,7 +202,7 @@ impl Vigil {
         let died = |rank| Fault::Died { rank, how: Death::Vanished };
         match broken.filter(|_| adjourned.is_some() || expired) {
             Some(&Broken { peer, ref how }) => {
-                let peer = self.seat.members[peer];
+                let peer = self.job_rank(peer);
                 Err(match how {
                     Break::Unexpected(header) if header.kind == Kind::GOODBYE => {
                         Fault::Left { ranks: vec![peer], after: header.label[0] }
@@ -182,6 +222,14 @@ impl Vigil {
                 })
             }
             None if host_died && self.waited >= PATIENCE && self.seat.members.contains(&0) => Err(died(0)),
+            // Rank 0 may have left without ever opening the link that a message waits on.
+            None if adjourned.is_some()
+                && self.waited >= 3 * PATIENCE
+                && self.for_mail
+                && self.awaited(stall).contains(&0) =>
+            {
+                Err(Fault::Left { ranks: vec![0], after: stall.mail.map_or(0, |mail| mail.collectives) })
+            }
             None if expired => {
                 Err(Fault::Late { ranks: self.awaited(stall), arrived: stall.opened, waited: self.waited })
             }

@@ -35,6 +35,28 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     decoded.map(|(message, _)| message).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
 }
 
+/// The largest encoding of a user's value.
+const MAX_VALUE: usize = 1 << 30;
+
+pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
+    match bincode::serde::encode_to_vec(value, standard()) {
+        Ok(bytes) if bytes.len() > MAX_VALUE => {
+            Err(format!("the value takes {} bytes, over the limit of {MAX_VALUE}", bytes.len()))
+        }
+        encoded => encoded.map_err(|cause| format!("the value cannot be encoded: {cause}")),
+    }
+}
+
+pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let format = standard().with_limit::<{ MAX_VALUE.saturating_mul(16) }>();
+    let cause = match bincode::serde::borrow_decode_from_slice(bytes, format) {
+        Ok((value, len)) if len == bytes.len() => return Ok(value),
+        Ok(_) => "bytes are left over".into(),
+        Err(cause) => cause.to_string(),
+    };
+    Err(format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>()))
+}
+
 pub(crate) async fn write<T: Serialize>(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &T,

@@ -46,6 +46,11 @@ impl Mapping {
     }
 
     #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
     pub fn start(&self) -> *mut u8 {
         self.start.as_ptr()
     }

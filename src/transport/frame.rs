@@ -11,6 +11,11 @@ impl Kind {
     pub const DATA: Self = Self(1);
     /// The sender has closed its world. The label's first word counts the collectives that it finished.
     pub const GOODBYE: Self = Self(2);
+    /// These four belong to point-to-point messages.
+    pub const LETTER: Self = Self(3);
+    pub const OFFER: Self = Self(4);
+    pub const ACCEPT: Self = Self(5);
+    pub const CREDIT: Self = Self(6);
 }
 
 pub(crate) type Label = [u64; 3];

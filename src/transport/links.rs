@@ -34,7 +34,8 @@ pub(crate) struct Broken {
 /// Operations on a link that is not open yet are stuck.
 pub(crate) struct Links {
     links: Vec<Option<Box<Link>>>,
-    ring: Option<Ring>,
+    /// Links that were opened with the same ring share one.
+    rings: Vec<Ring>,
     /// Where the payload of the last send lies in the ring.
     staged: Option<u64>,
     /// The peer whose reading a stuck send needs, if that is not the send's own peer.
@@ -47,7 +48,14 @@ pub(crate) struct Links {
 impl Links {
     pub fn new(peers: usize) -> Self {
         let links = std::iter::repeat_with(|| None).take(peers).collect();
-        Self { links, ring: None, staged: None, in_the_way: None, touched: Vec::new(), pool: Vec::new() }
+        Self {
+            links,
+            rings: Vec::new(),
+            staged: None,
+            in_the_way: None,
+            touched: Vec::new(),
+            pool: Vec::new(),
+        }
     }
 
     #[inline]
@@ -55,9 +63,10 @@ impl Links {
         self.links[peer].is_some()
     }
 
-    pub fn install(&mut self, peer: usize, link: Link) {
-        if let (Link::Shm(link), None) = (&link, &self.ring) {
-            self.ring = link.claim_ring();
+    pub fn install(&mut self, peer: usize, mut link: Link) {
+        if let Link::Shm(link) = &mut link {
+            self.rings.extend(link.claim_ring());
+            link.ring = self.rings.len() - 1;
         }
         self.links[peer] = Some(Box::new(link));
     }
@@ -90,7 +99,7 @@ impl Links {
     }
 
     fn send_through_ring(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        let ring = self.ring.as_mut().expect("the first shared-memory link brings the ring");
+        let ring = &mut self.rings[shm(&mut self.links, peer).ring];
         let repaid = |loan: &Loan| shm(&mut self.links, loan.peer).has_released(loan.count);
         let position = match self.staged.map_or_else(|| ring.stage(payload, repaid), Ok) {
             Ok(position) => position,
@@ -100,7 +109,7 @@ impl Links {
             }
         };
         self.staged = Some(position);
-        let count = shm(&mut self.links, peer).post_staged(header, Ring::offset(position));
+        let count = shm(&mut self.links, peer).post_staged(header, ring.offset(position));
         ring.lend(Loan { peer, count, position });
         self.touched.push(peer);
         Ok(Step::Done)
@@ -109,6 +118,15 @@ impl Links {
     /// The peer that a stuck send to `peer` is waiting for.
     pub fn holding_up_send(&self, peer: usize) -> usize {
         self.in_the_way.unwrap_or(peer)
+    }
+
+    /// The next frame's header, if it has come.
+    pub fn peek(&mut self, peer: usize) -> Result<Option<Header>, Broken> {
+        match self.links[peer].as_deref_mut() {
+            None => Ok(None),
+            Some(Link::Tcp(link)) => link.peek().map_err(on(peer)),
+            Some(Link::Shm(link)) => link.peek().map_err(on(peer)),
+        }
     }
 
     /// Receives a frame with exactly the header `expected`; `payload` has that header's length.

@@ -22,6 +22,8 @@ const QUICK_LOOKS: u32 = 128;
 const KEEP_CORE: Duration = Duration::from_micros(30);
 /// How long a rank looks before it sleeps. It covers the usual skew between ranks in a training step.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
+/// The same in the background, where looking takes time from the caller.
+const STAY_AWAKE_BEHIND: Duration = Duration::from_micros(200);
 /// How long an async caller's runtime goes without a turn.
 const TURN: Duration = Duration::from_micros(100);
 
@@ -35,9 +37,19 @@ pub(crate) enum Pause {
     Sleep,
 }
 
+/// Who is waiting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// A task, for which a sleep is a pending future.
+    Async,
+    /// The caller's thread.
+    Blocking,
+    /// A thread of ours, while the caller may be computing.
+    Background,
+}
+
 pub(crate) struct Waiter {
-    /// Whether the caller's thread may block. If not, a sleep is a pending future.
-    pub blocking: bool,
+    pub mode: Mode,
     /// Ranks outnumber cores, so the peer that we wait for probably needs ours.
     crowded: bool,
     looks: u32,
@@ -49,7 +61,7 @@ pub(crate) struct Waiter {
 impl Waiter {
     pub fn new(crowded: bool) -> Self {
         Self {
-            blocking: false,
+            mode: Mode::Async,
             crowded,
             looks: 0,
             since: None,
@@ -79,9 +91,9 @@ impl Waiter {
             self.last_turn = Duration::ZERO;
         }
         self.awake = now - *self.since.get_or_insert(now);
-        if self.awake >= STAY_AWAKE {
+        if self.awake >= if self.mode == Mode::Background { STAY_AWAKE_BEHIND } else { STAY_AWAKE } {
             Pause::Sleep
-        } else if !self.blocking && self.awake >= self.last_turn + TURN {
+        } else if self.mode == Mode::Async && self.awake >= self.last_turn + TURN {
             self.last_turn = self.awake;
             Pause::Turn
         } else {
@@ -101,7 +113,11 @@ impl Waiter {
         limit: Duration,
         runtime: &Handle,
     ) -> io::Result<()> {
-        if self.blocking { sleep_in_poll(sockets, limit) } else { sleep_in(runtime, sockets, limit).await }
+        if self.mode != Mode::Async {
+            sleep_in_poll(sockets, limit)
+        } else {
+            sleep_in(runtime, sockets, limit).await
+        }
     }
 }
 

@@ -22,12 +22,34 @@ pub(super) fn length(buffer: &str, len: usize, needed: usize) -> Checked {
     }
 }
 
-/// Writes where each rank's block starts, in bytes, and then the end. Returns the total in elements.
+/// The length of one of `size` equal blocks.
 #[inline]
-pub(super) fn lay_out<T>(counts: &[usize], size: usize, starts: &mut Vec<usize>) -> Checked<usize> {
+pub(super) fn share(len: usize, size: usize) -> Checked<usize> {
+    if len.is_multiple_of(size) {
+        Ok(len / size)
+    } else {
+        Err(format!("{len} elements do not divide evenly among {size} ranks"))
+    }
+}
+
+/// Checks that `counts` divide `buffer` among the ranks, and lays them out.
+#[inline]
+pub(super) fn divide<T>(
+    buffer: &[T],
+    name: &str,
+    counts: &[usize],
+    size: usize,
+    starts: &mut Vec<usize>,
+) -> Checked {
     if counts.len() != size {
         return Err(format!("there are {} counts for {size} ranks", counts.len()));
     }
+    length(name, buffer.len(), lay_out::<T>(counts, starts)?)
+}
+
+/// Writes where each block starts, in bytes, and then the end. Returns the total in elements.
+#[inline]
+pub(super) fn lay_out<T>(counts: &[usize], starts: &mut Vec<usize>) -> Checked<usize> {
     starts.clear();
     starts.push(0);
     let mut end = 0usize;

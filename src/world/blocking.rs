@@ -10,32 +10,30 @@
 //! # Ok::<(), rankwise::Error>(())
 //! ```
 
-use std::fmt;
+use std::{convert::identity, fmt};
 
-use crate::{Config, Element, Gathered, Op, Result, transport::wait::block_on};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Config, Element, Gathered, Op, Pending, Result,
+    transport::wait::{Mode, block_on},
+};
 
 /// [`crate::World`], with calls that block the thread. They also work inside a runtime.
 #[derive(Debug)]
-pub struct World(crate::World);
+pub struct World(pub(super) crate::World);
 
-/// Each method is its async namesake, run to the end.
-macro_rules! blocking {
-    ($(fn $name:ident $(<$($generic:ident: $bound:path),*>)? ($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
-        #[doc = concat!("See [`crate::World::", stringify!($name), "`].")]
-        pub fn $name $(<$($generic: $bound),*>)? (&mut self, $($argument: $type),*) -> Result<$output> {
-            block_on(self.0.$name($($argument),*))
-        }
+/// Writes methods that call their namesakes on the async world, and pass the result through `$finish`.
+macro_rules! delegate {
+    ($receiver:tt $finish:path; $(fn $name:ident $([$($generics:tt)*])? ($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        delegate!(@ $receiver $finish; $name [$($($generics)*)?] ($($argument: $type),*) $($output)?);
     )*};
-}
-
-/// Each method is its namesake, which does not wait.
-macro_rules! plain {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+    (@ [$($mutable:tt)?] $finish:path; $name:ident [$($generics:tt)*] ($($argument:ident: $type:ty),*) $($output:ty)?) => {
         #[doc = concat!("See [`crate::World::", stringify!($name), "`].")]
-        pub fn $name(&self, $($argument: $type),*) $(-> $output)? {
-            self.0.$name($($argument),*)
+        pub fn $name<$($generics)*>(&$($mutable)? self, $($argument: $type),*) $(-> $output)? {
+            $finish(self.0.$name($($argument),*))
         }
-    )*};
+    };
 }
 
 impl World {
@@ -46,10 +44,10 @@ impl World {
 
     /// See [`crate::World::init_with`].
     pub fn init_with(config: Config) -> Result<Self> {
-        block_on(crate::World::init_with(config)).map(Self::from)
+        block_on_world(crate::World::init_with(config))
     }
 
-    plain! {
+    delegate! { [] identity;
         fn rank() -> usize;
         fn size() -> usize;
         fn local_rank() -> usize;
@@ -58,16 +56,51 @@ impl World {
         fn abort(reason: impl fmt::Display);
     }
 
-    blocking! {
-        fn barrier() -> ();
-        fn broadcast<T: Element>(data: &mut [T], root: usize) -> ();
-        fn allreduce<T: Element>(data: &mut [T], op: Op) -> ();
-        fn allreduce_one<T: Element>(value: T, op: Op) -> T;
-        fn allgather<T: Element>(data: &[T]) -> Vec<T>;
-        fn allgather_into<T: Element>(data: &[T], output: &mut [T]) -> ();
-        fn allgatherv<T: Element>(data: &[T]) -> Gathered<T>;
-        fn allgatherv_into<T: Element>(data: &[T], counts: &[usize], output: &mut [T]) -> ();
-        fn allgatherv_in_place<T: Element>(data: &mut [T], counts: &[usize]) -> ();
+    delegate! { [mut] block_on;
+        fn barrier() -> Result<()>;
+        fn broadcast[T: Element](data: &mut [T], root: usize) -> Result<()>;
+        fn allreduce[T: Element](data: &mut [T], op: Op) -> Result<()>;
+        fn allreduce_one[T: Element](value: T, op: Op) -> Result<T>;
+        fn allgather[T: Element](data: &[T]) -> Result<Vec<T>>;
+        fn allgather_into[T: Element](data: &[T], output: &mut [T]) -> Result<()>;
+        fn allgatherv[T: Element](data: &[T]) -> Result<Gathered<T>>;
+        fn allgatherv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T]) -> Result<()>;
+        fn allgatherv_in_place[T: Element](data: &mut [T], counts: &[usize]) -> Result<()>;
+
+        fn reduce[T: Element](data: &[T], output: &mut [T], op: Op, root: usize) -> Result<()>;
+        fn reduce_scatter[T: Element](data: &[T], output: &mut [T], op: Op) -> Result<()>;
+        fn reduce_scatterv[T: Element](data: &[T], counts: &[usize], output: &mut [T], op: Op) -> Result<()>;
+        fn gather[T: Element](data: &[T], root: usize) -> Result<Option<Vec<T>>>;
+        fn gatherv[T: Element](data: &[T], root: usize) -> Result<Option<Gathered<T>>>;
+        fn scatter[T: Element](data: &[T], output: &mut [T], root: usize) -> Result<()>;
+        fn scatterv[T: Element](data: &[T], counts: &[usize], root: usize) -> Result<Vec<T>>;
+        fn alltoall[T: Element](data: &[T], output: &mut [T]) -> Result<()>;
+        fn alltoallv[T: Element](data: &[T], counts: &[usize]) -> Result<Gathered<T>>;
+        fn alltoallv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], output_counts: &[usize]) -> Result<()>;
+
+        fn broadcast_value[V: Serialize + DeserializeOwned](value: &mut V, root: usize) -> Result<()>;
+        fn allgather_value[V: Serialize + DeserializeOwned](value: V) -> Result<Vec<V>>;
+        fn allreduce_with[V: Serialize + DeserializeOwned](value: V, combine: impl FnMut(V, V) -> V) -> Result<V>;
+
+        fn send[T: Element](data: &[T], to: usize, tag: u32) -> Result<()>;
+        fn recv[T: Element](data: &mut [T], from: usize, tag: u32) -> Result<()>;
+        fn send_recv[T: Element, U: Element](data: &[T], to: usize, output: &mut [U], from: usize, tag: u32) -> Result<()>;
+    }
+
+    delegate! { [mut] block_on_world;
+        fn split(colour: usize, key: usize) -> Result<World>;
+        fn duplicate() -> Result<World>;
+        fn split_by_host() -> Result<World>;
+    }
+
+    delegate! { [mut] identity;
+        fn start_barrier() -> Pending<()>;
+        fn start_broadcast[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, root: usize) -> Pending<B>;
+        fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
+        fn start_allgather[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
+        fn start_reduce_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
+        fn start_alltoall[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
+        fn start_send[T: Element, B: AsRef<[T]> + Send + 'static](buffer: B, to: usize, tag: u32) -> Pending<B>;
     }
 
     /// See [`crate::World::close`].
@@ -76,16 +109,20 @@ impl World {
     }
 }
 
+fn block_on_world(future: impl Future<Output = Result<crate::World>>) -> Result<World> {
+    block_on(future).map(World::from)
+}
+
 impl From<crate::World> for World {
     fn from(mut world: crate::World) -> Self {
-        world.engine.set_blocking(true);
+        world.set_mode(Mode::Blocking);
         Self(world)
     }
 }
 
 impl From<World> for crate::World {
     fn from(World(mut world): World) -> Self {
-        world.engine.set_blocking(false);
+        world.set_mode(Mode::Async);
         world
     }
 }

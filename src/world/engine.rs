@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use tracing::{Instrument, Span};
 
+use super::{arguments, collectives::gather};
 use crate::{
-    Error, ErrorKind, Result,
+    Element, Error, Result,
     collective::{
-        executor::{Executor, Work},
+        Blocks,
+        executor::{Executor, Note, Work},
         table::Switches,
     },
     control::{
@@ -16,7 +18,7 @@ use crate::{
         message::Report,
         seat::Seat,
     },
-    transport::frame::Header,
+    transport::{frame::Header, wait::Mode},
 };
 
 /// A collective is [`begin`](Self::begin), any number of [`run`](Self::run), and [`finish`](Self::finish).
@@ -30,45 +32,30 @@ pub(super) struct Engine {
     span: Option<Span>,
     /// Whether that call has begun and not ended. If so when the next begins, its future was forgotten.
     underway: bool,
-    /// The first error, which every later call returns.
-    error: Option<Error>,
 }
 
 impl Engine {
     pub fn new(seat: Arc<Seat>, switches: Option<Switches>) -> Result<Self> {
         let executor = Executor::new(seat.clone(), switches)?;
         let call = Call::new(Kind::Barrier);
-        Ok(Self { executor, seat, finished: 0, call, span: None, underway: false, error: None })
+        Ok(Self { executor, seat, finished: 0, call, span: None, underway: false })
     }
 
-    pub fn set_blocking(&mut self, blocking: bool) {
-        self.executor.set_blocking(blocking);
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.executor.set_mode(mode);
     }
 
-    /// Fails if the world is broken, or is not this process's.
-    #[inline]
-    pub fn check(&mut self) -> Result<()> {
-        if self.underway || self.error.is_some() || self.seat.fork.in_child() {
-            self.explain()
-        } else {
-            Ok(())
-        }
-    }
-
-    #[cold]
-    fn explain(&mut self) -> Result<()> {
-        if self.seat.fork.in_child() {
-            let why = "this world belongs to the parent process; a forked child cannot use it";
-            return Err(Error::new(ErrorKind::InvalidArgument, why));
-        }
-        self.cancel();
-        self.error.clone().map_or(Ok(()), Err)
+    pub fn finished(&self) -> u64 {
+        self.finished
     }
 
     /// Starts the next collective, given what came of checking its arguments.
     #[inline(always)]
     pub fn begin<T>(&mut self, mut call: Call, arguments: Result<T, String>) -> Result<T> {
-        self.check()?;
+        if self.underway {
+            self.cancel();
+        }
+        self.seat.check()?;
         call.number = self.finished + 1;
         self.call = call;
         let checked = arguments.map_err(|why| self.refuse(why))?;
@@ -101,6 +88,20 @@ impl Engine {
             self.span = None;
         }
         Ok(())
+    }
+
+    /// Runs the plan that tells every rank all ranks' counts.
+    pub async fn gather_counts(&mut self, ours: usize, note: Note<'_>) -> Result<Vec<usize>> {
+        let mut counts = vec![0; self.seat.size()];
+        self.run(&mut gather(Some(&[ours]), &mut counts, Blocks::Equal(size_of::<usize>())).noting(note))
+            .await?;
+        Ok(counts)
+    }
+
+    /// A buffer for blocks whose `counts` came from peers, laid out in `starts`.
+    pub fn allocate<T: Element>(&mut self, counts: &[usize], starts: &mut Vec<usize>) -> Result<Vec<T>> {
+        let buffer = arguments::lay_out::<T>(counts, starts).and_then(arguments::allocate);
+        buffer.map_err(|why| self.confess(Fault::Unable { rank: self.seat.job_rank(), why }))
     }
 
     fn start(&mut self, work: &mut Work<'_>) -> bool {
@@ -138,7 +139,9 @@ impl Engine {
         self.fail(&fault)
     }
 
-    fn cancel(&mut self) {
+    /// Breaks the world if a call has begun and will never end.
+    #[cold]
+    pub fn cancel(&mut self) {
         if self.underway && !self.seat.fork.in_child() {
             self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call: self.call });
         }
@@ -158,14 +161,16 @@ impl Engine {
     fn fail(&mut self, fault: &Fault) -> Error {
         (self.underway, self.span) = (false, None);
         self.executor.hang_up(None);
-        self.error.insert(self.seat.error(fault, &self.call.title())).clone()
+        self.seat.fail(self.call.number, fault, &self.call)
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
         self.cancel();
+        self.seat.report_told();
         self.seat.report(Report::Left(self.seat.key, self.finished));
-        self.executor.hang_up(self.error.is_none().then(|| Header::goodbye(self.finished)).as_ref());
+        self.executor
+            .hang_up(self.seat.error.get().is_none().then(|| Header::goodbye(self.finished)).as_ref());
     }
 }

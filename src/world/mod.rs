@@ -2,25 +2,34 @@
 
 use std::{fmt, sync::Arc};
 
-use self::engine::Engine;
-pub use self::gathered::Gathered;
+use self::{engine::Engine, lent::Lent, messages::Office};
+pub use self::{gathered::Gathered, pending::Pending};
 use crate::{
-    Config, Result,
+    Config, Error, Result,
     collective::table::Switches,
     control::{
-        fault::{Death, Fault},
+        call::{Call, Kind},
+        fault::Fault,
         seat::Seat,
     },
     text::MAX_TEXT,
+    transport::wait::Mode,
 };
 
 mod arguments;
+mod background;
 pub mod blocking;
+mod blocks;
 mod collectives;
 mod engine;
 mod gathered;
+mod groups;
+mod lent;
+mod messages;
+mod pending;
 #[cfg(test)]
 mod tests;
+mod values;
 
 /// The ranks of a job, as one of them sees it.
 ///
@@ -37,7 +46,13 @@ mod tests;
 /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), here and on the other ranks.
 pub struct World {
     seat: Arc<Seat>,
-    engine: NotInChild<Box<Engine>>,
+    mode: Mode,
+    engine: Lent<Engine>,
+    /// While the engine is lent, how many collectives have been called.
+    promised: u64,
+    office: Option<Office>,
+    /// The message call that has begun and not ended.
+    posting: Option<Call>,
     /// Where blocks start, kept between calls so that they allocate nothing.
     starts: Vec<usize>,
 }
@@ -57,16 +72,17 @@ impl World {
 
     /// Only tests pass `switches`.
     pub(crate) async fn join(config: Config, switches: Option<Switches>) -> Result<Self> {
-        Self::seated(Seat::join(&config.checked()?).await?, switches)
+        Self::seated(Seat::join(&config.checked()?).await?, switches, Mode::Async)
     }
 
-    fn seated(seat: Seat, switches: Option<Switches>) -> Result<Self> {
-        let seat = Arc::new(seat);
-        Ok(Self {
-            engine: NotInChild(Some(Box::new(Engine::new(seat.clone(), switches)?))),
-            seat,
-            starts: Vec::new(),
-        })
+    fn seated(seat: Seat, switches: Option<Switches>, mode: Mode) -> Result<Self> {
+        Ok(Self::around(Box::new(Engine::new(Arc::new(seat), switches)?), mode))
+    }
+
+    fn around(mut engine: Box<Engine>, mode: Mode) -> Self {
+        engine.set_mode(mode);
+        let (seat, engine) = (engine.seat.clone(), Lent::new(engine));
+        Self { seat, mode, engine, promised: 0, office: None, posting: None, starts: Vec::new() }
     }
 
     /// This rank's number, from 0.
@@ -107,12 +123,17 @@ impl World {
         }
     }
 
-    /// Says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
+    /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
     ///
     /// Dropping a world says goodbye too. The difference is at rank 0 of a job with no launcher of
     /// ours: there `close` keeps the meeting point open until the other ranks have left.
     pub async fn close(mut self) -> Result<()> {
-        let outcome = self.engine.check().and_then(|()| match self.seat.inbox.verdict(0) {
+        let settled = async {
+            self.settle().await?;
+            self.flush_messages().await?;
+            self.check()
+        };
+        let outcome = settled.await.and_then(|()| match self.seat.inbox.verdict(0) {
             Some(fault @ Fault::Aborted { .. }) => Err(self.seat.error(&fault, "close")),
             _ => Ok(()),
         });
@@ -125,13 +146,71 @@ impl World {
     }
 }
 
+/// What the calls share.
+impl World {
+    /// Gets the engine back from any collectives in the background. Every collective starts with it.
+    #[inline(always)]
+    async fn settle(&mut self) -> Result<()> {
+        if self.engine.at_home().is_some() && self.posting.is_none() {
+            Ok(())
+        } else {
+            Box::pin(self.reclaim()).await
+        }
+    }
+
+    async fn reclaim(&mut self) -> Result<()> {
+        self.check()?;
+        self.engine.reclaim().await?;
+        self.engine.get().set_mode(self.mode);
+        Ok(())
+    }
+
+    /// Fails if the world is broken, as it is when an earlier call was left midway.
+    fn check(&mut self) -> Result<()> {
+        self.seat.check()?;
+        self.engine.at_home().into_iter().for_each(Engine::cancel);
+        if let Some(call) = self.posting.take() {
+            self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call }, &call);
+        }
+        self.seat.check()
+    }
+
+    fn collectives_begun(&mut self) -> u64 {
+        self.engine.at_home().map_or(self.promised, |engine| engine.finished())
+    }
+
+    /// Breaks the world for all, outside a collective, through a fault of this rank's.
+    fn confess(&mut self, fault: Fault, call: &Call) -> Error {
+        let from = self.collectives_begun() + 1;
+        self.seat.confess(from, fault.clone());
+        let error = self.seat.fail(from, &fault, call);
+        self.abandon_messages(&error);
+        error
+    }
+
+    /// Breaks the world because the system has denied this rank something.
+    fn give_up(&mut self, error: &Error) -> Error {
+        self.confess(
+            Fault::Unable { rank: self.seat.job_rank(), why: error.to_string() },
+            &Call::new(Kind::Start),
+        )
+    }
+
+    fn set_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+        self.engine.at_home().into_iter().for_each(|engine| engine.set_mode(mode));
+    }
+}
+
 impl Drop for World {
     fn drop(&mut self) {
         if self.seat.fork.in_child() {
-            // The sockets and the memory are the parent's too, and its threads are not here. The engine holds them all.
-            std::mem::forget(self.engine.0.take());
-        } else if std::thread::panicking() {
-            self.seat.fail_job(Fault::Died { rank: self.seat.job_rank(), how: Death::Panicked });
+            // The sockets and the memory are the parent's too, and its threads are not here.
+            self.engine.forget();
+            std::mem::forget((self.office.take(), self.seat.clone()));
+        } else {
+            self.seat.fail_job_if_panicking();
+            let _ = self.check();
         }
     }
 }
@@ -142,23 +221,5 @@ impl fmt::Debug for World {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .finish_non_exhaustive()
-    }
-}
-
-/// A value that is there until a forked child drops its world.
-struct NotInChild<T>(Option<T>);
-
-impl<T> std::ops::Deref for NotInChild<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.0.as_ref().expect("only `drop` takes it")
-    }
-}
-
-impl<T> std::ops::DerefMut for NotInChild<T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        self.0.as_mut().expect("only `drop` takes it")
     }
 }

@@ -4,6 +4,7 @@
 mod command;
 mod everyone;
 mod job;
+mod messages;
 mod model;
 mod numbers;
 mod world;

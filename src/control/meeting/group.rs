@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     WARN_AFTER,
+    mail::{Mail, Scene},
     presence::{Presence, Standing},
 };
 use crate::control::{
@@ -13,11 +14,12 @@ use crate::control::{
 };
 
 /// How long news of a rank's end gets to explain a broken link, before the link itself is blamed.
-const LINK_GRACE: Duration = Duration::from_millis(1500);
+pub(super) const LINK_GRACE: Duration = Duration::from_millis(1500);
 
 pub(super) struct Group {
     members: Vec<usize>,
     waits: BTreeMap<usize, Wait>,
+    pub mail: Mail,
     /// Who has closed the world, and after how many collectives.
     left: BTreeMap<usize, u64>,
     /// A fault that a member reported of itself, and the first call that it breaks.
@@ -48,6 +50,7 @@ impl Group {
         Self {
             members,
             waits: BTreeMap::new(),
+            mail: Mail::default(),
             left: BTreeMap::new(),
             confession: None,
             warned: 0,
@@ -65,7 +68,12 @@ impl Group {
 
     /// The title of a call that some member is waiting in.
     pub fn current_call(&self) -> Option<String> {
-        self.waits.values().next().map(|wait| wait.call.title())
+        self.all_waits().next().map(|(_, wait)| wait.call.title())
+    }
+
+    pub fn all_waits(&self) -> impl Iterator<Item = (usize, &Wait)> {
+        let messages = self.mail.waits.iter().map(|(&rank, (wait, _))| (rank, wait));
+        self.waits.iter().map(|(&rank, wait)| (rank, wait)).chain(messages)
     }
 
     pub fn wait(&mut self, rank: usize, wait: Option<Wait>) {
@@ -92,13 +100,26 @@ impl Group {
     }
 
     pub fn age(&mut self, elapsed: Duration) {
-        self.waits.values_mut().for_each(|wait| wait.waited = wait.waited.saturating_add(elapsed));
+        let messages = self.mail.waits.values_mut().map(|(wait, _)| wait);
+        self.waits
+            .values_mut()
+            .chain(messages)
+            .for_each(|wait| wait.waited = wait.waited.saturating_add(elapsed));
     }
 
     pub fn judge(&mut self, ranks: &[Presence], supervised: bool) -> Option<Finding> {
         let finding = match self.confession.take().filter(|(from, _)| *from < self.broken_from) {
             Some((from, fault)) => Finding::Broken { from, fault, during: String::new() },
-            None => self.explain(ranks, supervised)?,
+            None => self.explain(ranks, supervised).or_else(|| {
+                let scene = Scene {
+                    members: &self.members,
+                    collectives: &self.waits,
+                    left: &self.left,
+                    ranks,
+                    supervised,
+                };
+                (self.broken_from == u64::MAX).then(|| self.mail.explain(&scene))?
+            })?,
         };
         if let Finding::Broken { from, .. } = finding {
             self.broken_from = from;

@@ -10,13 +10,14 @@ use self::{
     presence::{Presence, Standing},
 };
 use super::{
-    fault::{Death, Ending, Fault},
-    message::{Join, Order, Report, WorldId, WorldKey},
+    fault::{Blocked, Death, Ending, Fault},
+    message::{Holder, Join, Order, Report, WorldId, WorldKey},
     roster::{Names, Roster},
 };
 use crate::{ErrorKind, error::Details, text::escape};
 
 mod group;
+mod mail;
 mod presence;
 #[cfg(test)]
 mod tests;
@@ -30,11 +31,14 @@ pub(crate) struct Rules {
     pub dead_after: Option<Duration>,
     /// Whether a launcher reports how each rank's process ends.
     pub supervised: bool,
+    /// When every rank has waited this long, in whichever worlds, it is a deadlock. That is wrong of a
+    /// rank that has other threads at work, so only the test kit sets it.
+    pub stalemate: Option<Duration>,
 }
 
 impl Rules {
     pub fn supervised(size: usize, dead_after: Option<Duration>) -> Self {
-        Self { size, dead_after, supervised: true }
+        Self { size, dead_after, supervised: true, stalemate: None }
     }
 }
 
@@ -153,6 +157,18 @@ impl Meeting {
             Report::Echo => self.actions.push(Action::Tell(vec![rank], Order::Echo)),
             Report::Waiting(world, wait) => self.update(world, |group| group.wait(rank, Some(wait))),
             Report::Moving(world) => self.update(world, |group| group.wait(rank, None)),
+            Report::Mail(world, wait) => self.update(world, |group| group.mail.wait(rank, wait)),
+            // The report that it belongs to comes next.
+            Report::Told(world, told) => {
+                drop(self.groups.get_mut(&world).map(|group| group.mail.told.insert(rank, told)))
+            }
+            Report::Formed(world, members) => {
+                let plausible = members.len() <= self.rules.size
+                    && members.iter().all(|&member| member < self.rules.size);
+                if plausible && !self.failed && world.id.generation == self.generation {
+                    self.groups.entry(world).or_insert_with(|| Group::new(members));
+                }
+            }
             Report::Broke { world, from, fault } => self.update(world, |group| group.confess(from, fault)),
             Report::Left(world, finished) => self.update(world, |group| group.leave(rank, finished)),
             Report::Failed(fault) => self.fail(fault),
@@ -182,7 +198,7 @@ impl Meeting {
             if let Some((from, fault)) = group.first_impossible_call() {
                 self.actions.push(Action::Tell(
                     group.members().to_vec(),
-                    Order::Broken { world: world.id, from, fault },
+                    Order::Ended { world: world.id, from, fault },
                 ));
             }
         }
@@ -198,6 +214,22 @@ impl Meeting {
             self.wait_for_latecomers(elapsed);
         }
         self.review();
+        if let Some(everyone) = self.stalemate() {
+            self.fail(Fault::Deadlock(everyone));
+        }
+    }
+
+    fn stalemate(&self) -> Option<Vec<Blocked>> {
+        let limit = self.rules.stalemate?;
+        let waits =
+            self.groups.values().flat_map(Group::all_waits).filter(|(_, wait)| wait.holder != Holder::Nobody);
+        let waits = BTreeMap::from_iter(waits.filter(|(_, wait)| wait.waited >= limit));
+        let blocked = |rank| waits.get(&rank).map(|wait| wait.blocked(rank, wait.on.clone()));
+        self.listening()
+            .into_iter()
+            .map(blocked)
+            .collect::<Option<Vec<_>>>()
+            .filter(|everyone| !everyone.is_empty())
     }
 
     /// Returns whether the job is suspended.

@@ -71,7 +71,15 @@ impl Scene {
     /// `rank` is stuck on `peer`, with whom its link may be `broken`.
     fn wait(&mut self, rank: usize, call: Call, peer: usize, broken: bool) {
         let broken = broken.then(|| (peer, "reset".into()));
-        let wait = Wait { call, note: String::new(), opened: false, on: vec![peer], waited: TICK, broken };
+        let wait = Wait {
+            call,
+            note: String::new(),
+            opened: false,
+            on: vec![peer],
+            waited: TICK,
+            broken,
+            holder: Holder::Caller,
+        };
         self.meeting.heard(rank, Report::Waiting(WORLD, wait));
     }
 

@@ -45,9 +45,9 @@ pub(crate) struct RingFile {
 }
 
 impl RingFile {
-    pub fn create() -> io::Result<Arc<Self>> {
-        let file = sys::shared_file(RING)?;
-        let mapping = Mapping::shared(&file, RING, true)?;
+    pub fn create(size: usize) -> io::Result<Arc<Self>> {
+        let file = sys::shared_file(size)?;
+        let mapping = Mapping::shared(&file, size, true)?;
         Ok(Arc::new(Self { file, mapping, claimed: AtomicBool::new(false) }))
     }
 
@@ -66,10 +66,15 @@ impl AsFd for RingFile {
 pub(crate) struct RingWriter(Arc<RingFile>);
 
 impl RingWriter {
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.mapping.size()
+    }
+
     /// A range that no neighbour is reading.
     #[inline]
     pub fn slice(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        assert!(offset <= RING && len <= RING - offset);
+        assert!(offset <= self.size() && len <= self.size() - offset);
         // SAFETY: the range is inside the mapping, of which this is the only writer. Neighbours read
         // it through mappings of their own, and only once the mailbox has announced it.
         unsafe { std::slice::from_raw_parts_mut(self.0.mapping.start().add(offset), len) }
@@ -81,13 +86,16 @@ pub(crate) struct RingReader(Mapping);
 
 impl RingReader {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
-        Mapping::shared(file, RING, false).map(Self)
+        let size = rustix::fs::fstat(&file)?.st_size as usize;
+        Mapping::shared(file, size.min(RING), false).map(Self)
     }
 
     /// The payload that an unreleased slot points to, unless it lies outside the ring.
     #[inline]
     pub fn slice(&self, offset: u64, len: usize) -> Option<&[u8]> {
-        let offset = usize::try_from(offset).ok().filter(|&offset| offset <= RING && len <= RING - offset)?;
+        let offset = usize::try_from(offset)
+            .ok()
+            .filter(|&offset| offset <= self.0.size() && len <= self.0.size() - offset)?;
         // SAFETY: the range is inside the mapping. Its owner leaves it alone until we release the slot,
         // which takes `&mut` of the link that this borrows.
         Some(unsafe { std::slice::from_raw_parts(self.0.start().add(offset), len) })

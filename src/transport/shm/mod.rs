@@ -33,8 +33,8 @@ pub(crate) mod memory;
 pub(crate) mod ring;
 
 /// Slots in each direction of a mailbox.
-const DEPTH: usize = 16;
-/// The bytes in a ring.
+const DEPTH: usize = 32;
+/// The bytes in the ring of a world's collectives. No ring is larger, and each is a power of two.
 pub(crate) const RING: usize = 1 << 20;
 /// Payloads in a ring start at multiples of this, so that no two share a cache line.
 pub(crate) const ALIGN: usize = 64;
@@ -46,6 +46,8 @@ pub(crate) struct ShmLink {
     memory: MailboxMemory,
     mailbox: Mailbox,
     our_ring: Arc<RingFile>,
+    /// Its number among the rings of the [`Links`](super::links::Links) that this link is in.
+    pub(super) ring: usize,
     their_ring: RingReader,
     /// The second half of the slot being held: the payload, or its offset in the peer's ring.
     held: [u64; 4],
@@ -68,6 +70,7 @@ impl ShmLink {
             their_ring,
             held: [0; 4],
             closed: false,
+            ring: 0,
         }
     }
 

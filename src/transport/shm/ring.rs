@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ALIGN, RING, memory::RingWriter};
+use super::{ALIGN, memory::RingWriter};
 use crate::transport::copy::{Cache, copy};
 
 /// A payload that `peer` may be reading until it has released `count` slots.
@@ -31,8 +31,12 @@ impl Ring {
     /// Copies `payload` in and returns its position, or else the loan that is in the way.
     #[inline]
     pub fn stage(&mut self, payload: &[u8], mut repaid: impl FnMut(&Loan) -> bool) -> Result<u64, Loan> {
-        let (size, len) = (RING as u64, payload.len().next_multiple_of(ALIGN) as u64);
-        let start = if self.head % size + len > size { self.head.next_multiple_of(size) } else { self.head };
+        let (size, len) = (self.memory.size() as u64, payload.len().next_multiple_of(ALIGN) as u64);
+        let start = if self.offset(self.head) as u64 + len > size {
+            self.head.next_multiple_of(size)
+        } else {
+            self.head
+        };
         while let Some(oldest) = self.loans.front() {
             let in_the_way = start + len - oldest.position > size;
             if (in_the_way || self.loans.len() >= Self::LOANS / 2) && repaid(oldest) {
@@ -43,7 +47,8 @@ impl Ring {
                 break;
             }
         }
-        copy(self.memory.slice(Self::offset(start), payload.len()), payload, Cache::Keep);
+        let offset = self.offset(start);
+        copy(self.memory.slice(offset, payload.len()), payload, Cache::Keep);
         self.head = start + len;
         Ok(start)
     }
@@ -54,7 +59,7 @@ impl Ring {
     }
 
     #[inline]
-    pub fn offset(position: u64) -> usize {
-        (position % RING as u64) as usize
+    pub fn offset(&self, position: u64) -> usize {
+        position as usize & (self.memory.size() - 1)
     }
 }

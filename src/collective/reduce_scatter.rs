@@ -1,0 +1,32 @@
+//! Direct reduce-scatter, and reduce, in which one block is everything.
+//!
+//! Each rank sends block `b` straight to rank `b`, which combines the `p` copies in tree order.
+//! Cost: one round per segment; each rank sends `n(p − 1)/p` bytes over `p − 1` links. Any `p`.
+
+use super::{
+    Blocks,
+    round::{Algorithm, Buffer, Round, others},
+};
+use crate::reduce::Stage;
+
+pub(crate) struct ReduceScatter<'a> {
+    pub rank: usize,
+    pub size: usize,
+    pub blocks: Blocks<'a>,
+    pub segment: usize,
+}
+
+impl Algorithm for ReduceScatter<'_> {
+    fn rounds(&self) -> usize {
+        self.blocks.longest().div_ceil(self.segment)
+    }
+
+    fn plan(&self, index: usize, round: &mut Round) {
+        let piece = |rank| Buffer::Input.span(self.blocks.of(rank)).segment(index, self.segment);
+        others(self.rank, self.size).for_each(|peer| round.send_any(peer, piece(peer)));
+        let into = Buffer::Output.span(0..self.blocks.of(self.rank).len()).segment(index, self.segment);
+        if into.len > 0 {
+            round.fold(0..self.size, self.rank, piece(self.rank), into, Stage { first: true, last: true });
+        }
+    }
+}

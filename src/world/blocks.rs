@@ -1,0 +1,254 @@
+//! The collectives that give each rank a different part of the result.
+
+use super::{Gathered, World, arguments, collectives::gather};
+use crate::{
+    Element, Op, Result,
+    collective::{
+        Blocks, Request,
+        executor::{Note, Work},
+    },
+    control::{
+        call::{Call, Kind},
+        fault::Fault,
+    },
+    reduce::{Reducer, type_of},
+};
+
+const NOTHING: Blocks<'static> = Blocks::Equal(0);
+const ONE_COUNT_EACH: Blocks<'static> = Blocks::Equal(size_of::<usize>());
+
+impl World {
+    /// Combines all ranks' `data` into `root`'s `output`, with the bits of [`allreduce`](Self::allreduce).
+    ///
+    /// On other ranks `output` is left alone, and may be empty.
+    pub async fn reduce<T: Element>(
+        &mut self,
+        data: &[T],
+        output: &mut [T],
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        self.settle().await?;
+        let checked = arguments::rank("root", root, self.size()).and_then(|()| {
+            arguments::length(
+                "output",
+                output.len(),
+                if self.rank() == root { data.len() } else { output.len() },
+            )?;
+            Reducer::new(type_of::<T>(), op, self.size())
+        });
+        let engine = self.engine.get();
+        let reducer = engine.begin(Call::of(Kind::Reduce, data).op(op).root(root), checked)?;
+        engine
+            .finish(&mut reduce_blocks(
+                data,
+                output,
+                Blocks::Only { rank: root, len: size_of_val(data) },
+                reducer,
+            ))
+            .await
+    }
+
+    /// Combines all ranks' `data`, and gives rank `r` block `r` of the result.
+    ///
+    /// `data` must have `size() × output.len()` elements. The bits are those of [`allreduce`](Self::allreduce).
+    pub async fn reduce_scatter<T: Element>(&mut self, data: &[T], output: &mut [T], op: Op) -> Result<()> {
+        self.settle().await?;
+        let fits = arguments::length("input", data.len(), output.len().saturating_mul(self.size()));
+        let checked = fits.and_then(|()| Reducer::new(type_of::<T>(), op, self.size()));
+        let engine = self.engine.get();
+        let reducer = engine.begin(Call::of(Kind::ReduceScatter, data).op(op), checked)?;
+        let blocks = Blocks::Equal(size_of_val(output));
+        engine.finish(&mut reduce_blocks(data, output, blocks, reducer)).await
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements. All pass the same `counts`.
+    pub async fn reduce_scatterv<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        output: &mut [T],
+        op: Op,
+    ) -> Result<()> {
+        self.settle().await?;
+        let checked =
+            arguments::divide(data, "input", counts, self.seat.size(), &mut self.starts).and_then(|()| {
+                arguments::length("output", output.len(), counts[self.rank()])?;
+                Reducer::new(type_of::<T>(), op, self.size())
+            });
+        let engine = self.engine.get();
+        let reducer = engine.begin(Call::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
+        engine
+            .finish(
+                &mut reduce_blocks(data, output, Blocks::Starts(&self.starts), reducer)
+                    .noting(Note::Counts(counts)),
+            )
+            .await
+    }
+
+    /// Gives `root` all ranks' `data`, which must be equally long, joined in rank order. The others get `None`.
+    pub async fn gather<T: Element>(&mut self, data: &[T], root: usize) -> Result<Option<Vec<T>>> {
+        self.settle().await?;
+        let is_root = self.rank() == root;
+        let len = if is_root { data.len().saturating_mul(self.size()) } else { 0 };
+        let all = arguments::rank("root", root, self.size()).and_then(|()| arguments::allocate(len));
+        let engine = self.engine.get();
+        let mut all = engine.begin(Call::of(Kind::Gather, data).root(root), all)?;
+        let receives = if is_root { Blocks::Equal(size_of_val(data)) } else { NOTHING };
+        engine
+            .finish(&mut exchange(
+                data,
+                Blocks::Only { rank: root, len: size_of_val(data) },
+                &mut all,
+                receives,
+            ))
+            .await?;
+        Ok(is_root.then_some(all))
+    }
+
+    /// [`gather`](Self::gather) of parts of any lengths.
+    pub async fn gatherv<T: Element>(&mut self, data: &[T], root: usize) -> Result<Option<Gathered<T>>> {
+        self.settle().await?;
+        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        engine.begin(
+            Call::new(Kind::Gatherv).element(type_of::<T>()).root(root),
+            arguments::rank("root", root, size),
+        )?;
+        let mut counts = engine.gather_counts(data.len(), Note::None).await?;
+        if !is_root {
+            counts.fill(0);
+        }
+        let mut all = engine.allocate(&counts, &mut self.starts)?;
+        let sends = Blocks::Only { rank: root, len: size_of_val(data) };
+        engine.finish(&mut exchange(data, sends, &mut all, Blocks::Starts(&self.starts))).await?;
+        Ok(is_root.then(|| Gathered::new(all, counts)))
+    }
+
+    /// Gives rank `r` block `r` of `root`'s `data`, which must have `size() × output.len()` elements.
+    ///
+    /// On other ranks `data` is ignored, and may be empty.
+    pub async fn scatter<T: Element>(&mut self, data: &[T], output: &mut [T], root: usize) -> Result<()> {
+        self.settle().await?;
+        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        let needed = if is_root { output.len().saturating_mul(size) } else { data.len() };
+        let checked =
+            arguments::rank("root", root, size).and_then(|()| arguments::length("input", data.len(), needed));
+        engine.begin(Call::of(Kind::Scatter, output).root(root), checked)?;
+        let len = size_of_val(output);
+        let sends = if is_root { Blocks::Equal(len) } else { NOTHING };
+        engine.finish(&mut exchange(data, sends, output, Blocks::Only { rank: root, len })).await
+    }
+
+    /// Cuts `root`'s `data` into parts of `counts`, and returns this rank's.
+    ///
+    /// On other ranks `data` and `counts` are ignored, and may be empty.
+    pub async fn scatterv<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<Vec<T>> {
+        self.settle().await?;
+        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        let checked = if is_root {
+            arguments::divide(data, "input", counts, size, &mut self.starts)
+        } else {
+            arguments::rank("root", root, size)
+        };
+        engine.begin(Call::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
+        let mut counts = if is_root { counts.to_vec() } else { vec![0; size] };
+        engine
+            .run(&mut gather(None, &mut counts, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
+            .await?;
+        let mut part: Vec<T> = engine.allocate(&[counts[self.seat.rank]], &mut Vec::new())?;
+        let sends = if is_root { Blocks::Starts(&self.starts) } else { NOTHING };
+        let receives = Blocks::Only { rank: root, len: size_of_val(&part[..]) };
+        engine.finish(&mut exchange(data, sends, &mut part, receives)).await?;
+        Ok(part)
+    }
+
+    /// Sends block `r` of `data` to rank `r`, and puts what comes from rank `r` in block `r` of `output`.
+    ///
+    /// Both have the same length, a multiple of `size()`.
+    pub async fn alltoall<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
+        self.settle().await?;
+        let (size, engine) = (self.seat.size(), self.engine.get());
+        let checked = arguments::length("output", output.len(), data.len())
+            .and_then(|()| arguments::share(data.len(), size));
+        let blocks = Blocks::Equal(engine.begin(Call::of(Kind::Alltoall, data), checked)? * size_of::<T>());
+        engine.finish(&mut exchange(data, blocks, output, blocks)).await
+    }
+
+    /// Sends the next `counts[r]` elements of `data` to each rank `r` in turn, and returns what the ranks sent here.
+    pub async fn alltoallv<T: Element>(&mut self, data: &[T], counts: &[usize]) -> Result<Gathered<T>> {
+        let incoming = self.exchange_counts(data, counts, Ok(())).await?;
+        let (engine, mut starts) = (self.engine.get(), Vec::new());
+        let mut all = engine.allocate(&incoming, &mut starts)?;
+        engine
+            .finish(&mut exchange(data, Blocks::Starts(&self.starts), &mut all, Blocks::Starts(&starts)))
+            .await?;
+        Ok(Gathered::new(all, incoming))
+    }
+
+    /// [`alltoallv`](Self::alltoallv) into `output`, where `output_counts[r]` must be what rank `r` sends here.
+    pub async fn alltoallv_into<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        output: &mut [T],
+        output_counts: &[usize],
+    ) -> Result<()> {
+        let mut starts = Vec::new();
+        let fits = arguments::divide(output, "output", output_counts, self.size(), &mut starts);
+        let incoming = self.exchange_counts(data, counts, fits).await?;
+        let engine = self.engine.get();
+        if let Some(from) = (0..incoming.len()).find(|&from| incoming[from] != output_counts[from]) {
+            let [sent, expected] =
+                [incoming[from], output_counts[from]].map(|count| format!("{} × {count}", type_of::<T>()));
+            let (ends, what) = (
+                [self.seat.members[from], self.seat.job_rank()],
+                format!("collective #{}, an alltoallv", engine.finished() + 1),
+            );
+            return Err(engine.confess(Fault::Misfit { ends, what, sent, expected }));
+        }
+        engine
+            .finish(&mut exchange(data, Blocks::Starts(&self.starts), output, Blocks::Starts(&starts)))
+            .await
+    }
+
+    /// Begins an alltoallv, and returns how much each rank will send here.
+    async fn exchange_counts<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        fits: arguments::Checked,
+    ) -> Result<Vec<usize>> {
+        self.settle().await?;
+        let (size, engine) = (self.seat.size(), self.engine.get());
+        let checked = arguments::divide(data, "input", counts, size, &mut self.starts).and(fits);
+        engine.begin(Call::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
+        let mut incoming = vec![0; size];
+        engine.run(&mut exchange(counts, ONE_COUNT_EACH, &mut incoming, ONE_COUNT_EACH)).await?;
+        Ok(incoming)
+    }
+}
+
+#[inline]
+fn exchange<'a, T: Element>(
+    input: &'a [T],
+    sends: Blocks<'a>,
+    output: &'a mut [T],
+    receives: Blocks<'a>,
+) -> Work<'a> {
+    Work::new(Request::Exchange { sends, receives }, input, output)
+}
+
+#[inline]
+fn reduce_blocks<'a, T: Element>(
+    input: &'a [T],
+    output: &'a mut [T],
+    blocks: Blocks<'a>,
+    reducer: Reducer,
+) -> Work<'a> {
+    Work::new(Request::ReduceScatter { blocks }, input, output).reducing(reducer)
+}

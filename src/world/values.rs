@@ -1,0 +1,102 @@
+//! Collectives of `serde` values.
+
+use std::any::type_name;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{World, collectives::gather};
+use crate::{
+    Result,
+    collective::{
+        Blocks,
+        executor::{Note, Work},
+    },
+    control::{
+        call::{Call, Kind},
+        wire,
+    },
+};
+
+impl World {
+    /// Replaces every rank's `value` with `root`'s.
+    ///
+    /// Values travel in a compact format that does not describe itself, up to 1 GiB each. So types that need
+    /// `deserialize_any` (`#[serde(untagged)]`, `#[serde(flatten)]`, `serde_json::Value`) are refused, as invalid
+    /// arguments: send those as text. Ranks whose types differ in name have a mismatch.
+    pub async fn broadcast_value<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: &mut V,
+        root: usize,
+    ) -> Result<()> {
+        let is_root = self.rank() == root;
+        let encoded = super::arguments::rank("root", root, self.size())
+            .and_then(|()| if is_root { wire::encode_value(value) } else { Ok(Vec::new()) });
+        let shared = self
+            .share(Call::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
+            .await?;
+        // The root keeps its own, which may hold fields that are not serialized.
+        shared.into_iter().filter(|_| !is_root).for_each(|theirs| *value = theirs);
+        Ok(())
+    }
+
+    /// Returns every rank's `value`, in rank order. [`broadcast_value`](Self::broadcast_value) says which types can travel.
+    pub async fn allgather_value<V: Serialize + DeserializeOwned>(&mut self, value: V) -> Result<Vec<V>> {
+        self.share(Call::new(Kind::AllgatherValue), wire::encode_value(&value), 0..self.size()).await
+    }
+
+    /// Combines every rank's `value` in the order of [`allreduce`](Self::allreduce), lower ranks on the left.
+    ///
+    /// Every rank gets all values and calls `combine` itself, so it should depend on its arguments alone.
+    /// [`broadcast_value`](Self::broadcast_value) says which types can travel.
+    ///
+    /// ```
+    /// # rankwise::testing::run(3, |mut world| {
+    /// let gain = [0.2, 0.9, 0.4][world.rank()];
+    /// let best = world.allreduce_with((gain, world.rank()), |a, b| if b.0 > a.0 { b } else { a });
+    /// assert_eq!(best.unwrap(), (0.9, 1));
+    /// # });
+    /// ```
+    pub async fn allreduce_with<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: V,
+        mut combine: impl FnMut(V, V) -> V,
+    ) -> Result<V> {
+        let mut values =
+            self.share(Call::new(Kind::AllreduceWith), wire::encode_value(&value), 0..self.size()).await?;
+        while values.len() > 1 {
+            let mut below = values.into_iter();
+            let pair = || below.next().map(|left| below.next().into_iter().fold(left, &mut combine));
+            values = std::iter::from_fn(pair).collect();
+        }
+        Ok(values.pop().unwrap_or(value))
+    }
+
+    /// Gathers each rank's bytes, and decodes those of the ranks in `from`.
+    async fn share<V: DeserializeOwned>(
+        &mut self,
+        call: Call,
+        encoded: Result<Vec<u8>, String>,
+        from: std::ops::Range<usize>,
+    ) -> Result<Vec<V>> {
+        self.settle().await?;
+        let (engine, note) = (self.engine.get(), Note::Text(type_name::<V>()));
+        let ours = engine.begin(call.digest(bare_name(type_name::<V>()).map(u64::from)), encoded)?;
+        let counts = engine.gather_counts(ours.len(), note).await?;
+        let mut all = engine.allocate(&counts, &mut self.starts)?;
+        let blocks = Blocks::Starts(&self.starts);
+        engine.run(&mut gather(Some(&ours), &mut all, blocks)).await?;
+        let values: Result<Vec<V>, String> =
+            from.map(|rank| wire::decode_value(&all[blocks.of(rank)])).collect();
+        let values = values.map_err(|why| engine.refuse(why))?;
+        // Nobody succeeds until all could decode.
+        engine.finish(&mut Work::barrier()).await?;
+        Ok(values)
+    }
+}
+
+/// A type's name without its modules, which differ between the programs of one job.
+fn bare_name(name: &str) -> impl Iterator<Item = u8> {
+    let in_path = |c: char| c.is_alphanumeric() || c == '_' || c == ':';
+    name.split_inclusive(move |c| !in_path(c))
+        .flat_map(|path| path.rsplit("::").next().unwrap_or(path).bytes())
+}
