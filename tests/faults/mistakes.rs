@@ -5,7 +5,7 @@ use std::{
     io::{Read, Write},
     net::TcpListener,
     process::{self, Command},
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -195,9 +195,7 @@ fn both_apis_work_on_any_thread_and_in_any_runtime() {
             _ => {
                 let mut job = std::pin::pin!(with_async());
                 loop {
-                    if let std::task::Poll::Ready(outcome) =
-                        job.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-                    {
+                    if let Poll::Ready(outcome) = job.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                         break outcome;
                     }
                     sleep_ms(1);

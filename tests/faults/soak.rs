@@ -2,7 +2,7 @@
 
 use crate::{
     chaos::schedule::{Call, Random},
-    harness::{Setup, each, os, part},
+    harness::{Setup, each, os, part, sleep_ms},
 };
 
 const CALLS: usize = 1_000_000;
@@ -19,13 +19,15 @@ fn million_mixed_calls_keep_memory_and_descriptors_flat() {
             }
             // A wait that is long enough to be reported.
             if sample % 3 == me.rank {
-                crate::harness::sleep_ms(110);
+                sleep_ms(110);
             }
             me.say(
                 &format!("sample-{sample}"),
                 format_args!("{} {}", os::private_memory(), os::descriptors()),
             );
         }
+        // No rank leaves before all have counted.
+        world.barrier()?;
         world.close()
     });
     each(Setup::by_hand(), |setup| {

@@ -1,6 +1,7 @@
 //! Random jobs with random mishaps. Every rank must end with exact results or the right error.
 //!
 //! `CHAOS_SEED` is the first schedule, `CHAOS_COUNT` their number, and `CHAOS_LANES` how many run side by side.
+//! `CHAOS_MISHAP` keeps only those with one mishap.
 //! A new mishap needs an arm in [`suffer`], which the victim runs, and one in [`judge`].
 
 pub mod schedule;
@@ -38,6 +39,9 @@ fn every_rank_ends_with_the_exact_result_or_the_right_error() {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seed - first < count)
         {
             let schedule = Schedule::new(seed);
+            if env::var("CHAOS_MISHAP").is_ok_and(|only| only != format!("{:?}", schedule.mishap)) {
+                continue;
+            }
             match catch_unwind(AssertUnwindSafe(|| run(part, seed, &schedule))) {
                 Ok(time) => times.lock().unwrap().entry(schedule.mishap).or_insert_with(Vec::new).push(time),
                 Err(_) => {
@@ -47,14 +51,16 @@ fn every_rank_ends_with_the_exact_result_or_the_right_error() {
             }
         }
     });
+    let times = times.into_inner().unwrap();
     println!("mishap    schedules  median ms  longest ms   (until the last rank has its error)");
-    for (mishap, mut times) in times.into_inner().unwrap() {
+    for (mishap, mut times) in times.clone() {
         times.sort();
         let [median, longest] = [times.len() / 2, times.len() - 1]
             .map(|at| times[at].map_or("-".into(), |time: Duration| time.as_millis().to_string()));
         println!("{:<9} {:>9} {median:>10} {longest:>11}", format!("{mishap:?}"), times.len());
     }
     assert_eq!(failed.into_inner().unwrap(), [0u64; 0], "these seeds failed");
+    assert!(!times.is_empty(), "no schedule was chosen");
 }
 
 fn run(part: Part, seed: u64, schedule: &Schedule) -> Option<Duration> {
@@ -126,8 +132,12 @@ fn suffer<'a>(
         Mishap::Cancel => {
             let mut world = world.take().unwrap().into_async();
             let (mut data, context) = (doomed_data(schedule), &mut Context::from_waker(Waker::noop()));
-            while let Poll::Ready(outcome) = pin!(world.allreduce(&mut data, Op::Min)).poll(context) {
-                outcome?;
+            loop {
+                let mut call = pin!(world.allreduce(&mut data, Op::Min));
+                match call.as_mut().poll(context) {
+                    Poll::Ready(outcome) => outcome?,
+                    Poll::Pending => break me.say("struck", ""),
+                }
             }
         }
     }
@@ -164,7 +174,7 @@ fn judge(job: &mut Job, schedule: &Schedule) -> Option<Duration> {
     };
     job.fails(except, kind, culprits, &[&format!("rank {victim} (")]);
     let since = match mishap {
-        Mishap::Kill | Mishap::Freeze => job.heard(victim, "struck").at,
+        Mishap::Kill | Mishap::Freeze | Mishap::Cancel => job.heard(victim, "struck").at,
         Mishap::Mismatch => job.all_heard("calling"),
         _ => job.heard(victim, "calling").at,
     };
