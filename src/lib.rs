@@ -16,6 +16,8 @@ mod transport;
 mod world;
 
 pub use config::{Config, Transport};
+#[cfg(fuzzing)]
+pub use control::fuzz;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};

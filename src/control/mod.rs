@@ -7,6 +7,8 @@
 pub(crate) mod call;
 mod dialling;
 pub(crate) mod fault;
+#[cfg(fuzzing)]
+pub mod fuzz;
 pub(crate) mod host;
 mod identity;
 pub(crate) mod inbox;

@@ -158,7 +158,7 @@ fn mac(secret: &Secret, role: u8, transcript: [&[u8]; 3]) -> Hmac<Sha256> {
 }
 
 impl Purpose {
-    fn encode(self) -> [u8; 24] {
+    pub fn encode(self) -> [u8; 24] {
         let mut bytes = [0; 24];
         let mut out = &mut bytes[..];
         match self {
@@ -179,7 +179,7 @@ impl Purpose {
         bytes
     }
 
-    fn decode(bytes: &[u8; 24]) -> Option<Self> {
+    pub fn decode(bytes: &[u8; 24]) -> Option<Self> {
         let mut bytes = &bytes[..];
         Some(match bytes.get_u16_le() {
             1 => Self::Meeting,
