@@ -30,6 +30,15 @@ fn the_default_operations_each_print_a_row() {
 }
 
 #[test]
+fn reduce_scatter_and_alltoall_pass_their_own_check() {
+    let output = bench("-n 3 --ops reduce_scatter,alltoall --bytes 8,400000 --csv");
+    assert_eq!(
+        cells(&output),
+        ["reduce_scatter,3,8", "reduce_scatter,3,400000", "alltoall,3,8", "alltoall,3,400000"]
+    );
+}
+
+#[test]
 fn the_async_api_takes_steps_in_half_precision_over_tcp() {
     let output = bench("-n 2 --api async --transport tcp --element bf16 --ops step --bytes 1,4096 --csv");
     assert_eq!(cells(&output), ["step,2,1", "step,2,4096"]);

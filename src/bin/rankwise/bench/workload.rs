@@ -22,6 +22,10 @@ pub enum Operation {
     Allgather,
     /// Known counts, in proportion to rank + 1
     Allgatherv,
+    /// Sum, of which each rank gets an equal block
+    ReduceScatter,
+    /// An equal block from each rank to each
+    Alltoall,
     /// Fill the buffer, compute for 200 µs (300 on one rank), allreduce it and then one number
     Step,
 }
@@ -33,7 +37,7 @@ impl Operation {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::Allreduce => Some(2.0 * others),
-            Self::Allgather | Self::Allgatherv => Some(others),
+            Self::Allgather | Self::Allgatherv | Self::ReduceScatter | Self::Alltoall => Some(others),
             Self::Broadcast => Some(if ranks > 1 { 1.0 } else { 0.0 }),
             Self::Barrier | Self::Step => None,
         }
@@ -91,6 +95,8 @@ impl<T: Float> Workload<T> {
         let (data, out) = match operation {
             Operation::Allreduce | Operation::Broadcast | Operation::Step => (len, 0),
             Operation::Allgather | Operation::Allgatherv => (counts[rank], counts.iter().sum()),
+            Operation::ReduceScatter => (counts[rank] * ranks, counts[rank]),
+            Operation::Alltoall => (counts[rank] * ranks, counts[rank] * ranks),
             Operation::Barrier => (0, 0),
         };
         let buffer = |len| -> Result<Vec<T>> {
@@ -114,6 +120,8 @@ impl<T: Float> Workload<T> {
             Operation::Barrier => call!(world, barrier()),
             Operation::Allgather => call!(world, allgather_into(data, out)),
             Operation::Allgatherv => call!(world, allgatherv_into(data, counts, out)),
+            Operation::ReduceScatter => call!(world, reduce_scatter(data, out, Op::Sum)),
+            Operation::Alltoall => call!(world, alltoall(data, out)),
             Operation::Step => {
                 data.fill(T::of(self.rank + 1));
                 compute(Duration::from_micros(if turn == self.rank { 300 } else { 200 }));
@@ -134,9 +142,14 @@ impl<T: Float> Workload<T> {
         self.out.fill(T::default());
         self.call(world).await?;
 
+        let sum = |at| (0..ranks).map(|rank| sample(rank, at)).sum();
+        let ours = || rank * self.counts[rank]..(rank + 1) * self.counts[rank];
         let wrong = match self.operation {
-            Operation::Allreduce | Operation::Step => {
-                first_difference(&self.data, (0..).map(|at| (0..ranks).map(|rank| sample(rank, at)).sum()))
+            Operation::Allreduce | Operation::Step => first_difference(&self.data, (0..).map(sum)),
+            Operation::ReduceScatter => first_difference(&self.out, ours().map(sum)),
+            Operation::Alltoall => {
+                let block = |from: usize| ours().map(move |at| sample(from, at));
+                first_difference(&self.out, (0..ranks).flat_map(block))
             }
             Operation::Broadcast => first_difference(&self.data, (0..).map(|at| sample(root, at))),
             Operation::Allgather | Operation::Allgatherv => {
