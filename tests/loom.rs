@@ -8,6 +8,7 @@ use loom::{
 };
 use mailbox::{Mailbox, Side, Sides, Words};
 
+#[expect(clippy::modulo_one)]
 #[path = "../src/transport/shm/mailbox.rs"]
 mod mailbox;
 

@@ -28,7 +28,7 @@ fn denied_shared_memory_falls_back_to_tcp_with_one_warning() {
         world.close()
     });
     let cases =
-        [("memfd", [1, 1, 1]), ("memfd on 1", [0, 1, 0]), ("pages", [1, 1, 1]), ("file size", [1, 1, 0])];
+        [("memfd", [1, 1, 1]), ("memfd on 1", [0, 1, 0]), ("pages", [1, 1, 1]), ("file size", [1, 1, 1])];
     each(cross(Setup::by_hand(), &cases), |(setup, (variant, warnings))| {
         let mut job = part.job(setup, 3).variant(variant).env("RANKWISE_TRANSPORT", "auto").start();
         job.succeeds();
@@ -127,7 +127,7 @@ fn eight_ranks_on_one_core_do_1000_barriers_promptly() {
     for setup in Setup::by_hand() {
         let mut job = part.job(setup, 8).start();
         job.succeeds();
-        // Other programs may hold the core, so count what the ranks used. Ranks that spin take 30 s or more.
+        // Other programs may hold the core, so count what the ranks used.
         let used: f64 = (0..8).map(|rank| job.heard(rank, "cpu").text.parse::<f64>().unwrap()).sum();
         println!("{setup:?}: {used:.2} s of CPU");
         assert!(used < 5.0);
