@@ -85,3 +85,10 @@ fn the_weights_are_the_same_whatever_the_run_the_launcher_or_the_transport() {
     assert_eq!(checksum(launch("3", "train").env("RANKWISE_TRANSPORT", "tcp"), "2"), first);
     assert_ne!(checksum(&mut train("3"), "1"), first);
 }
+
+#[test]
+fn elastic_training_outlives_half_its_ranks() {
+    let output = succeed(Command::new(example("elastic")).args(["-n", "6", "--kills", "3"]));
+    assert!(output.contains("3 ranks go on"), "{output}");
+    assert!(values(&output, "test accuracy: ")[0].parse::<f64>().unwrap() >= 0.95, "{output}");
+}

@@ -42,6 +42,7 @@ struct Line {
 pub(super) enum Command {
     /// The sender, if any, is dropped once the report is written.
     Report(Report, Option<blocking::Sender<()>>),
+    Shrink(oneshot::Sender<Result<Admission>>),
     /// With a sender, rank 0 first serves until all have left.
     Leave(Option<oneshot::Sender<()>>),
 }
@@ -53,6 +54,18 @@ pub(crate) struct Admission {
     pub members: Vec<usize>,
     pub roster: Arc<Roster>,
     pub inbox: Arc<Inbox>,
+}
+
+/// A request for an [`Admission`].
+pub(crate) struct Application(oneshot::Receiver<Result<Admission>>);
+
+impl Application {
+    /// Cancel safe.
+    pub async fn outcome(&mut self) -> Result<Admission> {
+        (&mut self.0)
+            .await
+            .map_err(|_| Error::new(ErrorKind::Io, "the control thread stopped unexpectedly"))?
+    }
 }
 
 /// What the control thread and the worlds both use.
@@ -108,9 +121,15 @@ impl Member {
             .map_err(|cause| Error::io("start a thread", cause))?;
 
         let line = Line { commands, ended: Mutex::new(ended) };
-        let stopped = |_| Error::new(ErrorKind::Io, "the control thread stopped unexpectedly");
-        let admission: Admission = welcomed.await.map_err(stopped)??;
+        let admission = Application(welcomed).outcome().await?;
         Ok(Some((Self { shared: admission.shared.clone(), line }, admission)))
+    }
+
+    /// Asks for a place among the survivors.
+    pub fn apply(&self) -> Application {
+        let (welcome, welcomed) = oneshot::channel();
+        let _ = self.line.commands.send(Command::Shrink(welcome));
+        Application(welcomed)
     }
 
     pub fn report(&self, report: Report) {
@@ -161,6 +180,18 @@ impl Shared {
 
     pub(super) fn inbox(&self, world: WorldId) -> Option<Arc<Inbox>> {
         lock(&self.board).inboxes.get(&world)?.upgrade()
+    }
+
+    /// Starts a generation, in which nothing is broken yet, and opens the inbox of its first world.
+    pub(super) fn begin(&self, generation: u32) -> Arc<Inbox> {
+        let mut board = lock(&self.board);
+        // Links for the old worlds now find no inbox.
+        board.inboxes.clear();
+        board.failure = None;
+        drop(board);
+        let inbox = self.open_inbox(WorldId { generation, number: 0 });
+        self.generation.send_replace(generation);
+        inbox
     }
 
     /// Breaks every world.

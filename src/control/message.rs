@@ -61,6 +61,8 @@ pub(crate) enum Report {
     Failed(Fault),
     /// This rank has closed a world, after finishing that many collectives.
     Left(WorldKey, u64),
+    /// This rank asks for a world of the survivors.
+    Shrink,
     /// This rank has closed its last world.
     Goodbye,
     /// Asks for [`Order::Echo`], which follows all that earlier reports have set off.

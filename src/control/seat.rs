@@ -48,9 +48,7 @@ impl Seat {
             let roster = Arc::new(Roster(vec![Some(Card::ours(config))]));
             return Self::new(WorldId { generation: 1, number: 0 }, vec![0], roster, Inbox::new(), None);
         };
-        let Admission { generation, members, roster, inbox, .. } = admission;
-        let seat =
-            Self::new(WorldId { generation, number: 0 }, members, roster, inbox, Some(Arc::new(member)))?;
+        let seat = Self::admitted(Arc::new(member), admission)?;
         match (0..seat.size())
             .find(|&peer| config.transport == Transport::Shm && !seat.share_memory(seat.rank, peer))
         {
@@ -62,6 +60,12 @@ impl Seat {
             }
             None => Ok(seat),
         }
+    }
+
+    /// A seat in the first world of a generation.
+    pub fn admitted(member: Arc<Member>, admission: Admission) -> Result<Self> {
+        let Admission { generation, members, roster, inbox, .. } = admission;
+        Self::new(WorldId { generation, number: 0 }, members, roster, inbox, Some(member))
     }
 
     fn new(

@@ -21,8 +21,9 @@ use super::{
     host::Host,
     identity::Identity,
     joining::{self, Doors},
+    meeting::NOT_ELASTIC,
     member::{Adjourned, Admission, Command, Shared},
-    message::{Order, Report, WorldId},
+    message::{Order, Report},
     roster::{Card, Names, Roster},
     wire,
 };
@@ -73,6 +74,9 @@ struct Session {
     orders: mpsc::UnboundedReceiver<Order>,
     /// Whether the meeting point is still there.
     connected: bool,
+    /// How it was lost.
+    loss: Option<Fault>,
+    /// Who waits in `init` or `shrink`.
     welcome: Option<Welcome>,
     /// Callers who wait for an echo, oldest first.
     echoes: VecDeque<blocking::Sender<()>>,
@@ -114,6 +118,7 @@ impl Session {
                 writer,
                 orders,
                 connected: true,
+                loss: None,
                 welcome: None,
                 echoes: VecDeque::new(),
                 dead_after,
@@ -153,6 +158,7 @@ impl Session {
                             self.report(&Report::Echo).await;
                         }
                     }
+                    Some(Command::Shrink(welcome)) => self.apply(welcome).await,
                     Some(Command::Leave(waiting)) => break waiting,
                     None => break None,
                 },
@@ -177,6 +183,15 @@ impl Session {
         self.end_meeting(waiting.is_some(), commands).await;
     }
 
+    async fn apply(&mut self, welcome: Welcome) {
+        self.welcome = Some(welcome);
+        match &self.loss {
+            _ if !self.identity.launched => self.answer_init(Err(Error::config(NOT_ELASTIC))),
+            Some(fault) => self.fail_init(&fault.clone()),
+            None => self.report(&Report::Shrink).await,
+        }
+    }
+
     async fn obey(&mut self, order: Order) {
         self.silence = Duration::ZERO;
         match order {
@@ -185,8 +200,7 @@ impl Session {
                 self.report(&Report::Beat).await;
             }
             Order::Welcome { generation, members, roster } => {
-                let inbox = self.shared.open_inbox(WorldId { generation, number: 0 });
-                self.shared.generation.send_replace(generation);
+                let inbox = self.shared.begin(generation);
                 let shared = self.shared.clone();
                 self.answer_init(Ok(Admission {
                     shared,
@@ -240,6 +254,7 @@ impl Session {
             (false, how) => Fault::Died { rank: 0, how },
         };
         self.fail_init(&fault);
+        self.loss = Some(fault.clone());
         match fault {
             // Rank 0 may only have exited after its last call.
             Fault::Died { how: Death::Vanished, .. } => self.shared.adjourn(Adjourned::Abruptly),
@@ -249,7 +264,8 @@ impl Session {
 
     fn fail_init(&mut self, fault: &Fault) {
         let names = Names { roster: &Roster::default(), members: &[0] };
-        self.answer_init(Err(fault.details(names, "init").into_error()));
+        let call = if *self.shared.generation.borrow() == 0 { "init" } else { "shrink" };
+        self.answer_init(Err(fault.details(names, call).into_error()));
     }
 
     fn answer_init(&mut self, outcome: Result<Admission>) {

@@ -47,8 +47,10 @@ pub(super) struct Console {
 }
 
 impl Console {
-    pub fn open(job: &Job, size: usize) -> Result<(Self, UnboundedReceiver<Feedback>)> {
-        let logs = Arc::new(job.output_dir.as_deref().map(|dir| Logs::create(dir, size)).transpose()?);
+    /// With `resume`, logs keep what an earlier attempt wrote.
+    pub fn open(job: &Job, size: usize, resume: bool) -> Result<(Self, UnboundedReceiver<Feedback>)> {
+        let logs =
+            Arc::new(job.output_dir.as_deref().map(|dir| Logs::create(dir, size, resume)).transpose()?);
         let identity = |fd: BorrowedFd| rustix::fs::fstat(fd).ok().map(|file| (file.st_dev, file.st_ino));
         let mut targets: Vec<Box<dyn AsFd + Send>> = vec![Box::new(io::stdout())];
         if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {
@@ -144,11 +146,11 @@ fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> rustix::io::Result<()> {
 struct Logs(Vec<(File, AtomicBool)>);
 
 impl Logs {
-    fn create(dir: &Path, size: usize) -> Result<Self> {
+    fn create(dir: &Path, size: usize, resume: bool) -> Result<Self> {
         let failed = |cause| Error::io(&format!("write logs in {}", escape(&dir.to_string_lossy())), cause);
         fs::create_dir_all(dir).map_err(failed)?;
         let mut options = File::options();
-        options.write(true).create(true).truncate(true).custom_flags(libc::O_APPEND);
+        options.write(true).create(true).truncate(!resume).custom_flags(libc::O_APPEND);
         let files =
             (0..size).map(|rank| Ok((options.open(dir.join(format!("rank-{rank}.log")))?, false.into())));
         files.collect::<io::Result<_>>().map(Self).map_err(failed)

@@ -119,6 +119,8 @@ pub struct Job {
     pub(super) bind: Bind,
     pub(super) timeout: Option<Duration>,
     pub(super) grace: Option<Duration>,
+    pub(super) min_ranks: Option<usize>,
+    pub(super) max_restarts: u32,
     pub(super) tag_output: bool,
     pub(super) output_dir: Option<PathBuf>,
 }
@@ -191,6 +193,16 @@ impl Job {
         Self { grace: Some(grace), ..self }
     }
 
+    /// Lets the job go on while this many ranks are left: see [`World::shrink`](crate::World::shrink).
+    pub fn min_ranks(self, ranks: usize) -> Self {
+        Self { min_ranks: Some(ranks), ..self }
+    }
+
+    /// Starts the whole job again when it fails, up to this many times: see [`attempt`](super::attempt).
+    pub fn max_restarts(self, max_restarts: u32) -> Self {
+        Self { max_restarts, ..self }
+    }
+
     /// Whether each line of output starts with its rank.
     pub fn tag_output(self, tag_output: bool) -> Self {
         Self { tag_output, ..self }
@@ -218,6 +230,12 @@ impl Job {
     /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
     pub fn run(&self) -> Result<i32> {
         let layout = Layout::of(self)?;
+        let size = layout.seats.len();
+        if let Some(least) = self.min_ranks.filter(|least| !(1..=size).contains(least)) {
+            return Err(Error::config(format!(
+                "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
+            )));
+        }
         match &self.hosts {
             Hosts::Nodes { this, addr, .. } if *this > 0 => {
                 run_apart(|| remote::join(self, layout, *this, addr))

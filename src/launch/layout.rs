@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{Error, Result, config::MAX_RANKS, sys, text::escape, transport::net};
 
+#[derive(Clone)]
 pub(super) struct Layout {
     /// One per agent. The first is the launcher's own host, which may have no ranks.
     pub hosts: Vec<Place>,
@@ -18,6 +19,7 @@ pub(super) struct Layout {
     pub typed: Vec<(String, usize)>,
 }
 
+#[derive(Clone)]
 pub(super) struct Place {
     pub name: String,
     /// What ssh is given, if it is ssh that starts this host's agent.

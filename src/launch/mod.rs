@@ -58,6 +58,16 @@ pub fn replicate(n: usize) -> Result<()> {
     process::exit(status)
 }
 
+/// How many times the launcher has restarted this job: 0 on the first attempt.
+///
+/// It reads `RANKWISE_ATTEMPT`, which `rankwise run --max-restarts K` counts up, or else torchrun's count.
+pub fn attempt() -> u32 {
+    ["RANKWISE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT"]
+        .iter()
+        .find_map(|name| env::var(name).ok()?.parse().ok())
+        .unwrap_or(0)
+}
+
 /// Runs `work` on a thread and a runtime of its own, so that the caller's do not matter.
 fn run_apart<F: Future<Output = Result<i32>>>(work: impl FnOnce() -> F + Send) -> Result<i32> {
     let run = || {

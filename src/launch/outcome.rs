@@ -33,12 +33,34 @@ pub(super) struct Outcome {
     stopped: Vec<Option<i32>>,
     /// Set once ranks have been asked to stop.
     pub stopping: bool,
+    /// How many ranks the job can do without, if it is elastic.
+    spare: Option<usize>,
+    /// The ranks of its latest membership, once it has shrunk.
+    survivors: Option<Vec<usize>>,
 }
 
 impl Outcome {
+    pub fn new(spare: Option<usize>) -> Self {
+        Self { spare, ..Self::default() }
+    }
+
+    pub fn shrunk(&mut self, survivors: Vec<usize>) {
+        self.survivors = Some(survivors);
+    }
+
+    /// Whether the failures so far leave an elastic job able to go on.
+    pub fn is_bearable(&self) -> bool {
+        self.verdict.is_none() && self.spare.is_some_and(|spare| self.failures.len() <= spare)
+    }
+
+    /// Whether another attempt might go better: nobody asked for this one to end.
+    pub fn invites_restart(&self) -> bool {
+        matches!(self.cause, None | Some(Cause::Fault { .. }))
+    }
+
     /// Only the first thing to go wrong counts. But ranks may notice a host's loss before we do.
     pub fn blame(&mut self, cause: Cause) {
-        if self.failures.is_empty() || matches!(cause, Cause::Fault { .. }) {
+        if self.failures.is_empty() || self.is_bearable() || matches!(cause, Cause::Fault { .. }) {
             self.cause.get_or_insert(cause);
         }
     }
@@ -63,6 +85,7 @@ impl Outcome {
     /// `describe` gives a rank's number, host and process id in words.
     pub fn report(&self, describe: impl Fn(usize) -> String) -> Report {
         let (status, line) = match &self.cause {
+            None if self.has_survived() => return self.report_losses(describe),
             None => return self.report_failure(describe),
             Some(Cause::Fault { message, status }) => (*status, Some(message.clone())),
             Some(Cause::Timeout(limit)) => {
@@ -80,7 +103,24 @@ impl Outcome {
                 (status, Some(format!("the job was stopped by {}{place}", signal_name(*signal))))
             }
         };
-        Report { status, lines: line.into_iter().collect() }
+        Report { status, lines: line.into_iter().collect(), again: false }
+    }
+
+    /// A rank that exits with an error counts as lost only if the others went on without it.
+    fn has_survived(&self) -> bool {
+        let left_behind = |rank| self.survivors.as_ref().is_some_and(|survivors| !survivors.contains(rank));
+        self.is_bearable()
+            && self
+                .failures
+                .iter()
+                .all(|(rank, ending)| !matches!(ending, Ending::Status(_)) || left_behind(rank))
+    }
+
+    fn report_losses(&self, describe: impl Fn(usize) -> String) -> Report {
+        let lost = |(rank, ending): &(usize, Ending)| {
+            format!("the job finished without {}, which {}", describe(*rank), explain(ending).1)
+        };
+        Report { lines: self.failures.iter().map(lost).collect(), ..Report::default() }
     }
 
     /// A rank that returns an error may exit after those that it made fail, so the verdict goes first.
@@ -88,16 +128,24 @@ impl Outcome {
         let culprits = self.verdict.as_ref().map_or(&[][..], |(_, culprits)| culprits);
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
         let Some((rank, ending)) = culprit.or(self.failures.first()) else { return Report::default() };
-        let (status, how) = match ending {
-            Ending::Status(status) => (*status, format!("exited with status {status}")),
-            Ending::Signal(signal) => (128 + signal, format!("was killed by {}", signal_name(*signal))),
-            Ending::HostLost(problem) => (1, format!("is gone: {problem}")),
-        };
+        let (status, how) = explain(ending);
         let mut lines = Vec::from_iter(self.verdict.iter().map(|(message, _)| message.clone()));
+        if lines.is_empty() && self.spare.is_some_and(|spare| self.failures.len() > spare) {
+            lines.push("too few ranks are left for --min-ranks".into());
+        }
         let ending = format!("{} {how}", describe(*rank));
         if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
             lines.push(ending);
         }
-        Report { status, lines }
+        Report { status, lines, again: false }
+    }
+}
+
+/// The status to exit with, and what became of the rank.
+fn explain(ending: &Ending) -> (i32, String) {
+    match ending {
+        Ending::Status(status) => (*status, format!("exited with status {status}")),
+        Ending::Signal(signal) => (128 + signal, format!("was killed by {}", signal_name(*signal))),
+        Ending::HostLost(problem) => (1, format!("is gone: {problem}")),
     }
 }

@@ -135,6 +135,8 @@ pub(super) enum Command {
 pub(super) struct Report {
     pub status: i32,
     pub lines: Vec<String>,
+    /// Whether another attempt follows.
+    pub again: bool,
 }
 
 #[derive(Serialize, Deserialize)]

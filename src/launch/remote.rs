@@ -67,6 +67,16 @@ pub(super) fn shared_secret(config: &Config) -> Result<Secret> {
 
 /// Serves as node `node`, waiting for node 0 to come up at `addr`.
 pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> Result<i32> {
+    loop {
+        let report = join_once(job, &layout, node, addr).await?;
+        report.lines.iter().for_each(|line| eprintln!("rankwise: {}", escape(line)));
+        if !report.again {
+            return Ok(report.status);
+        }
+    }
+}
+
+async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Result<Report> {
     let config = Config::from_env()?;
     let secret = shared_secret(&config)?;
     let (host, port) = net::split_address(addr)?;
@@ -104,9 +114,7 @@ pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> 
             Err(format!("node {node} expects {ours}, but node 0 has {theirs}"))
         }
     };
-    let report = serve(stream, secret, adapt).await?;
-    report.lines.iter().for_each(|line| eprintln!("rankwise: {}", escape(line)));
-    Ok(report.status)
+    serve(stream, secret, adapt).await
 }
 
 /// An error says whether it may pass.

@@ -82,6 +82,9 @@ impl World {
         fn allgather_value[V: Serialize + DeserializeOwned](value: V) -> Result<Vec<V>>;
         fn allreduce_with[V: Serialize + DeserializeOwned](value: V, combine: impl FnMut(V, V) -> V) -> Result<V>;
 
+        fn shrink() -> Result<Vec<usize>>;
+        fn recover[V: Serialize + DeserializeOwned](step: &mut u64, state: &mut V) -> Result<Vec<usize>>;
+
         fn send[T: Element](data: &[T], to: usize, tag: u32) -> Result<()>;
         fn recv[T: Element](data: &mut [T], from: usize, tag: u32) -> Result<()>;
         fn send_recv[T: Element, U: Element](data: &[T], to: usize, output: &mut [U], from: usize, tag: u32) -> Result<()>;

@@ -10,6 +10,7 @@ use crate::{
     control::{
         call::{Call, Kind},
         fault::Fault,
+        member::Application,
         seat::Seat,
     },
     text::MAX_TEXT,
@@ -21,6 +22,7 @@ mod background;
 pub mod blocking;
 mod blocks;
 mod collectives;
+mod elastic;
 mod engine;
 mod gathered;
 mod groups;
@@ -53,6 +55,8 @@ pub struct World {
     office: Option<Office>,
     /// The message call that has begun and not ended.
     posting: Option<Call>,
+    /// The `shrink` that has begun and not ended.
+    application: Option<Application>,
     /// Where blocks start, kept between calls so that they allocate nothing.
     starts: Vec<usize>,
 }
@@ -82,7 +86,16 @@ impl World {
     fn around(mut engine: Box<Engine>, mode: Mode) -> Self {
         engine.set_mode(mode);
         let (seat, engine) = (engine.seat.clone(), Lent::new(engine));
-        Self { seat, mode, engine, promised: 0, office: None, posting: None, starts: Vec::new() }
+        Self {
+            seat,
+            mode,
+            engine,
+            promised: 0,
+            office: None,
+            posting: None,
+            application: None,
+            starts: Vec::new(),
+        }
     }
 
     /// This rank's number, from 0.

@@ -27,6 +27,12 @@ pub struct Options {
     /// Seconds between asking ranks to stop and killing them [default: 5]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     grace: Option<Duration>,
+    /// Go on after ranks die, while this many are left; the survivors call shrink
+    #[arg(long, value_name = "M")]
+    min_ranks: Option<usize>,
+    /// Start the whole job again when it fails, up to this many times
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    max_restarts: u32,
     /// Give each rank its share of the host's CPUs, in these units: none, core, socket or numa
     #[arg(long, value_name = "UNIT", default_value = "none")]
     bind_to: Bind,
@@ -109,6 +115,7 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.interface.into_iter().fold(job, Job::interface);
     job = options.port_range.into_iter().fold(job, Job::ports);
     job = options.timeout.into_iter().fold(job, Job::timeout);
+    job = options.min_ranks.into_iter().fold(job, Job::min_ranks).max_restarts(options.max_restarts);
     job = options.grace.into_iter().fold(job, Job::grace);
     job = options.output_dir.into_iter().fold(job, Job::output_dir);
     if let (Some(count), Some(this), Some(addr)) = (options.nnodes, options.node_rank, options.addr) {

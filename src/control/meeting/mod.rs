@@ -11,16 +11,19 @@ use self::{
 };
 use super::{
     fault::{Blocked, Death, Ending, Fault},
-    message::{Holder, Join, Order, Report, WorldId, WorldKey},
+    message::{Holder, Join, Order, Report, WorldKey},
     roster::{Names, Roster},
 };
 use crate::{ErrorKind, error::Details, text::escape};
 
 mod group;
 mod mail;
+mod membership;
 mod presence;
 #[cfg(test)]
 mod tests;
+
+pub(crate) use membership::NOT_ELASTIC;
 
 /// When ranks are told whom they are waiting for.
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
@@ -34,11 +37,13 @@ pub(crate) struct Rules {
     /// When every rank has waited this long, in whichever worlds, it is a deadlock. That is wrong of a
     /// rank that has other threads at work, so only the test kit sets it.
     pub stalemate: Option<Duration>,
+    /// The fewest ranks with which the job goes on, if it may lose any.
+    pub min_ranks: Option<usize>,
 }
 
 impl Rules {
     pub fn supervised(size: usize, dead_after: Option<Duration>) -> Self {
-        Self { size, dead_after, supervised: true, stalemate: None }
+        Self { size, dead_after, supervised: true, stalemate: None, min_ranks: None }
     }
 }
 
@@ -52,6 +57,8 @@ pub(crate) enum Notice {
     },
     /// This rank has stopped sending heartbeats, and should be ended.
     Silent(usize),
+    /// The job goes on with these ranks.
+    Shrunk(Vec<usize>),
 }
 
 #[derive(Debug)]
@@ -66,9 +73,10 @@ pub(crate) struct Meeting {
     roster: Roster,
     /// 0 until all have joined.
     generation: u32,
-    /// How long the first rank to join has waited for the last.
+    members: Vec<usize>,
+    /// How long the first rank to ask for the next membership has waited for the last.
     gathering: Duration,
-    /// Why the job cannot start.
+    /// Why there will be no further membership.
     refusal: Option<Details>,
     /// Whether every world is broken.
     failed: bool,
@@ -82,6 +90,7 @@ impl Meeting {
         Self {
             ranks: vec![Presence::default(); rules.size],
             roster: Roster(vec![None; rules.size]),
+            members: (0..rules.size).collect(),
             rules,
             generation: 0,
             gathering: Duration::ZERO,
@@ -131,6 +140,8 @@ impl Meeting {
                 holder.pid,
                 escape(&holder.host),
             )
+        } else if self.generation > 0 {
+            format!("the job has started without rank {rank}, which was declared lost")
         } else {
             self.roster.0[rank] = Some(card);
             self.ranks[rank].arrive(timeout);
@@ -148,7 +159,7 @@ impl Meeting {
 
     /// A message from a rank that was admitted.
     pub fn heard(&mut self, rank: usize, report: Report) {
-        if self.ranks[rank].lost {
+        if self.ranks[rank].lost && !matches!(report, Report::Shrink) {
             return;
         }
         self.ranks[rank].silence = Duration::ZERO;
@@ -171,6 +182,11 @@ impl Meeting {
             }
             Report::Broke { world, from, fault } => self.update(world, |group| group.confess(from, fault)),
             Report::Left(world, finished) => self.update(world, |group| group.leave(rank, finished)),
+            Report::Shrink => self.shrink(rank),
+            Report::Failed(Fault::Died { how, .. }) => {
+                self.lose(rank, how);
+                self.review();
+            }
             Report::Failed(fault) => self.fail(fault),
             Report::Goodbye => {
                 self.ranks[rank].said_goodbye = true;
@@ -210,9 +226,7 @@ impl Meeting {
         self.ranks.iter_mut().for_each(|presence| presence.age(elapsed));
         let elapsed = if suspended { Duration::ZERO } else { elapsed };
         self.groups.values_mut().for_each(|group| group.age(elapsed));
-        if self.generation == 0 && self.refusal.is_none() {
-            self.wait_for_latecomers(elapsed);
-        }
+        self.wait_for_latecomers(elapsed);
         self.review();
         if let Some(everyone) = self.stalemate() {
             self.fail(Fault::Deadlock(everyone));
@@ -260,19 +274,6 @@ impl Meeting {
         self.actions.push(Action::Tell(ranks, Order::Beat(self.rules.dead_after.unwrap_or(Duration::MAX))));
     }
 
-    fn wait_for_latecomers(&mut self, elapsed: Duration) {
-        let Some(timeout) = self.ranks.iter().filter_map(|presence| presence.timeout).min() else { return };
-        let before = self.gathering;
-        self.gathering += elapsed;
-        let ranks = (0..self.rules.size).filter(|&rank| self.roster.card(rank).is_none()).collect();
-        let late = Fault::Late { ranks, arrived: false, waited: self.gathering };
-        if self.gathering >= timeout {
-            self.fail(late);
-        } else if before < WARN_AFTER && self.gathering >= WARN_AFTER {
-            self.warn(self.listening(), self.describe(&late, "init").message);
-        }
-    }
-
     /// Draws whatever follows from the standing of the ranks.
     fn review(&mut self) {
         let gathering = self.generation == 0;
@@ -282,30 +283,19 @@ impl Meeting {
                 // A program that never calls `init` is the launcher's business alone.
                 _ if !anyone_joined => {}
                 Standing::Dead(ending) => self.lose(rank, Death::Ended(ending)),
-                Standing::Vanished if gathering => self.lose(rank, Death::Vanished),
-                Standing::Gone if gathering => self.fail(Fault::Left { ranks: vec![rank], after: 0 }),
+                Standing::Vanished if gathering || self.rules.min_ranks.is_some() => {
+                    self.lose(rank, Death::Vanished)
+                }
+                Standing::Gone if gathering && self.rules.min_ranks.is_none() => {
+                    self.fail(Fault::Left { ranks: vec![rank], after: 0 })
+                }
                 _ => {}
             }
         }
-        if gathering && self.refusal.is_none() && self.roster.0.iter().all(Option::is_some) {
-            self.welcome();
-        }
+        self.regroup();
         for world in Vec::from_iter(self.groups.keys().copied()) {
             self.update(world, |_| {});
         }
-    }
-
-    fn welcome(&mut self) {
-        self.generation += 1;
-        let members = Vec::from_iter(0..self.rules.size);
-        let id = WorldId { generation: self.generation, number: 0 };
-        self.groups.insert(WorldKey { id, first: members[0] }, Group::new(members.clone()));
-        let welcome = Order::Welcome {
-            generation: self.generation,
-            members: members.clone(),
-            roster: self.roster.clone(),
-        };
-        self.actions.push(Action::Tell(members, welcome));
     }
 
     /// Changes what is known of a world, then judges it.
@@ -321,10 +311,18 @@ impl Meeting {
                     fault.describe(Names { roster: &self.roster, members: group.members() }, &during);
                 self.warn(waiting, warning);
             }
+            // Two ranks that cannot reach each other cannot be in one world, and either may be the cause.
+            Some(group::Finding::Broken {
+                fault: fault @ Fault::LinkDown { ends: [_, higher], .. }, ..
+            }) if self.rules.min_ranks.is_some() => {
+                self.fail(fault);
+                self.ranks[higher].lost = true;
+                self.actions.push(Action::Notify(Notice::Silent(higher)));
+            }
             Some(group::Finding::Broken { from, fault, during }) => {
                 let members = group.members().to_vec();
                 let message = fault.describe(Names { roster: &self.roster, members: &members }, &during);
-                self.actions.push(Action::Notify(Notice::Verdict { message, culprits: fault.culprits() }));
+                self.announce(&fault, message);
                 self.actions.push(Action::Tell(members, Order::Broken { world: world.id, from, fault }));
             }
         }
@@ -338,15 +336,28 @@ impl Meeting {
     /// Breaks every world, or the start of the job. Only the first cause counts.
     fn fail(&mut self, fault: Fault) {
         if self.generation == 0 {
-            return self.refuse(self.describe(&fault, "init"));
+            if !self.may_survive(&fault) {
+                self.refuse(self.describe(&fault, "init"));
+            }
+            return;
         }
+        let fatal =
+            (self.rules.min_ranks.is_some() && !self.may_survive(&fault)).then(|| self.describe(&fault, ""));
         if !std::mem::replace(&mut self.failed, true) {
             let during = self.groups.values().find_map(Group::current_call).unwrap_or_default();
             let message = self.describe(&fault, &during).message;
             self.groups.clear();
-            self.actions.push(Action::Notify(Notice::Verdict { message, culprits: fault.culprits() }));
+            self.announce(&fault, message);
             self.actions.push(Action::Tell(self.listening(), Order::Failed(fault)));
         }
+        fatal.into_iter().for_each(|refusal| self.refuse(refusal));
+    }
+
+    fn announce(&mut self, fault: &Fault, message: String) {
+        self.actions.push(Action::Notify(match self.may_survive(fault) {
+            true => Notice::Warning(message),
+            false => Notice::Verdict { message, culprits: fault.culprits() },
+        }));
     }
 
     fn refuse(&mut self, refusal: Details) {

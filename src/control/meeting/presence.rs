@@ -14,6 +14,8 @@ pub(super) struct Presence {
     /// The rank's own limit on waiting, once it has joined.
     pub timeout: Option<Duration>,
     pub connected: bool,
+    /// It is waiting for the next membership.
+    pub applying: bool,
     pub said_goodbye: bool,
     pub ending: Option<Ending>,
     /// It has been declared dead, and nothing that it says counts.
@@ -38,7 +40,7 @@ pub(super) enum Standing {
 impl Presence {
     pub fn arrive(&mut self, timeout: Duration) {
         self.timeout = Some(timeout);
-        self.connected = true;
+        (self.connected, self.applying) = (true, true);
     }
 
     pub fn is_listening(&self) -> bool {

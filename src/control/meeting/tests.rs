@@ -1,6 +1,7 @@
 //! The meeting point in virtual time.
 
 use super::*;
+use crate::control::message::WorldId;
 use crate::{
     Config,
     control::{

@@ -81,28 +81,56 @@ struct Supervisor<'a> {
     suspending: Option<(usize, Option<Instant>)>,
     outcome: Outcome,
     status: i32,
+    attempt: u32,
+    /// Whether the agents have been told that another attempt follows.
+    again: bool,
     /// Whether a signal or the time limit has asked for an end, so that we wait for no reader or agent.
     hurried: bool,
     muted: bool,
     log_failed: bool,
 }
 
-/// Runs `job`, and returns its status.
+/// What lasts from one attempt to the next.
+struct Lasting {
+    limit: process::DescriptorLimit,
+    signals: Signals,
+    time_limit: Option<Instant>,
+}
+
+/// Runs `job`, as often as it may, and returns its status.
 pub(super) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
+    let (limit, signals) = (process::DescriptorLimit::raise(), Signals::catch(&[SIGTSTP])?);
+    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
+    let mut attempt = 0;
+    loop {
+        match run(job, layout.clone(), attempt, &mut lasting).await? {
+            (_, true) => attempt += 1,
+            (status, false) => return Ok(status),
+        }
+    }
+}
+
+/// Returns the attempt's status, and whether another is due.
+async fn run(job: &Job, layout: Layout, attempt: u32, lasting: &mut Lasting) -> Result<(i32, bool)> {
+    let Lasting { limit, ref mut signals, ref mut time_limit } = *lasting;
     let config = Config::from_env()?;
     let size = layout.seats.len();
-    let limit = process::DescriptorLimit::raise();
     let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
     let logs = if job.output_dir.is_some() { size } else { 0 };
     sys::require_descriptors(size + 2 * local + logs + 3 * layout.hosts.len() + 24)?;
 
     let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
-    let (meeting, mut notices) =
-        Host::start(vec![meeting], secret.clone(), Rules::supervised(size, config.dead_after))?;
-    let (console, mut feedback) = Console::open(job, size)?;
-    let mut signals = Signals::catch(&[SIGTSTP])?;
-    let mut env =
-        vec![("RANKWISE_SIZE".into(), size.to_string()), ("RANKWISE_JOB".into(), sys::random_hex()?)];
+    let (meeting, mut notices) = Host::start(
+        vec![meeting],
+        secret.clone(),
+        Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
+    )?;
+    let (console, mut feedback) = Console::open(job, size, attempt > 0)?;
+    let mut env = vec![
+        ("RANKWISE_SIZE".into(), size.to_string()),
+        ("RANKWISE_JOB".into(), sys::random_hex()?),
+        ("RANKWISE_ATTEMPT".into(), attempt.to_string()),
+    ];
     env.extend(
         network
             .ports
@@ -133,25 +161,27 @@ pub(super) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
         running: vec![true; size],
         left: size,
         suspending: None,
-        outcome: Outcome::default(),
+        outcome: Outcome::new(job.min_ranks.map(|least| size - least)),
+        attempt,
+        again: false,
         status: 0,
         hurried: false,
         muted: false,
         log_failed: false,
         layout,
     };
-    let (mut time_limit, mut served) = (job.timeout.and_then(after), false);
+    let mut served = false;
     loop {
         tokio::select! {
             biased;
             signal = signals.next() => this.on_signal(signal),
-            () = until(time_limit) => {
-                time_limit = None;
+            () = until(*time_limit) => {
+                *time_limit = None;
                 this.interrupt(Cause::Timeout(job.timeout.unwrap_or_default()), SIGTERM);
             }
             () = until(this.deadline) => match this.phase {
                 Phase::Finishing => this.conclude(),
-                Phase::Draining => return Ok(this.status.max(1)),
+                Phase::Draining => return Ok((this.status.max(1), false)),
                 _ => this.escalate(),
             },
             () = until(this.suspending.and_then(|(_, deadline)| deadline)) => this.suspend(),
@@ -160,7 +190,7 @@ pub(super) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
             Some(event) = reports.recv() => this.on_event(event),
             news = feedback.recv() => match news {
                 Some(news) => this.on_feedback(news),
-                None => return Ok(this.status),
+                None => return Ok((this.status, this.again && !this.hurried)),
             },
         }
     }
@@ -271,7 +301,7 @@ impl Supervisor<'_> {
         }
         self.left -= 1;
         self.meeting.ended(rank, ending.clone());
-        if self.outcome.ended(rank, ending) && self.phase == Phase::Running {
+        if self.outcome.ended(rank, ending) && !self.outcome.is_bearable() && self.phase == Phase::Running {
             self.enter(Phase::Failing, MOMENT.min(self.grace()));
         }
         if self.left == 0 {
@@ -288,7 +318,9 @@ impl Supervisor<'_> {
             message +=
                 &format!("; it served {} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, list(&ranks));
         }
-        if self.phase == Phase::Gathering || ranks.iter().any(|&rank| self.running[rank]) {
+        if self.phase == Phase::Running && self.job.min_ranks.is_some() {
+            self.say(&message);
+        } else if self.phase == Phase::Gathering || ranks.iter().any(|&rank| self.running[rank]) {
             self.outcome.blame(Cause::Fault { message, status: 1 });
         } else {
             self.say(&format!("{message}, whose last output may be missing"));
@@ -308,6 +340,14 @@ impl Supervisor<'_> {
         match notice {
             Notice::Warning(warning) => self.say(&warning),
             Notice::Verdict { message, culprits } => self.outcome.verdict(message, culprits),
+            Notice::Shrunk(survivors) => {
+                self.say(&format!(
+                    "the job goes on with {} of its {} ranks",
+                    survivors.len(),
+                    self.pids.len()
+                ));
+                self.outcome.shrunk(survivors);
+            }
             Notice::Silent(rank) => self.order(self.host_of(rank), Command::Kill(Some(rank))),
         }
     }

@@ -7,7 +7,12 @@ use libc::{SIGINT, SIGTERM, SIGTSTP};
 use super::{MOMENT, Phase, Supervisor};
 use crate::{
     control::fault::Ending,
-    launch::{after, outcome::Cause, protocol::Command, signals::STOPPING},
+    launch::{
+        after,
+        outcome::Cause,
+        protocol::{Command, Report},
+        signals::STOPPING,
+    },
     sys::process,
     text::list,
 };
@@ -84,12 +89,23 @@ impl Supervisor<'_> {
 
     pub(super) fn finish(&mut self) {
         (self.phase, self.deadline) = (Phase::Finishing, after(2 * MOMENT).filter(|_| self.hurried));
-        self.order(None, Command::Finish(self.outcome.report(|rank| self.describe(rank))));
+        let failed = self.report().status != 0;
+        self.again =
+            failed && !self.hurried && self.outcome.invites_restart() && self.attempt < self.job.max_restarts;
+        self.order(None, Command::Finish(self.report()));
+    }
+
+    fn report(&self) -> Report {
+        let mut report = Report { again: self.again, ..self.outcome.report(|rank| self.describe(rank)) };
+        report
+            .lines
+            .extend(self.again.then(|| format!("restart {} of {}", self.attempt + 1, self.job.max_restarts)));
+        report
     }
 
     /// Reports after the ranks' last words. A verdict may have come since `finish`.
     pub(super) fn conclude(&mut self) {
-        let report = self.outcome.report(|rank| self.describe(rank));
+        let report = self.report();
         report.lines.iter().for_each(|line| self.say(line));
         self.status = self.status.max(report.status);
         self.console.close();

@@ -1,0 +1,126 @@
+//! Who is in the job: the first membership, and each smaller one that follows a loss.
+//!
+//! A membership is settled when every rank that is still alive has asked for it, by `init` or by `shrink`.
+//! It gets the next generation number, and a rank that was declared lost is never in one again.
+
+use std::time::Duration;
+
+use super::{Action, Meeting, Notice, WARN_AFTER, group::Group, presence::Standing};
+use crate::{
+    ErrorKind,
+    control::{
+        fault::Fault,
+        message::{Order, WorldId, WorldKey},
+        roster::Roster,
+    },
+    error::Details,
+    text::list,
+};
+
+impl Meeting {
+    /// Whether the job can go on after `fault`, if the survivors shrink.
+    pub(super) fn may_survive(&self, fault: &Fault) -> bool {
+        self.rules.min_ranks.is_some() && matches!(fault.kind(), ErrorKind::RankLost | ErrorKind::RankLeft)
+    }
+
+    /// A rank has called `shrink`.
+    pub(super) fn shrink(&mut self, rank: usize) {
+        // A member that has closed the world breaks it only when it is missed.
+        if let Some((_, left)) = self.groups.get(&self.root()).and_then(Group::first_impossible_call) {
+            if self.may_survive(&left) {
+                self.fail(left);
+            }
+        }
+        let refusal = |kind, message: &str| Details { kind, ranks: Vec::new(), message: message.into() };
+        let refusal = match &self.refusal {
+            _ if self.rules.min_ranks.is_none() => refusal(ErrorKind::Config, NOT_ELASTIC),
+            _ if self.ranks[rank].lost => refusal(
+                ErrorKind::RankLost,
+                &format!("rank {rank} of the job was declared lost, and the job has gone on without it"),
+            ),
+            Some(refusal) => refusal.clone(),
+            None if !self.failed => {
+                refusal(ErrorKind::InvalidArgument, "shrink is for after a rank is lost, and none is")
+            }
+            None => {
+                self.ranks[rank].applying = true;
+                return self.review();
+            }
+        };
+        self.actions.push(Action::Tell(vec![rank], Order::Refused(refusal)));
+    }
+
+    /// The title of the call in which ranks wait for the next membership, if one is due.
+    pub(super) fn regrouping(&self) -> Option<&'static str> {
+        match self.generation {
+            _ if self.refusal.is_some() => None,
+            0 => Some("init"),
+            _ => (self.failed && self.rules.min_ranks.is_some()).then_some("shrink"),
+        }
+    }
+
+    fn survivors(&self) -> Vec<usize> {
+        let alive = |&rank: &usize| self.ranks[rank].standing(self.rules.supervised) == Standing::Alive;
+        self.members.iter().copied().filter(alive).collect()
+    }
+
+    /// Settles the next membership, if it is due and all have asked for it.
+    pub(super) fn regroup(&mut self) {
+        if self.regrouping().is_none() || !self.ranks.iter().any(|presence| presence.applying) {
+            return;
+        }
+        let survivors = self.survivors();
+        let least = self.rules.min_ranks.unwrap_or(self.rules.size);
+        if survivors.len() < least {
+            let lost = (0..self.rules.size).filter(|rank| !survivors.contains(rank));
+            let (left, size) = (survivors.len(), self.rules.size);
+            let message = format!(
+                "only {left} of {size} ranks are left, and --min-ranks is {least}; gone: rank {}",
+                list(lost)
+            );
+            self.refuse(Details { kind: ErrorKind::RankLost, ranks: Vec::new(), message });
+        } else if survivors.iter().all(|&rank| self.ranks[rank].applying && self.ranks[rank].is_listening()) {
+            self.welcome(survivors);
+        }
+    }
+
+    fn welcome(&mut self, members: Vec<usize>) {
+        (self.generation, self.failed, self.gathering) = (self.generation + 1, false, Duration::ZERO);
+        self.ranks.iter_mut().for_each(|presence| presence.applying = false);
+        self.members = members.clone();
+        self.groups.insert(self.root(), Group::new(members.clone()));
+        let mut roster = Roster(vec![None; self.rules.size]);
+        members.iter().for_each(|&rank| roster.0[rank] = self.roster.0[rank].clone());
+        if members.len() < self.rules.size {
+            self.actions.push(Action::Notify(Notice::Shrunk(members.clone())));
+        }
+        self.actions.push(Action::Tell(
+            members.clone(),
+            Order::Welcome { generation: self.generation, members, roster },
+        ));
+    }
+
+    fn root(&self) -> WorldKey {
+        WorldKey { id: WorldId { generation: self.generation, number: 0 }, first: self.members[0] }
+    }
+
+    pub(super) fn wait_for_latecomers(&mut self, elapsed: Duration) {
+        let Some(call) = self.regrouping() else { return };
+        let applicants =
+            Vec::from_iter(self.listening().into_iter().filter(|&rank| self.ranks[rank].applying));
+        let Some(timeout) = applicants.iter().filter_map(|&rank| self.ranks[rank].timeout).min() else {
+            return;
+        };
+        let before = self.gathering;
+        self.gathering += elapsed;
+        let ranks = self.survivors().into_iter().filter(|&rank| !self.ranks[rank].applying).collect();
+        let late = self.describe(&Fault::Late { ranks, arrived: false, waited: self.gathering }, call);
+        if self.gathering >= timeout {
+            self.refuse(late);
+        } else if before < WARN_AFTER && self.gathering >= WARN_AFTER {
+            self.warn(applicants, late.message);
+        }
+    }
+}
+
+pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks M` can shrink";

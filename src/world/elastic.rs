@@ -1,0 +1,95 @@
+//! Going on after a rank is lost.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::World;
+use crate::{Error, ErrorKind, Result, control::meeting::NOT_ELASTIC};
+
+impl World {
+    /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
+    /// old order. Returns the old numbers of the ranks that are gone.
+    ///
+    /// The job must run under `rankwise run --min-ranks M`, and every survivor must call it. Only the world
+    /// from `init` can shrink: drop its subgroups, which are broken too, and split it again.
+    ///
+    /// A collective that a death cuts short may succeed on some ranks and fail on others, so survivors can be
+    /// a step apart. [`recover`](Self::recover) evens that out.
+    ///
+    /// If the future is dropped, the next call of `shrink` carries on.
+    pub async fn shrink(&mut self) -> Result<Vec<usize>> {
+        if self.seat.fork.in_child() {
+            self.seat.check()?;
+        }
+        if self.seat.key.id.number != 0 {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "only the world from init can shrink, not a subgroup",
+            ));
+        }
+        let member = self.seat.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
+        let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
+        self.application = None;
+        let seat = super::Seat::admitted(member, admission?)?;
+        let before = self.seat.members.clone();
+        *self = Self::seated(seat, None, self.mode)?;
+        Ok(self.gone_from(&before))
+    }
+
+    /// Shrinks, then gives every survivor the `step` and the `state` of the one that has come furthest.
+    /// Returns the old numbers of the ranks that are gone.
+    ///
+    /// It starts again if another rank dies meanwhile, and changes `step` and `state` together or not at all.
+    /// So keep them consistent: reduce into a buffer of its own, and update both once that has succeeded.
+    /// [`broadcast_value`](Self::broadcast_value) says which types can be a state.
+    ///
+    /// ```
+    /// use rankwise::{ErrorKind, Op, blocking::World};
+    ///
+    /// let mut world = World::init()?;
+    /// let (mut step, mut weights) = (0, vec![0.0f32; 8]);
+    /// while step < 100 {
+    ///     let mut gradient = vec![1.0; 8];
+    ///     match world.allreduce(&mut gradient, Op::Mean) {
+    ///         Ok(()) => {
+    ///             weights.iter_mut().zip(gradient).for_each(|(weight, slope)| *weight -= 0.1 * slope);
+    ///             step += 1;
+    ///         }
+    ///         Err(error) if error.kind() == ErrorKind::RankLost => drop(world.recover(&mut step, &mut weights)?),
+    ///         Err(error) => return Err(error),
+    ///     }
+    /// }
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    pub async fn recover<V: Serialize + DeserializeOwned>(
+        &mut self,
+        step: &mut u64,
+        state: &mut V,
+    ) -> Result<Vec<usize>> {
+        let before = self.seat.members.clone();
+        loop {
+            self.shrink().await?;
+            match self.catch_up(step, state).await {
+                Err(error) if matches!(error.kind(), ErrorKind::RankLost | ErrorKind::RankLeft) => {}
+                outcome => break outcome?,
+            }
+        }
+        Ok(self.gone_from(&before))
+    }
+
+    /// The ranks of an earlier world, given by its members, that are not in this one.
+    fn gone_from(&self, before: &[usize]) -> Vec<usize> {
+        (0..before.len()).filter(|&rank| self.seat.members.binary_search(&before[rank]).is_err()).collect()
+    }
+
+    async fn catch_up<V: Serialize + DeserializeOwned>(
+        &mut self,
+        step: &mut u64,
+        state: &mut V,
+    ) -> Result<()> {
+        let steps = self.allgather(&[*step]).await?;
+        let furthest = (0..steps.len()).rev().max_by_key(|&rank| steps[rank]).unwrap_or(0);
+        self.broadcast_value(state, furthest).await?;
+        *step = steps[furthest];
+        Ok(())
+    }
+}

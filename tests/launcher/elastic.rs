@@ -1,0 +1,206 @@
+//! Jobs that outlive a rank: `--min-ranks` and `--max-restarts`.
+
+use std::{env, fs, process, thread::sleep, time::Duration};
+
+use libc::{SIGCONT, SIGKILL, SIGSTOP};
+use rankwise::{ErrorKind, Op, blocking::World};
+
+use crate::harness::{Ended, Scene, assert_gone, eventually, in_rank, signal, status_field, this_test};
+
+fn run_this_test(options: &str) -> Ended {
+    let scene = Scene::new();
+    scene.start(scene.run(options).args(this_test())).wait()
+}
+
+pub fn die() -> ! {
+    signal(process::id(), SIGKILL);
+    unreachable!()
+}
+
+pub fn members(world: &World) -> Vec<usize> {
+    (0..world.size()).map(|rank| world.job_rank(rank)).collect()
+}
+
+/// Calls until one fails, which must be for a lost rank.
+fn until_loss(world: &mut World) -> Vec<usize> {
+    let error = std::iter::repeat_with(|| world.barrier()).find_map(Result::err).unwrap();
+    assert_eq!(error.kind(), ErrorKind::RankLost, "{error}");
+    error.ranks().to_vec()
+}
+
+#[test]
+fn survivors_shrink_when_rank_0_dies_and_split_again() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        assert_eq!(world.shrink().unwrap_err().kind(), ErrorKind::InvalidArgument);
+        let mut half = world.split(world.rank() / 2, 0).unwrap();
+        if world.barrier().is_ok() && world.rank() == 0 {
+            die();
+        }
+        // The half without the dead rank breaks too.
+        until_loss(&mut half);
+        assert_eq!(half.shrink().unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(until_loss(&mut world), [0]);
+        assert_eq!((world.shrink().unwrap(), members(&world)), (vec![0], vec![1, 2, 3]));
+        assert_eq!(half.barrier().unwrap_err().kind(), ErrorKind::RankLost);
+        let mut part = world.split(world.rank() % 2, 0).unwrap();
+        assert_eq!(
+            part.allreduce_one(world.job_rank(world.rank()), Op::Sum).unwrap(),
+            [4, 2][world.rank() % 2]
+        );
+        return world.close().unwrap();
+    }
+    run_this_test("-n 4 --min-ranks 3")
+        .expect(0, &["goes on with 3 of its 4 ranks", "finished without rank 0", "SIGKILL"]);
+}
+
+#[test]
+fn too_few_survivors_fail_the_job() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        if world.rank() > 0 {
+            die();
+        }
+        let error = loop {
+            until_loss(&mut world);
+            if let Err(error) = world.shrink() {
+                break error;
+            }
+        };
+        return eprintln!("{error:?}");
+    }
+    run_this_test("-n 3 --min-ranks 2 --grace 30").expect(128 + SIGKILL, &["--min-ranks"]);
+    Scene::new().script("-n 3 --min-ranks 4", "true").wait().expect(2, &["--min-ranks is 4"]);
+}
+
+#[test]
+fn an_abort_or_a_failing_survivor_is_not_forgiven() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let rank = world.rank();
+        if env::var_os("ABORT").is_some() {
+            world.abort("bad data");
+            assert_eq!(world.shrink().unwrap_err().kind(), ErrorKind::Aborted);
+        }
+        drop(world);
+        process::exit(if rank == 1 { 7 } else { 0 });
+    }
+    run_this_test("-n 3 --min-ranks 1").expect(7, &["rank 1"]);
+    run_this_test("-n 3 --min-ranks 1 -x ABORT=1").expect(7, &["bad data"]);
+}
+
+#[test]
+fn shrink_needs_min_ranks() {
+    if in_rank() {
+        let error = World::init().unwrap().shrink().unwrap_err();
+        return assert!(error.kind() == ErrorKind::Config && error.to_string().contains("--min-ranks"));
+    }
+    run_this_test("-n 2").expect(0, &[]);
+}
+
+#[test]
+fn a_rank_that_was_declared_lost_cannot_come_back() {
+    if in_rank() {
+        // The launcher kills a silent rank, so the test plays rank 2 in a process that the launcher cannot reach.
+        let stray = env::var_os("STRAY").is_some();
+        if env::var("RANKWISE_RANK").unwrap() == "2" && !stray {
+            let settings =
+                ["RANKWISE_ADDR", "RANKWISE_SECRET", "RANKWISE_JOB"].map(|name| env::var(name).unwrap());
+            fs::write("settings", settings.join(" ") + "\n").unwrap();
+            return sleep(Duration::from_secs(600));
+        }
+        let mut world = World::init().unwrap();
+        world.barrier().unwrap();
+        if stray {
+            signal(process::id(), SIGSTOP);
+            until_loss(&mut world);
+            let error = world.shrink().unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::RankLost && error.to_string().contains("declared lost"),
+                "{error}"
+            );
+            return fs::write("refused", "").unwrap();
+        }
+        assert_eq!((until_loss(&mut world), world.shrink().unwrap()), (vec![2], vec![2]));
+        fs::write("shrunk", "1\n").unwrap();
+        while world.allreduce_one(u8::from(fs::exists("refused").unwrap()), Op::Min).unwrap() == 0 {
+            assert_eq!(world.allgather(&[world.rank()]).unwrap(), [0, 1]);
+            sleep(Duration::from_millis(5));
+        }
+        return;
+    }
+    let (scene, apart) = (Scene::new(), Scene::new());
+    let job = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test()).env("RANKWISE_DEAD_AFTER", "4"));
+    let settings =
+        eventually("the settings", || scene.read("settings").strip_suffix('\n').map(str::to_owned));
+    let [binary, args @ ..] = this_test();
+    let mut stray = apart.command(binary);
+    stray.args(args).current_dir(scene.path("")).envs([
+        ("RANKWISE_RANK", "2"),
+        ("RANKWISE_SIZE", "3"),
+        ("STRAY", "1"),
+    ]);
+    let stray = apart.start(
+        stray.envs(["RANKWISE_ADDR", "RANKWISE_SECRET", "RANKWISE_JOB"].into_iter().zip(settings.split(' '))),
+    );
+    scene.pid("shrunk");
+    stray.signal(SIGCONT);
+    stray.wait().expect(0, &[]);
+    job.wait().expect(0, &["rank 2", "no heartbeat"]);
+}
+
+#[test]
+fn survivors_shrink_when_a_whole_host_goes() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        world.barrier().unwrap();
+        fs::write(format!("pid{}", world.rank()), format!("{}\n", process::id())).unwrap();
+        while world.size() > 2 {
+            until_loss(&mut world);
+            world.shrink().unwrap();
+        }
+        return assert_eq!(world.allgather(&[world.job_rank(world.rank())]).unwrap(), [2, 3]);
+    }
+    let scene = Scene::new();
+    let job = scene.start(crate::hosts::over_ssh(&scene, "--hosts a:2,b:2 --min-ranks 2").args(this_test()));
+    let pids = [0, 1, 2, 3].map(|rank| scene.pid(&format!("pid{rank}")));
+    signal(status_field(pids[0], "PPid").unwrap().parse().unwrap(), SIGKILL);
+    job.wait().expect(0, &["host a was lost", "finished without rank 0", "finished without rank 1"]);
+    assert_gone(&pids);
+}
+
+#[test]
+fn a_failed_job_restarts_and_knows_its_attempt() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let attempt = rankwise::launch::attempt();
+        println!("rank {} attempt {attempt}", world.rank());
+        if world.barrier().is_ok() && attempt < 2 && world.rank() == 1 {
+            die();
+        }
+        return world.barrier().unwrap();
+    }
+    let scene = Scene::new();
+    let ended = scene.start(scene.run("-n 2 --max-restarts 5 --output-dir logs").args(this_test())).wait();
+    ended.expect(0, &["restart 1 of 5", "restart 2 of 5"]);
+    let log = scene.read("logs/rank-0.log");
+    assert_eq!(
+        Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("rank 0 attempt "))),
+        ["0", "1", "2"]
+    );
+
+    let ended =
+        scene.start(crate::hosts::over_ssh(&scene, "--hosts a,b --max-restarts 1").args(this_test())).wait();
+    ended.expect(128 + SIGKILL, &["restart 1 of 1"]);
+    assert!(ended.out.contains("attempt 1") && !ended.out.contains("attempt 2"));
+}
+
+#[test]
+fn a_job_that_is_told_to_stop_does_not_restart() {
+    let scene = Scene::new();
+    let job = scene.script("-n 1 --max-restarts 3", "echo started; echo $$ >pid; exec sleep 600");
+    scene.pid("pid");
+    job.signal(libc::SIGTERM);
+    let ended = job.wait();
+    assert_eq!((ended.status, &*ended.out), (128 + libc::SIGTERM, "started\n"));
+}

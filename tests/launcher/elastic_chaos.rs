@@ -1,0 +1,148 @@
+//! Seeded jobs in which ranks die at random moments, and the survivors must agree on everything.
+//!
+//! `CHAOS_SEED` and `CHAOS_RUNS` choose the schedules.
+
+use std::{env, thread, time::Duration};
+
+use rankwise::{ErrorKind, Op, blocking::World};
+
+use crate::{
+    elastic::{die, members},
+    harness::{Scene, in_rank, this_test},
+};
+
+const STEPS: u64 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Survives,
+    /// Each of these starts a fuse, which kills the rank wherever it is by then.
+    AtStart(Duration),
+    AtStep(u64, Duration),
+    InRecovery(Duration),
+    Panics(u64),
+}
+
+#[derive(Debug)]
+struct Schedule {
+    fates: Vec<Fate>,
+    len: usize,
+    tcp: bool,
+}
+
+impl Schedule {
+    fn new(mut seed: u64) -> Self {
+        let mut below = |limit: u64| {
+            seed = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
+            ((seed ^ seed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) % limit
+        };
+        let size = 3 + below(8);
+        let mut fates = vec![Fate::Survives; size as usize];
+        for victim in 0..1 + below((size - 1).min(4)) {
+            let fuse = Duration::from_micros(below(1 << (4 + victim * 3)) + below(600));
+            fates[below(size) as usize] = match below(8) {
+                0 => Fate::AtStart(fuse),
+                1 => Fate::Panics(below(STEPS - 1)),
+                2..=5 if victim > 0 => Fate::InRecovery(fuse),
+                _ => Fate::AtStep(below(STEPS - 1), fuse),
+            };
+        }
+        Self { fates, len: [1, 50, 3000][below(3) as usize], tcp: below(2) == 0 }
+    }
+
+    fn survivors(&self) -> Vec<usize> {
+        (0..self.fates.len()).filter(|&rank| self.fates[rank] == Fate::Survives).collect()
+    }
+}
+
+fn light(fuse: Duration) {
+    thread::spawn(move || {
+        thread::sleep(fuse);
+        die()
+    });
+}
+
+fn gradient(job_rank: usize, step: u64, len: usize) -> impl Iterator<Item = u64> {
+    (0..len as u64).map(move |at| (job_rank as u64 + 1) * 1_000_003 + step * 1009 + at)
+}
+
+fn apply(weights: &mut [u64], sums: impl IntoIterator<Item = u64>) {
+    weights
+        .iter_mut()
+        .zip(sums)
+        .for_each(|(weight, sum)| *weight = weight.wrapping_mul(31).wrapping_add(sum));
+}
+
+fn play(schedule: &Schedule) {
+    let job_rank: usize = env::var("RANKWISE_RANK").unwrap().parse().unwrap();
+    let fate = schedule.fates[job_rank];
+    if let Fate::AtStart(fuse) = fate {
+        light(fuse);
+    }
+    let mut world = World::init().unwrap();
+    // The weights, and who took part in each step.
+    let (mut step, mut state) = (0, (vec![0u64; schedule.len], Vec::<Vec<usize>>::new()));
+    while step < STEPS {
+        match fate {
+            Fate::AtStep(at, fuse) if at == step => light(fuse),
+            Fate::Panics(at) if at <= step => panic!("as scheduled"),
+            Fate::Survives => {}
+            _ if step == STEPS - 1 => die(),
+            _ => {}
+        }
+        let mut sums = Vec::from_iter(gradient(job_rank, step, schedule.len));
+        if let Err(error) = world.allreduce(&mut sums, Op::Sum) {
+            assert_eq!(error.kind(), ErrorKind::RankLost, "{error}");
+            if let Fate::InRecovery(fuse) = fate {
+                light(fuse);
+            }
+            let (before, gone) = (members(&world), world.recover(&mut step, &mut state).unwrap());
+            let kept = (0..before.len()).filter(|rank| !gone.contains(rank)).map(|rank| before[rank]);
+            assert_eq!(members(&world), Vec::from_iter(kept));
+            continue;
+        }
+        apply(&mut state.0, sums);
+        state.1.push(members(&world));
+        step += 1;
+    }
+
+    let (weights, history) = state;
+    let mut replayed = vec![0; schedule.len];
+    for (step, members) in history.iter().enumerate() {
+        let mut parts = Vec::from_iter(members.iter().map(|&rank| gradient(rank, step as u64, schedule.len)));
+        apply(&mut replayed, std::iter::from_fn(|| parts.iter_mut().map(Iterator::next).sum()));
+    }
+    assert!(weights == replayed && history.len() as u64 == STEPS);
+    println!("survived with {:?} after {history:?}", members(&world));
+    world.close().unwrap();
+}
+
+#[test]
+fn survivors_always_agree_on_membership_and_weights() {
+    let number = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
+    let first = number("CHAOS_SEED", 0);
+    if in_rank() {
+        return play(&Schedule::new(first));
+    }
+    for seed in first..first + number("CHAOS_RUNS", 20) {
+        let (scene, schedule) = (Scene::new(), Schedule::new(seed));
+        let (size, survivors) = (schedule.fates.len(), schedule.survivors());
+        let mut job = scene.run(&format!(
+            "-n {size} --min-ranks {} -x CHAOS_SEED={seed} -x RUST_BACKTRACE=0",
+            survivors.len()
+        ));
+        let ended = scene
+            .start(job.args(this_test()).env("RANKWISE_TRANSPORT", if schedule.tcp { "tcp" } else { "shm" }))
+            .wait();
+        let reports =
+            Vec::from_iter(ended.out.lines().filter_map(|line| line.strip_prefix("survived with ")));
+        let agreed = reports
+            .iter()
+            .all(|report| *report == reports[0] && report.starts_with(&format!("{survivors:?}")));
+        assert!(
+            ended.status == 0 && reports.len() == survivors.len() && agreed,
+            "seed {seed}: {schedule:?}\n{}",
+            ended.err
+        );
+    }
+}
