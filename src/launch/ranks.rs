@@ -14,7 +14,7 @@ use tokio::{
     net::unix::pipe,
     sync::{
         Semaphore,
-        mpsc::{UnboundedSender, unbounded_channel},
+        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
         watch,
     },
     task::JoinSet,
@@ -81,11 +81,14 @@ pub(super) struct Ranks {
     /// Tells the pumps that no writer is left to wait for.
     cleared: watch::Sender<bool>,
     input: Option<UnboundedSender<Bytes>>,
+    /// Holds the input that comes before rank 0 has started.
+    unread: Option<UnboundedReceiver<Bytes>>,
     interrupted: bool,
 }
 
 impl Ranks {
     pub fn new(host: usize, recipe: Recipe, context: Context) -> Self {
+        let (input, unread) = unbounded_channel();
         Self {
             host,
             recipe,
@@ -95,7 +98,8 @@ impl Ranks {
             ranks: BTreeMap::new(),
             pumps: JoinSet::new(),
             cleared: watch::Sender::new(false),
-            input: None,
+            input: Some(input),
+            unread: Some(unread),
             interrupted: false,
         }
     }
@@ -218,8 +222,10 @@ impl Ranks {
                 events.clone(),
             ));
         }
-        if let Some(fd) = child.stdin.take() {
-            self.input = Some(feed(pipe::Sender::from_owned_fd(fd.into())?, events.clone()));
+        if let Some(fd) = child.stdin.take()
+            && let Some(chunks) = self.unread.take()
+        {
+            tokio::spawn(feed(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
         }
         Ok(())
     }
@@ -353,16 +359,12 @@ async fn pump(
 }
 
 /// Writes what it is sent to rank 0's input, and closes that when the sender is dropped.
-fn feed(mut pipe: pipe::Sender, events: UnboundedSender<Event>) -> UnboundedSender<Bytes> {
-    let (input, mut chunks) = unbounded_channel::<Bytes>();
-    tokio::spawn(async move {
-        while let Some(chunk) = chunks.recv().await
-            && pipe.write_all(&chunk).await.is_ok()
-        {
-            let _ = events.send(Event::InputTaken);
-        }
-    });
-    input
+async fn feed(mut pipe: pipe::Sender, mut chunks: UnboundedReceiver<Bytes>, events: UnboundedSender<Event>) {
+    while let Some(chunk) = chunks.recv().await
+        && pipe.write_all(&chunk).await.is_ok()
+    {
+        let _ = events.send(Event::InputTaken);
+    }
 }
 
 #[cfg(test)]

@@ -61,6 +61,16 @@ fn input_output_and_status_cross_hosts() {
 }
 
 #[test]
+fn input_that_comes_before_rank_0_starts_is_kept() {
+    let scene = Scene::new();
+    scene.write("in", "early\n");
+    for _ in 0..10 {
+        let input = fs::File::open(scene.path("in")).unwrap();
+        assert_eq!(scene.start(over_ssh(&scene, "--hosts a cat").stdin(input)).wait().lines(), ["early"]);
+    }
+}
+
+#[test]
 fn beyond_32_hosts_agents_start_agents() {
     let scene = Scene::new();
     scene.write("hosts", String::from_iter((0..70).map(|host| format!("h{host:02}\n"))));
