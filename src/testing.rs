@@ -1,7 +1,6 @@
 //! Ranks as threads, for your own `cargo test`.
 
 use std::{
-    net::Ipv4Addr,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::atomic::{AtomicUsize, Ordering},
     thread,
@@ -82,7 +81,7 @@ fn supervise<T: Send>(
 ) -> Result<(Vec<T>, Vec<usize>)> {
     let failed = |cause| Error::io("start a test job", cause);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-    let listener = net::listen(Ipv4Addr::LOCALHOST.into(), None)?;
+    let listener = net::listen(net::loopback(), None)?;
     let secret = Secret::random()?;
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
     (config.secret, config.job) = (Some(secret.clone()), Some("test".into()));

@@ -1,7 +1,7 @@
 //! Where a job listens, and how its hosts find it.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -34,9 +34,7 @@ impl Site {
             return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
         }
         let (secret, door, ip, patience) = match &job.hosts {
-            _ if layout.hosts.len() == 1 => {
-                (Secret::random()?, None, Ipv4Addr::LOCALHOST.into(), Duration::ZERO)
-            }
+            _ if layout.hosts.len() == 1 => (Secret::random()?, None, net::loopback(), Duration::ZERO),
             Hosts::Nodes { addr, .. } => {
                 let secret = remote::shared_secret(config)?;
                 let (host, port) = net::split_address(addr)?;

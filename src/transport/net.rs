@@ -16,6 +16,14 @@ use crate::{Error, Result, config::Secret, text::escape};
 /// Every interface, IPv4 and IPv6.
 pub(crate) const ANYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
+/// 127.0.0.1, or ::1 on a host that has no IPv4.
+pub(crate) fn loopback() -> IpAddr {
+    match bind((Ipv4Addr::LOCALHOST, 0).into()) {
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Ipv6Addr::LOCALHOST.into(),
+        _ => Ipv4Addr::LOCALHOST.into(),
+    }
+}
+
 /// A non-blocking listener on the first free port of `ports`, or on any.
 pub(crate) fn listen(ip: IpAddr, ports: Option<RangeInclusive<u16>>) -> Result<TcpListener> {
     let ports = ports.unwrap_or(0..=0);
@@ -71,7 +79,7 @@ pub(crate) fn split_address(address: &str) -> Result<(&str, u16)> {
 /// The loopback address that `host` spells out. A name that merely resolves to one does not count:
 /// many systems map their own name to 127.0.1.1, and other hosts must still get in.
 pub(crate) fn spelled_loopback(host: &str) -> Option<IpAddr> {
-    let named = host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into());
+    let named = host.eq_ignore_ascii_case("localhost").then(loopback);
     named.or(host.parse().ok().filter(IpAddr::is_loopback))
 }
 
