@@ -60,7 +60,11 @@ fn print(text: &[u8]) -> i32 {
     }
 }
 
-fn complain(error: &dyn std::error::Error) -> u8 {
+/// Prints `error`, and returns the status: 1 for a host that was lost or never came, else 2.
+fn complain(error: &(dyn std::error::Error + 'static)) -> u8 {
     let _ = writeln!(io::stderr(), "rankwise: {error}");
-    2
+    match error.downcast_ref().map(rankwise::Error::kind) {
+        Some(rankwise::ErrorKind::RankLost | rankwise::ErrorKind::Timeout) => 1,
+        _ => 2,
+    }
 }
