@@ -1,0 +1,9 @@
+//! Jobs across hosts, and under other launchers. Hosts are network namespaces with a real `sshd`.
+//! All of it is second tier: `cargo test --test cluster -- --ignored`, as root.
+#![cfg(all(feature = "cli", target_os = "linux"))]
+
+mod endings;
+mod harness;
+mod networks;
+mod rank;
+mod starting;

@@ -1,0 +1,98 @@
+//! Starting a job on several hosts: through ssh, with `--nnodes`, and by hand.
+
+use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, process::Command, thread::sleep, time::Duration};
+
+use crate::{harness::*, rank::*};
+
+/// One rank that no launcher starts.
+pub fn by_hand(cluster: &Cluster, host: &str, rank: usize, size: usize, addr: &str) -> Command {
+    let mut command = cluster.command(host, "env");
+    command.env("RANKWISE_RANK", rank.to_string()).env("RANKWISE_SIZE", size.to_string());
+    command.env("RANKWISE_ADDR", addr).env("RANKWISE_SECRET", "secret").args(this_test());
+    command
+}
+
+/// One of two nodes, with two ranks.
+pub fn node(cluster: &Cluster, host: &str, number: usize, addr: &str) -> Command {
+    let mut command = cluster.run(host, &format!("--nnodes 2 --node-rank {number} --addr {addr} --ppn 2"));
+    command.env("RANKWISE_SECRET", "secret").args(this_test());
+    command
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn a_hostfile_places_ranks_with_or_without_the_launchers_host() {
+    ranks_run(greet);
+    let cluster = Cluster::new(3);
+    for (file, hosts) in [("b slots=2\na:1\nroot@c slots=2\n", "bbacc"), ("[fd07::3]:2\n10.7.0.2\n", "ccb")] {
+        cluster.write("hostfile", file);
+        expect_greetings(&[cluster.start(cluster.run("a", "-f hostfile").args(this_test())).wait()], hosts);
+    }
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn arguments_variables_and_input_cross_ssh_as_typed() {
+    let cluster = Cluster::new(2);
+    cluster.write("in", "input");
+    let words = [&b"a  b"[..], b"'\"", b"$HOME; `id`", b"", b"*\\\n\xff"].map(OsStr::from_bytes);
+    let mut command = cluster.run("a", "--hosts b -x A sh -c");
+    command.args([r#"printf '%s|' "$(hostname)" "$(cat)" "$A" "$@" > got"#, "sh"]).args(words);
+    command.env("A", "$(x) 'y").stdin(fs::File::open(cluster.path("in")).unwrap());
+    cluster.start(&mut command).wait().expect(0, &[]);
+    assert_eq!(fs::read(cluster.path("got")).unwrap(), b"b|input|$(x) 'y|a  b|'\"|$HOME; `id`||*\\\n\xff|");
+
+    let ended = cluster.start(&mut cluster.run("a", "--hosts=b,-oProxyCommand=true true")).wait();
+    ended.expect(2, &["-oProxyCommand"]);
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and nftables"]
+fn a_host_that_cannot_start_is_named_with_the_cause_and_nothing_is_left() {
+    let cluster = Cluster::new(3);
+    let expect = |command: &str, status, said: &[&str]| {
+        cluster.start(&mut cluster.run("a", command)).wait().expect(status, said);
+        cluster.assert_clean();
+    };
+    let sleep = "--hosts a,b,c sleep 300";
+    expect("--hosts a,b,nowhere sleep 300", 1, &["host nowhere", "Could not resolve"]);
+    expect("--hosts a,b,stranger@c sleep 300", 1, &["host c", "Permission denied"]);
+
+    cluster.sh("a", "mkdir bin; cp /bin/sleep bin");
+    cluster.sh("c", "mount -t tmpfs tmpfs bin");
+    expect("--hosts a,b,c bin/sleep 300", 127, &["host c", "bin/sleep"]);
+
+    // To this binary, the launcher is of another version.
+    cluster.write("other", format!("#!/bin/sh\nexec '{}' agent 0.0.0\n", cluster.path("real").display()));
+    cluster.sh("c", &format!("chmod +x other; : > real; mount --bind '{RANKWISE}' real"));
+    cluster.sh("c", &format!("mount --bind other '{RANKWISE}'"));
+    expect(sleep, 1, &["host c", "this host has rankwise", "the launcher is 0.0.0"]);
+
+    cluster.sh("c", &format!("mount --bind /dev/null '{RANKWISE}'"));
+    expect(sleep, 1, &["host c has no rankwise"]);
+
+    cluster.filter("c", "tcp dport 22 reject with tcp reset");
+    expect(sleep, 1, &["host c", "Connection refused"]);
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn the_meeting_point_and_its_name_may_come_ten_seconds_late() {
+    ranks_run(greet);
+    let cluster = Cluster::new(2);
+    let rank = |host, rank, addr| cluster.start(&mut by_hand(&cluster, host, rank, 2, addr));
+    let node = |host, number, addr| cluster.start(&mut node(&cluster, host, number, addr));
+
+    let unnamed_ranks = [rank("a", 0, "head:7000"), rank("b", 1, "head:7000")];
+    let unnamed_nodes = [node("a", 0, "head:7001"), node("b", 1, "head:7001")];
+    let (early_rank, early_node) = (rank("b", 1, "a:7002"), node("b", 1, "a:7003"));
+    sleep(Duration::from_secs(10));
+    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, "10.7.0.1 a head"));
+
+    expect_greetings(&[rank("a", 0, "a:7002"), early_rank].map(Running::wait), "ab");
+    expect_greetings(&[node("a", 0, "a:7003"), early_node].map(Running::wait), "aabb");
+    expect_greetings(&unnamed_ranks.map(Running::wait), "ab");
+    expect_greetings(&unnamed_nodes.map(Running::wait), "aabb");
+    cluster.assert_clean();
+}
