@@ -54,6 +54,11 @@ pub struct Config {
     pub(crate) dead_after: Option<Duration>,
     /// The job's id, if one of our launchers hosts the meeting point.
     pub(crate) job: Option<String>,
+    /// The id of the job that spawned this one.
+    pub(crate) parent: Option<String>,
+    pub(crate) program: Option<usize>,
+    /// The socket at which this host's agent caches the job's store.
+    pub(crate) cache: Option<String>,
     pub(crate) host: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     /// The size of socket buffers. Only tests take that choice from the kernel.
@@ -73,6 +78,9 @@ impl Config {
         config.addr = config.read("RANKWISE_ADDR", "host:port", |text| Some(text.into()));
         config.secret = config.read("RANKWISE_SECRET", "text", |text| Some(Secret::new(text.into())));
         config.job = config.read("RANKWISE_JOB", "text", |text| Some(text.into()));
+        config.parent = config.read("RANKWISE_PARENT", "text", |text| Some(text.into()));
+        config.program = config.read("RANKWISE_PROGRAM", whole, |text| text.parse().ok());
+        config.cache = config.read("RANKWISE_CACHE", "text", |text| Some(text.into()));
         config.host = config.read("RANKWISE_HOST", "a host name", |text| Some(text.into()));
         config.ports = config.read("RANKWISE_PORT_RANGE", "a range such as 5000-5100", parse_ports);
         if let Some(transport) =
@@ -101,6 +109,9 @@ impl Config {
             timeout: Duration::from_secs(1800),
             dead_after: Some(Duration::from_secs(30)),
             job: None,
+            parent: None,
+            program: None,
+            cache: None,
             host: None,
             ports: None,
             socket_buffer: None,

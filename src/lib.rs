@@ -22,3 +22,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
 pub use world::{Gathered, Pending, World, blocking};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/process-management.md")]
+struct ProcessManagement;

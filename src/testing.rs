@@ -84,7 +84,7 @@ fn supervise<T: Send>(
     let listener = net::listen(net::loopback(), None)?;
     let secret = Secret::random()?;
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
-    (config.secret, config.job) = (Some(secret.clone()), Some("test".into()));
+    (config.secret, config.job) = (Some(secret.clone()), Some(crate::sys::random_hex()?));
     // Threads cannot die alone, and a debugger may stop them.
     let (host, mut notices) = runtime.block_on(async {
         Host::start(

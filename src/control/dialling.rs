@@ -77,7 +77,9 @@ fn failure(shared: &Shared, inbox: &Inbox, attempt: &str, cause: &Refusal) -> St
     why
 }
 
-async fn retry<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
+pub(super) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, Refusal> {
     for doubling in 1..TRIES {
         match attempt().await {
             Err(refusal) if refusal.is_passing() => {

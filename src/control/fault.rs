@@ -232,7 +232,7 @@ fn with(note: &str) -> String {
 
 impl Death {
     /// What happened, and what to think of.
-    fn describe(&self) -> (String, String) {
+    pub(super) fn describe(&self) -> (String, String) {
         match self {
             Self::Ended(Ending::Status(status)) => (format!("exited with status {status}"), String::new()),
             Self::Ended(Ending::Signal(libc::SIGKILL)) => (

@@ -15,6 +15,7 @@ use super::{
     fault::Ending,
     meeting::{Action, Meeting, Notice, Rules},
     message::{Join, Order, Report},
+    store::{Hub, link},
     wire,
 };
 use crate::{
@@ -52,15 +53,25 @@ impl Host {
         secret: Secret,
         rules: Rules,
     ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
+        Self::with_store(listeners, secret, Hub::origin(rules.size), rules)
+    }
+
+    /// [`start`](Self::start), for a store that the caller uses too.
+    pub fn with_store(
+        listeners: Vec<std::net::TcpListener>,
+        secret: Secret,
+        store: Hub,
+        rules: Rules,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
         let (events, inbox) = mpsc::unbounded_channel();
         let (notices, board) = mpsc::unbounded_channel();
         let mut tasks = JoinSet::new();
         for listener in listeners {
             let listener = TcpListener::from_std(listener)
                 .map_err(|cause| Error::io("host the meeting point", cause))?;
-            tasks.spawn(admit(Door::new(listener, secret.clone()), events.clone()));
+            tasks.spawn(admit(Door::new(listener, secret.clone()), store.clone(), events.clone()));
         }
-        let desk = Desk { meeting: Meeting::new(rules), lines: HashMap::new(), notices };
+        let desk = Desk { meeting: Meeting::new(rules), store, lines: HashMap::new(), notices };
         tasks.spawn(desk.serve(events.clone(), inbox));
         Ok((Self { events, _tasks: tasks }, board))
     }
@@ -77,10 +88,13 @@ impl Host {
     }
 }
 
-async fn admit(mut door: Door, events: mpsc::UnboundedSender<Event>) {
+async fn admit(mut door: Door, store: Hub, events: mpsc::UnboundedSender<Event>) {
+    let mut caches = JoinSet::new();
     loop {
-        if let (stream, Purpose::Meeting) = door.next().await {
-            let _ = events.send(Event::Connected(stream));
+        match door.next().await {
+            (stream, Purpose::Meeting) => drop(events.send(Event::Connected(stream))),
+            (stream, Purpose::Store) => drop(caches.spawn(link::serve(store.clone(), stream))),
+            _ => {}
         }
     }
 }
@@ -88,6 +102,7 @@ async fn admit(mut door: Door, events: mpsc::UnboundedSender<Event>) {
 /// The meeting, and a line to each rank.
 struct Desk {
     meeting: Meeting,
+    store: Hub,
     lines: HashMap<usize, mpsc::UnboundedSender<Bytes>>,
     notices: mpsc::UnboundedSender<Notice>,
 }
@@ -109,7 +124,9 @@ impl Desk {
                 _ = clock.tick() => {
                     // Time during which we did not run is not held against anyone.
                     let before = std::mem::replace(&mut last_tick, Instant::now());
-                    self.meeting.tick((last_tick - before).min(2 * TICK));
+                    let elapsed = (last_tick - before).min(2 * TICK);
+                    self.meeting.tick(elapsed);
+                    self.store.tick(elapsed, |rank| self.meeting.fate(rank));
                 }
                 Some(_) = conversations.join_next() => {}
                 Some(event) = inbox.recv() => match event {

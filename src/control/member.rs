@@ -76,6 +76,7 @@ pub(crate) struct Shared {
     pub(super) secret: Secret,
     pub(super) card: Card,
     pub(super) meeting_ip: IpAddr,
+    pub(super) meeting_port: u16,
     pub(super) generation: watch::Sender<u32>,
     /// Guards the one warning that a link could not use shared memory.
     pub(super) fell_back: Once,

@@ -19,6 +19,8 @@ pub(crate) mod message;
 pub(crate) mod roster;
 pub(crate) mod seat;
 mod session;
+pub(crate) mod store;
+pub(crate) mod tenancy;
 pub(crate) mod vigil;
 pub(crate) mod wire;
 

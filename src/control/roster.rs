@@ -11,6 +11,8 @@ use crate::{Config, sys, text::escape};
 pub(crate) struct Card {
     pub host: String,
     pub pid: u32,
+    /// Random. Rank 0's is the id of a job that no launcher of ours has named.
+    pub nonce: u128,
     /// Equal for ranks that seem to share a host. It shapes plans; only a link proves it.
     pub site: u64,
     /// Where the rank listens. An unspecified IP means the meeting point's own host.
@@ -36,6 +38,7 @@ impl Card {
             site: digest(format!("{name} {host} {}", sys::network_id()).bytes().map(u64::from)),
             host,
             pid: std::process::id(),
+            nonce: sys::random().map_or(0, u128::from_le_bytes),
             addr: None,
             local: None,
             cpus,

@@ -13,6 +13,7 @@ use super::{
     member::{Admission, Member},
     message::{Report, WorldId, WorldKey},
     roster::{Card, Names, Roster},
+    tenancy::Tenancy,
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
@@ -32,6 +33,7 @@ pub(crate) struct Seat {
     pub inbox: Arc<Inbox>,
     /// A process that is a job by itself has none.
     pub member: Option<Arc<Member>>,
+    pub tenancy: Arc<Tenancy>,
     pub fork: ForkGuard,
     /// The first error, which every later call returns.
     pub error: OnceLock<Error>,
@@ -46,9 +48,18 @@ impl Seat {
     pub async fn join(config: &Config) -> Result<Self> {
         let Some((member, admission)) = Member::join(config).await? else {
             let roster = Arc::new(Roster(vec![Some(Card::ours(config))]));
-            return Self::new(WorldId { generation: 1, number: 0 }, vec![0], roster, Inbox::new(), None);
+            let tenancy = Tenancy::new(config, &roster, None);
+            return Self::new(
+                WorldId { generation: 1, number: 0 },
+                vec![0],
+                roster,
+                Inbox::new(),
+                None,
+                tenancy,
+            );
         };
-        let seat = Self::admitted(Arc::new(member), admission)?;
+        let tenancy = Tenancy::new(config, &admission.roster, Some(&member.shared));
+        let seat = Self::admitted(Arc::new(member), admission, tenancy)?;
         match (0..seat.size())
             .find(|&peer| config.transport == Transport::Shm && !seat.share_memory(seat.rank, peer))
         {
@@ -63,9 +74,9 @@ impl Seat {
     }
 
     /// A seat in the first world of a generation.
-    pub fn admitted(member: Arc<Member>, admission: Admission) -> Result<Self> {
+    pub fn admitted(member: Arc<Member>, admission: Admission, tenancy: Arc<Tenancy>) -> Result<Self> {
         let Admission { generation, members, roster, inbox, .. } = admission;
-        Self::new(WorldId { generation, number: 0 }, members, roster, inbox, Some(member))
+        Self::new(WorldId { generation, number: 0 }, members, roster, inbox, Some(member), tenancy)
     }
 
     fn new(
@@ -74,6 +85,7 @@ impl Seat {
         roster: Arc<Roster>,
         inbox: Arc<Inbox>,
         member: Option<Arc<Member>>,
+        tenancy: Arc<Tenancy>,
     ) -> Result<Self> {
         let job_rank = member.as_ref().map_or(0, |member| member.shared.rank);
         let rank = members.iter().position(|&member| member == job_rank);
@@ -87,6 +99,7 @@ impl Seat {
             roster,
             inbox,
             member,
+            tenancy,
             fork: ForkGuard::new(),
             error: OnceLock::new(),
             awaited: Arc::default(),
@@ -103,7 +116,8 @@ impl Seat {
     /// A seat in the world of these of our `ranks`.
     pub fn subgroup(&self, Reservation(id, inbox): Reservation, ranks: &[usize]) -> Result<Self> {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
-        let seat = Self::new(id, members, self.roster.clone(), inbox, self.member.clone())?;
+        let seat =
+            Self::new(id, members, self.roster.clone(), inbox, self.member.clone(), self.tenancy.clone())?;
         seat.report(Report::Formed(seat.key, seat.members.clone()));
         Ok(seat)
     }

@@ -95,6 +95,7 @@ impl Session {
         let (stream, doors, meeting_ip) =
             joining::reach_meeting(&config, &identity, &secret, &mut card).await?;
 
+        let meeting_port = stream.peer_addr().map_or(0, |addr| addr.port());
         let (reader, writer) = stream.into_split();
         let (arrivals, orders) = mpsc::unbounded_channel();
         tokio::spawn(read_orders(reader, arrivals));
@@ -105,6 +106,7 @@ impl Session {
             secret,
             card,
             meeting_ip,
+            meeting_port,
             generation: watch::Sender::new(0),
             fell_back: Once::new(),
             board: Mutex::default(),

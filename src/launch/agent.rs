@@ -105,6 +105,7 @@ impl Agent {
                 }
                 Command::Written(source) => ranks.written(source),
                 Command::Input(bytes) => ranks.input(bytes),
+                Command::Pmi(batch) => _ = ranks.services.as_ref().map(|services| services.pmi.learn(batch)),
                 Command::Finish(last) => {
                     (report, linger) = (Some(last), after(LINGER));
                     ranks.wind_down();

@@ -31,7 +31,7 @@ use super::{
 };
 use crate::{Error, Result, text::escape};
 
-/// What the writing threads report. Their channel closes when all is written.
+/// What those who take the output report. Their channel closes when all is written.
 pub(super) enum Feedback {
     Written(Source),
     /// Nobody reads the output any more.
@@ -39,8 +39,12 @@ pub(super) enum Feedback {
     /// The output is being lost.
     Unwritable(io::Error),
     LogFailed(usize, io::Error),
+    /// The parent of a spawned job wants it gone.
+    Kill,
 }
 
+/// The default one shows nothing.
+#[derive(Default)]
 pub(super) struct Console {
     /// A writer for standard output, and one for standard error unless they are one file.
     writers: Vec<mpsc::Sender<(Speaker, Bytes)>>,

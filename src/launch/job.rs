@@ -16,12 +16,13 @@ pub struct Program {
     pub(super) ranks: Option<usize>,
     pub(super) env: Vec<(OsString, OsString)>,
     pub(super) dir: Option<PathBuf>,
+    pub(super) hosts: Option<Hosts>,
 }
 
 impl Program {
     /// The program at `path`. A bare name is looked up in each host's `PATH`.
     pub fn new(path: impl Into<OsString>) -> Self {
-        Self { path: path.into(), args: Vec::new(), ranks: None, env: Vec::new(), dir: None }
+        Self { path: path.into(), args: Vec::new(), ranks: None, env: Vec::new(), dir: None, hosts: None }
     }
 
     /// Adds arguments. No shell sees them.
@@ -30,7 +31,7 @@ impl Program {
         self
     }
 
-    /// The number of ranks. A job's only program may leave it out, and then fills every slot.
+    /// The number of ranks. A program that has its hosts to itself may leave it out, and then fills every slot.
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks: Some(ranks), ..self }
     }
@@ -44,6 +45,16 @@ impl Program {
     /// Its working directory on every host. The default is the launcher's.
     pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { dir: Some(dir.into()), ..self }
+    }
+
+    /// Runs on the hosts of a list such as `a:4,b:4`, rather than on the job's.
+    pub fn hosts(self, list: impl Into<String>) -> Self {
+        Self { hosts: Some(Hosts::List(list.into())), ..self }
+    }
+
+    /// Runs on the hosts of a hostfile, rather than on the job's.
+    pub fn hostfile(self, path: impl Into<PathBuf>) -> Self {
+        Self { hosts: Some(Hosts::File(path.into())), ..self }
     }
 }
 
@@ -230,12 +241,6 @@ impl Job {
     /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
     pub fn run(&self) -> Result<i32> {
         let layout = Layout::of(self)?;
-        let size = layout.seats.len();
-        if let Some(least) = self.min_ranks.filter(|least| !(1..=size).contains(least)) {
-            return Err(Error::config(format!(
-                "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
-            )));
-        }
         match &self.hosts {
             Hosts::Nodes { this, addr, .. } if *this > 0 => {
                 run_apart(|| remote::join(self, layout, *this, addr))

@@ -4,7 +4,7 @@ use std::iter::repeat_n;
 
 use super::{
     hosts::{self, Slots},
-    job::{Hosts, Job},
+    job::{Hosts, Job, Program},
     network,
 };
 use crate::{Error, Result, config::MAX_RANKS, sys, text::escape, transport::net};
@@ -33,8 +33,65 @@ pub(super) struct Seat {
 }
 
 impl Layout {
-    /// Ranks fill a host before moving to the next.
     pub fn of(job: &Job) -> Result<Self> {
+        let apart = job.programs.iter().any(|program| program.hosts.is_some());
+        let layout = if apart { Self::merged(job) } else { Self::filled(job) }?;
+        let size = in_range(layout.seats.len(), "ranks")?;
+        if let Some(least) = job.min_ranks.filter(|least| !(1..=size).contains(least)) {
+            return Err(Error::config(format!(
+                "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
+            )));
+        }
+        Ok(layout)
+    }
+
+    /// Lays out each program that has its own hosts, and the rest together. A host has one agent for all.
+    fn merged(job: &Job) -> Result<Self> {
+        if matches!(job.hosts, Hosts::Nodes { .. }) {
+            return Err(Error::config("a program cannot have hosts of its own in a job of nodes"));
+        }
+        let part = |programs: Vec<Program>, hosts: &Hosts| {
+            Self::filled(&Job { programs, hosts: hosts.clone(), ..job.clone() })
+        };
+        let rest = Vec::from_iter(job.programs.iter().filter(|program| program.hosts.is_none()).cloned());
+        let (mut whole, mut shared) = (
+            Self {
+                hosts: vec![Place { name: sys::host_name(), login: None }],
+                seats: Vec::new(),
+                typed: Vec::new(),
+            },
+            0,
+        );
+        for (number, program) in job.programs.iter().enumerate() {
+            let (part, within) = match &program.hosts {
+                Some(hosts) => (part(vec![program.clone()], hosts)?, 0),
+                None => (part(rest.clone(), &job.hosts)?, shared),
+            };
+            shared += usize::from(program.hosts.is_none());
+            whole.adopt(&part, within, number);
+        }
+        Ok(whole)
+    }
+
+    /// Adds the ranks of program `within` of `part`, as program `number`.
+    fn adopt(&mut self, part: &Self, within: usize, number: usize) {
+        let runs = part.seats.chunk_by(|a, b| (a.host, a.program) == (b.host, b.program));
+        for run in runs.filter(|run| run[0].program == within) {
+            let place = &part.hosts[run[0].host];
+            let login = |place: &Place| place.login.as_deref().map(str::to_ascii_lowercase);
+            let host =
+                self.hosts.iter().position(|known| login(known) == login(place)).unwrap_or(self.hosts.len());
+            match self.hosts.get_mut(host) {
+                Some(known) => known.name = place.name.clone(),
+                None => self.hosts.push(place.clone()),
+            }
+            self.seats.extend(repeat_n(Seat { host, program: number }, run.len()));
+            self.typed.push((place.name.clone(), run.len()));
+        }
+    }
+
+    /// Ranks fill a host before moving to the next.
+    fn filled(job: &Job) -> Result<Self> {
         let asked = asked(job)?;
         let slots = slots(job, asked)?;
         let room = slots.iter().map(|slots| slots.count).sum();

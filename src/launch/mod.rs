@@ -15,11 +15,14 @@ mod lines;
 mod link;
 mod network;
 mod outcome;
+mod pmi;
 mod protocol;
 mod ranks;
 mod remote;
+mod services;
 mod signals;
 mod site;
+mod spawn;
 mod ssh;
 mod supervisor;
 mod tree;
@@ -29,6 +32,7 @@ use std::{env, future::Future, io::Write, process, thread};
 pub use job::{Bind, Job, Program};
 #[doc(hidden)]
 pub use remote::serve_as_agent;
+pub use spawn::Child;
 
 use crate::{Error, Result};
 

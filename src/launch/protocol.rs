@@ -9,7 +9,10 @@ use std::{ffi::OsString, net::IpAddr, ops::RangeInclusive, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::job::{Bind, Job};
+use super::{
+    job::{Bind, Job},
+    pmi,
+};
 use crate::control::fault::Ending;
 
 /// The most bytes in one message of output or input.
@@ -87,6 +90,9 @@ pub(super) struct Start {
     pub env: Vec<(String, String)>,
     /// Whether rank 0 gets its input from [`Command::Input`], rather than from the agent's own.
     pub relay_input: bool,
+    /// The meeting point, as in `RANKWISE_ADDR`.
+    pub meeting: String,
+    pub pmi: pmi::Facts,
 }
 
 /// One output stream of one rank.
@@ -126,6 +132,7 @@ pub(super) enum Command {
     Written(Source),
     /// Input for rank 0. An empty chunk ends it.
     Input(Bytes),
+    Pmi(pmi::Batch),
     /// The job is over: kill what is left, send the last output, and end.
     Finish(Report),
 }
@@ -160,6 +167,10 @@ pub(super) enum Event {
     /// An empty chunk ends the stream.
     Output(Source, Bytes),
     InputTaken,
+    Pmi {
+        rank: usize,
+        deed: pmi::Deed,
+    },
     Ended {
         rank: usize,
         ending: Ending,

@@ -23,6 +23,7 @@ use tokio::{
 use super::{
     job::Bind,
     protocol::{CHUNK, Event, Recipe, Source, Start, Stream},
+    services::Services,
     tree::Context,
 };
 use crate::{
@@ -73,6 +74,7 @@ pub(super) struct Ranks {
     host: usize,
     recipe: Recipe,
     context: Context,
+    pub services: Option<Services>,
     guard: Option<Guard>,
     batch: Option<Batch>,
     ranks: BTreeMap<usize, Rank>,
@@ -93,6 +95,7 @@ impl Ranks {
             host,
             recipe,
             context,
+            services: None,
             guard: None,
             batch: None,
             ranks: BTreeMap::new(),
@@ -113,7 +116,7 @@ impl Ranks {
 
     fn prepare(&mut self, start: Start) -> Result<()> {
         let count = start.ranks.len();
-        sys::require_descriptors(2 * count + 16)?;
+        sys::require_descriptors(3 * count + 20)?;
         let domains = match self.recipe.bind {
             Bind::None => Vec::new(),
             bind => process::domains(bind.name()).map_err(|cause| Error::io("bind ranks", cause))?,
@@ -121,6 +124,8 @@ impl Ranks {
         let guard =
             Guard::new(sys::random_hex()?, count).map_err(|cause| Error::io("start a process", cause))?;
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / count.max(1)).max(1);
+        self.services =
+            Some(Services::open(&start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?);
         self.guard = Some(guard);
         self.batch = Some(Batch { start, waiting: (0..count).collect(), domains, threads });
         Ok(())
@@ -155,7 +160,7 @@ impl Ranks {
         let Some(mut command) = self.command(&batch, position) else {
             return self.fail(format!("there is no program {program}"), 1);
         };
-        let Err(cause) = self.spawn(rank, &mut command) else { return self.batch = Some(batch) };
+        let Err(cause) = self.spawn(rank, program, &mut command) else { return self.batch = Some(batch) };
         match command.get_current_dir().map(|dir| (dir, fs::metadata(dir.join(".")))) {
             Some((dir, Err(cause))) => {
                 let dir = escape(&dir.to_string_lossy());
@@ -187,6 +192,7 @@ impl Ranks {
         command
             .envs(self.recipe.settings.iter().chain(&program.env).cloned())
             .envs(batch.start.env.iter().cloned())
+            .env("RANKWISE_ADDR", &batch.start.meeting)
             .env("RANKWISE_RANK", rank.to_string())
             .env("RANKWISE_PROGRAM", number.to_string())
             .env("RANKWISE_SECRET", self.context.secret.expose());
@@ -200,7 +206,8 @@ impl Ranks {
         Some(command)
     }
 
-    fn spawn(&mut self, rank: usize, command: &mut std_process::Command) -> io::Result<()> {
+    fn spawn(&mut self, rank: usize, program: usize, command: &mut std_process::Command) -> io::Result<()> {
+        self.services.as_mut().ok_or(io::ErrorKind::Interrupted)?.attach(command, rank, program)?;
         let child = self.guard.as_mut().ok_or(io::ErrorKind::Interrupted)?.spawn(command)?;
         let (pid, events) = (child.id(), &self.context.events);
         let _ = events.send(Event::Started { rank, pid });

@@ -13,6 +13,7 @@ pub(super) const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 /// These are only passed on.
 const PASSING: [i32; 2] = [SIGUSR1, SIGUSR2];
 
+#[derive(Default)]
 pub(super) struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {

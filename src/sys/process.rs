@@ -10,7 +10,7 @@ use std::{
     io::{self, Write},
     mem::MaybeUninit,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd, RawFd},
         unix::{net::UnixStream, process::CommandExt},
     },
     process::{Child, Command},
@@ -60,6 +60,18 @@ pub(crate) fn detach(command: &mut Command, limit: DescriptorLimit, cpus: Option
     };
     // SAFETY: `prepare` only makes system calls: it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Gives `fd` to the process that `command` starts, as `number`. The caller must hold that number
+/// with a descriptor of its own, so that nothing else is replaced.
+pub(crate) fn hand_down(command: &mut Command, fd: OwnedFd, number: RawFd) {
+    // SAFETY: no memory is involved, and only the child's descriptors change.
+    let place = move || match unsafe { libc::dup2(fd.as_raw_fd(), number) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    };
+    // SAFETY: `place` makes one system call.
+    unsafe { command.pre_exec(place) };
 }
 
 /// Sends `signal` to the process group that `leader` leads, if any of it is left.

@@ -35,6 +35,8 @@ pub(crate) enum Purpose {
     Agent { index: u32 },
     /// A rank, to another rank.
     Link(LinkId),
+    /// A cache of the job's store, to the next one up.
+    Store,
 }
 
 /// Which link a connection is. Ranks have their numbers in the job.
@@ -163,6 +165,7 @@ impl Purpose {
         let mut out = &mut bytes[..];
         match self {
             Self::Meeting => out.put_u16_le(1),
+            Self::Store => out.put_u16_le(4),
             Self::Agent { index } => {
                 out.put_u16_le(2);
                 out.put_u32_le(index);
@@ -191,6 +194,7 @@ impl Purpose {
                 to: bytes.get_u32_le(),
                 lane: bytes.get_u16_le(),
             }),
+            4 => Self::Store,
             _ => return None,
         })
     }
@@ -241,7 +245,7 @@ mod tests {
 
     #[test]
     fn equal_secrets_carry_every_purpose() {
-        for purpose in [Purpose::Meeting, Purpose::Agent { index: 9 }, LINK] {
+        for purpose in [Purpose::Meeting, Purpose::Agent { index: 9 }, LINK, Purpose::Store] {
             assert!(matches!(shake(["a", "a"], purpose, [None; 2]), (Ok(()), Ok(heard)) if heard == purpose));
         }
     }

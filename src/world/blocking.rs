@@ -10,12 +10,13 @@
 //! # Ok::<(), rankwise::Error>(())
 //! ```
 
-use std::{convert::identity, fmt};
+use std::{collections::BTreeMap, convert::identity, fmt, process::ExitStatus, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Config, Element, Gathered, Op, Pending, Result,
+    launch::{self, Job},
     transport::wait::{Mode, block_on},
 };
 
@@ -25,11 +26,14 @@ pub struct World(pub(super) crate::World);
 
 /// Writes methods that call their namesakes on the async world, and pass the result through `$finish`.
 macro_rules! delegate {
-    ($receiver:tt $finish:path; $(fn $name:ident $([$($generics:tt)*])? ($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
-        delegate!(@ $receiver $finish; $name [$($($generics)*)?] ($($argument: $type),*) $($output)?);
+    ([$($mutable:tt)?] $finish:path; $($methods:tt)*) => {
+        delegate!(of "World" [$($mutable)?] $finish; $($methods)*);
+    };
+    (of $owner:literal $receiver:tt $finish:path; $(fn $name:ident $([$($generics:tt)*])? ($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        delegate!(@ $owner $receiver $finish; $name [$($($generics)*)?] ($($argument: $type),*) $($output)?);
     )*};
-    (@ [$($mutable:tt)?] $finish:path; $name:ident [$($generics:tt)*] ($($argument:ident: $type:ty),*) $($output:ty)?) => {
-        #[doc = concat!("See [`crate::World::", stringify!($name), "`].")]
+    (@ $owner:literal [$($mutable:tt)?] $finish:path; $name:ident [$($generics:tt)*] ($($argument:ident: $type:ty),*) $($output:ty)?) => {
+        #[doc = concat!("See [`crate::", $owner, "::", stringify!($name), "`].")]
         pub fn $name<$($generics)*>(&$($mutable)? self, $($argument: $type),*) $(-> $output)? {
             $finish(self.0.$name($($argument),*))
         }
@@ -54,6 +58,29 @@ impl World {
         fn local_size() -> usize;
         fn job_rank(rank: usize) -> usize;
         fn abort(reason: impl fmt::Display);
+
+        fn job_id() -> &str;
+        fn parent_job_id() -> Option<&str>;
+        fn program() -> usize;
+        fn host() -> &str;
+        fn host_of(rank: usize) -> &str;
+        fn local_peers() -> Vec<usize>;
+    }
+
+    delegate! { [] block_on;
+        fn put(key: &str, value: &[u8]) -> Result<()>;
+        fn get(rank: usize, key: &str) -> Result<Vec<u8>>;
+        fn get_from_parent(rank: usize, key: &str) -> Result<Vec<u8>>;
+    }
+
+    delegate! { [mut] block_on;
+        fn fence(timeout: Duration) -> Result<()>;
+        fn fence_and_collect(timeout: Duration) -> Result<Vec<BTreeMap<String, Vec<u8>>>>;
+    }
+
+    /// See [`crate::World::spawn`].
+    pub fn spawn(&self, job: &Job) -> Result<Child> {
+        block_on(self.0.spawn(job)).map(Child)
     }
 
     delegate! { [mut] block_on;
@@ -109,6 +136,27 @@ impl World {
     /// See [`crate::World::close`].
     pub fn close(self) -> Result<()> {
         block_on(self.0.close())
+    }
+}
+
+/// [`launch::Child`], with calls that block the thread. Dropping it kills the job.
+#[derive(Debug)]
+#[must_use = "dropping a child kills its job"]
+pub struct Child(launch::Child);
+
+impl Child {
+    delegate! { of "launch::Child" [] identity;
+        fn job_id() -> &str;
+        fn size() -> usize;
+        fn pid(rank: usize) -> Result<u32>;
+        fn take_stdout(rank: usize) -> Vec<u8>;
+        fn take_stderr(rank: usize) -> Vec<u8>;
+        fn kill();
+    }
+
+    delegate! { of "launch::Child" [] block_on;
+        fn get(rank: usize, key: &str) -> Result<Vec<u8>>;
+        fn wait(timeout: Duration) -> Result<Vec<ExitStatus>>;
     }
 }
 

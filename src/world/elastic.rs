@@ -29,7 +29,7 @@ impl World {
         let member = self.seat.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
         let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
         self.application = None;
-        let seat = super::Seat::admitted(member, admission?)?;
+        let seat = super::Seat::admitted(member, admission?, self.seat.tenancy.clone())?;
         let before = self.seat.members.clone();
         *self = Self::seated(seat, None, self.mode)?;
         Ok(self.gone_from(&before))

@@ -26,6 +26,7 @@ mod elastic;
 mod engine;
 mod gathered;
 mod groups;
+mod job;
 mod lent;
 mod messages;
 mod pending;

@@ -9,5 +9,8 @@ mod hosts;
 mod options;
 mod output;
 mod placement;
+mod pmi;
 mod programs;
+mod spawn;
+mod store;
 mod terminal;

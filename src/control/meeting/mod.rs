@@ -13,6 +13,7 @@ use super::{
     fault::{Blocked, Death, Ending, Fault},
     message::{Holder, Join, Order, Report, WorldKey},
     roster::{Names, Roster},
+    store::Failure,
 };
 use crate::{ErrorKind, error::Details, text::escape};
 
@@ -115,6 +116,16 @@ impl Meeting {
     pub fn is_for_next_job(&self, rank: usize) -> bool {
         let gone = self.ranks.get(rank).is_some_and(|presence| !presence.is_listening());
         gone && self.generation > 0 && !self.rules.supervised
+    }
+
+    /// What a wait in the store comes to, if it is for a rank that has ended.
+    pub fn fate(&self, rank: usize) -> Option<Failure> {
+        let presence = &self.ranks[rank];
+        match presence.standing(self.rules.supervised) {
+            Standing::Alive => None,
+            Standing::Gone => Some(Failure::Left(rank)),
+            _ => Some(Failure::Died(rank, presence.ending.clone().map_or(Death::Vanished, Death::Ended))),
+        }
     }
 
     /// Admits a process as a rank, or says why not.

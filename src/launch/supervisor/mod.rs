@@ -1,5 +1,6 @@
 //! The one who decides: when ranks start, when they are stopped, and how the job went.
 
+mod pmi;
 mod stopping;
 
 use std::{sync::mpsc, time::Duration};
@@ -21,9 +22,11 @@ use super::{
     job::{Hosts, Job},
     layout::Layout,
     outcome::{Cause, Outcome},
+    pmi::Exchange,
     protocol::{Command, Event, Order, Recipe, Setup, Source, Start, Stream},
     signals::Signals,
     site::{Directions, Site},
+    spawn::Tether,
     tree, until,
 };
 use crate::{
@@ -32,6 +35,7 @@ use crate::{
         fault::Ending,
         host::Host,
         meeting::{Notice, Rules},
+        store::Hub,
     },
     sys::{self, process},
     text::{escape, list},
@@ -60,6 +64,7 @@ enum Phase {
 
 struct Supervisor<'a> {
     job: &'a Job,
+    id: String,
     layout: Layout,
     /// What tells every rank of its job.
     env: Vec<(String, String)>,
@@ -67,6 +72,9 @@ struct Supervisor<'a> {
     meeting: Host,
     orders: UnboundedSender<Order>,
     console: Console,
+    /// A spawned job has this in place of a console.
+    tether: Option<Tether>,
+    pmi: Exchange,
     input: Option<mpsc::Sender<()>>,
     phase: Phase,
     /// When the phase ends by itself.
@@ -103,32 +111,54 @@ pub(super) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
     let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
     let mut attempt = 0;
     loop {
-        match run(job, layout.clone(), attempt, &mut lasting).await? {
+        match run(job, layout.clone(), attempt, &mut lasting, None).await? {
             (_, true) => attempt += 1,
             (status, false) => return Ok(status),
         }
     }
 }
 
+/// Runs a job that a rank has spawned, and leaves that process's signals and streams alone.
+pub(super) async fn supervise_spawned(job: &Job, layout: Layout, tether: Tether) -> Result<i32> {
+    let (limit, signals) = (process::DescriptorLimit::raise(), Signals::default());
+    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
+    Ok(run(job, layout, 0, &mut lasting, Some(tether)).await?.0)
+}
+
 /// Returns the attempt's status, and whether another is due.
-async fn run(job: &Job, layout: Layout, attempt: u32, lasting: &mut Lasting) -> Result<(i32, bool)> {
+async fn run(
+    job: &Job,
+    layout: Layout,
+    attempt: u32,
+    lasting: &mut Lasting,
+    mut tether: Option<Tether>,
+) -> Result<(i32, bool)> {
     let Lasting { limit, ref mut signals, ref mut time_limit } = *lasting;
     let config = Config::from_env()?;
     let size = layout.seats.len();
     let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
     let logs = if job.output_dir.is_some() { size } else { 0 };
-    sys::require_descriptors(size + 2 * local + logs + 3 * layout.hosts.len() + 24)?;
+    sys::require_descriptors(size + 3 * local + logs + 3 * layout.hosts.len() + 28)?;
 
     let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
-    let (meeting, mut notices) = Host::start(
+    let (id, parent, store) = match &tether {
+        Some(tether) => (tether.id.clone(), tether.parent.clone(), tether.store.clone()),
+        None => (sys::random_hex()?, String::new(), Hub::origin(size)),
+    };
+    let (meeting, mut notices) = Host::with_store(
         vec![meeting],
         secret.clone(),
+        store,
         Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
     )?;
-    let (console, mut feedback) = Console::open(job, size, attempt > 0)?;
+    let (console, mut feedback) = match tether.as_mut().and_then(|tether| tether.reports.take()) {
+        Some(reports) => (Console::default(), reports),
+        None => Console::open(job, size, attempt > 0)?,
+    };
     let mut env = vec![
         ("RANKWISE_SIZE".into(), size.to_string()),
-        ("RANKWISE_JOB".into(), sys::random_hex()?),
+        ("RANKWISE_JOB".into(), id.clone()),
+        ("RANKWISE_PARENT".into(), parent),
         ("RANKWISE_ATTEMPT".into(), attempt.to_string()),
     ];
     env.extend(
@@ -148,11 +178,14 @@ async fn run(job: &Job, layout: Layout, attempt: u32, lasting: &mut Lasting) -> 
 
     let mut this = Supervisor {
         job,
+        id,
         env,
         directions,
         meeting,
         orders,
         console,
+        tether,
+        pmi: Exchange::new(size),
         input: None,
         phase: Phase::Gathering,
         deadline: None,
@@ -217,6 +250,7 @@ impl Supervisor<'_> {
     }
 
     fn on_event(&mut self, event: Event) {
+        self.tether.as_ref().inspect(|tether| tether.observe(&event, &self.layout));
         match event {
             Event::Ready { host, name, route } if host < self.absent.len() => {
                 self.absent[host] = false;
@@ -245,6 +279,7 @@ impl Supervisor<'_> {
             Event::Output(source, _) if self.muted => self.on_feedback(Feedback::Written(source)),
             Event::Output(source, chunk) => self.console.show(source, chunk),
             Event::InputTaken => _ = self.input.as_ref().map(|input| input.send(())),
+            Event::Pmi { rank, deed } if rank < self.pids.len() => self.on_pmi(rank, deed),
             Event::Ended { rank, ending } => self.on_end(rank, ending),
             Event::Interrupted { host, signal } if self.phase < Phase::Stopping => {
                 self.interrupt(Cause::Signal(signal, Some(self.name(host).into())), signal);
@@ -256,12 +291,20 @@ impl Supervisor<'_> {
             },
             Event::Lost { host, below, problem } => self.on_loss(host..=host.saturating_add(below), &problem),
             Event::Done if self.phase == Phase::Finishing => self.conclude(),
-            Event::Ready { .. } | Event::Started { .. } | Event::Interrupted { .. } | Event::Done => {}
+            Event::Ready { .. }
+            | Event::Started { .. }
+            | Event::Pmi { .. }
+            | Event::Interrupted { .. }
+            | Event::Done => {}
         }
     }
 
     fn start(&mut self) {
         self.phase = Phase::Running;
+        if self.tether.is_some() {
+            self.start_ranks(true);
+            return self.order(self.host_of(0), Command::Input(Default::default()));
+        }
         let relay_input = self.host_of(0) != Some(0) || input::in_background();
         self.start_ranks(relay_input);
         if relay_input {
@@ -286,11 +329,15 @@ impl Supervisor<'_> {
             .iter()
             .enumerate()
             .for_each(|(rank, seat)| ranks[seat.host].push((rank, seat.program)));
-        for (host, (ranks, addr)) in ranks.into_iter().zip(self.directions.for_hosts()).enumerate() {
+        let facts = self.pmi_facts();
+        for (host, (ranks, meeting)) in ranks.into_iter().zip(self.directions.for_hosts()).enumerate() {
             let mut env = self.env.clone();
-            env.extend([("RANKWISE_ADDR".into(), addr), ("RANKWISE_HOST".into(), self.name(host).into())]);
+            env.push(("RANKWISE_HOST".into(), self.name(host).into()));
             if !ranks.is_empty() {
-                self.order(Some(host), Command::Start(Start { ranks, env, relay_input }));
+                self.order(
+                    Some(host),
+                    Command::Start(Start { ranks, env, relay_input, meeting, pmi: facts.clone() }),
+                );
             }
         }
     }
@@ -301,6 +348,12 @@ impl Supervisor<'_> {
         }
         self.left -= 1;
         self.meeting.ended(rank, ending.clone());
+        self.tether.as_ref().inspect(|tether| tether.ended(rank, &ending));
+        if ending == Ending::Status(0)
+            && let Err(offence) = self.pmi.exited(rank)
+        {
+            self.on_offence(offence);
+        }
         if self.outcome.ended(rank, ending) && !self.outcome.is_bearable() && self.phase == Phase::Running {
             self.enter(Phase::Failing, MOMENT.min(self.grace()));
         }
@@ -355,6 +408,7 @@ impl Supervisor<'_> {
     fn on_feedback(&mut self, news: Feedback) {
         match news {
             Feedback::Written(source) => self.order(self.host_of(source.rank), Command::Written(source)),
+            Feedback::Kill => self.kill(),
             Feedback::ReaderLeft => {
                 self.muted |= self.phase == Phase::Running;
                 self.outcome.blame(Cause::ReaderLeft);

@@ -39,6 +39,13 @@ impl Supervisor<'_> {
         }
     }
 
+    pub(super) fn kill(&mut self) {
+        self.interrupt(Cause::Signal(libc::SIGKILL, None), libc::SIGKILL);
+        if self.phase == Phase::Stopping {
+            self.escalate();
+        }
+    }
+
     pub(super) fn suspend(&mut self) {
         self.suspending = None;
         process::suspend();
@@ -109,6 +116,7 @@ impl Supervisor<'_> {
         report.lines.iter().for_each(|line| self.say(line));
         self.status = self.status.max(report.status);
         self.console.close();
+        self.tether.take().into_iter().for_each(|tether| tether.conclude(&report));
         (self.phase, self.deadline) = (Phase::Draining, after(MOMENT).filter(|_| self.hurried));
     }
 

@@ -1,0 +1,128 @@
+//! A [`Machine`] that threads and tasks share. It needs no runtime.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::{
+    Ask, Failure, Name, Pairs, Reply, Request,
+    machine::{Action, Machine, Peer},
+};
+use crate::sys::lock;
+
+/// What a hub asks of the next store up.
+pub(crate) type Requests = UnboundedReceiver<Request>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Hub(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    machine: Machine,
+    peers: HashMap<Peer, UnboundedSender<Reply>>,
+    last_peer: Peer,
+    up: Option<UnboundedSender<Request>>,
+}
+
+/// A peer's way in. It leaves when this is dropped.
+pub(super) struct Line {
+    hub: Hub,
+    peer: Peer,
+}
+
+impl Hub {
+    pub fn origin(size: usize) -> Self {
+        Self(Arc::new(Mutex::new(State { machine: Machine::origin(size), ..State::default() })))
+    }
+
+    pub fn cache() -> (Self, Requests) {
+        let hub = Self::default();
+        let requests = hub.upstream();
+        (hub, requests)
+    }
+
+    /// Whoever takes the requests gives the replies to [`heard`](Self::heard).
+    pub fn upstream(&self) -> Requests {
+        let (up, requests) = unbounded_channel();
+        lock(&self.0).up = Some(up);
+        requests
+    }
+
+    pub fn heard(&self, reply: Reply) {
+        self.change(|machine| machine.heard(reply));
+    }
+
+    pub fn tick(&self, elapsed: Duration, fate: impl Fn(usize) -> Option<Failure>) {
+        self.change(|machine| machine.tick(elapsed, fate));
+    }
+
+    pub fn close(&self, failure: Failure) {
+        self.change(|machine| machine.close(failure));
+    }
+
+    /// The value, if it is here.
+    pub fn peek(&self, name: &Name) -> Option<Bytes> {
+        lock(&self.0).machine.value(name).cloned()
+    }
+
+    /// Returns the values that were asked for. Only the origin sets a limit on the wait.
+    pub async fn ask(&self, ask: Ask) -> Result<Pairs, Failure> {
+        let (line, mut replies) = self.connect();
+        line.request(Request(0, ask));
+        let mut pairs = Vec::new();
+        loop {
+            match replies.recv().await.expect("the hub keeps the sender while the line lasts") {
+                Reply::Value(name, value) => pairs.push((name, value)),
+                Reply::Done(_, outcome) => return outcome.map(|()| pairs),
+            }
+        }
+    }
+
+    pub(super) fn connect(&self) -> (Line, UnboundedReceiver<Reply>) {
+        let (sender, replies) = unbounded_channel();
+        let mut state = lock(&self.0);
+        state.last_peer += 1;
+        let peer = state.last_peer;
+        state.peers.insert(peer, sender);
+        (Line { hub: self.clone(), peer }, replies)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Machine)) {
+        let State { machine, peers, up, .. } = &mut *lock(&self.0);
+        change(machine);
+        let mut actions = machine.take_actions();
+        while !actions.is_empty() {
+            for action in actions {
+                match action {
+                    Action::Reply(peer, reply) => drop(peers.get(&peer).map(|peer| peer.send(reply))),
+                    Action::Ask(request @ Request(id, _)) => {
+                        if up.as_ref().is_none_or(|up| up.send(request).is_err()) {
+                            let nobody = Failure::Closed("the store that has this value is gone".into());
+                            machine.heard(Reply::Done(id, Err(nobody)));
+                        }
+                    }
+                }
+            }
+            actions = machine.take_actions();
+        }
+    }
+}
+
+impl Line {
+    pub fn request(&self, request: Request) {
+        self.hub.change(|machine| machine.request(self.peer, request));
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let mut state = lock(&self.hub.0);
+        state.peers.remove(&self.peer);
+        state.machine.left(self.peer);
+    }
+}

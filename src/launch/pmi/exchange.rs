@@ -1,0 +1,131 @@
+//! The supervisor's half of PMI. No I/O.
+
+use std::collections::HashMap;
+
+use super::{Batch, Deed, MAX_VALUE};
+use crate::text::escape;
+
+/// This many pairs always fit in one message.
+const BATCH: usize = 4096;
+
+/// A rank that fails the job: what it did, reading on from its name, and the status.
+pub(in crate::launch) type Offence = (usize, String, i32);
+
+pub(in crate::launch) struct Exchange {
+    /// Whether each rank is between `init` and `finalize`.
+    active: Vec<bool>,
+    arrived: usize,
+    fresh: HashMap<String, String>,
+    /// The first rank to exit with status 0. No later barrier can end.
+    departed: Option<usize>,
+}
+
+impl Exchange {
+    pub fn new(size: usize) -> Self {
+        Self { active: vec![false; size], arrived: 0, fresh: HashMap::new(), departed: None }
+    }
+
+    /// Returns what every agent is to be sent.
+    pub fn heard(&mut self, rank: usize, deed: Deed) -> Result<Vec<Batch>, Offence> {
+        match deed {
+            Deed::Init | Deed::Finalize => self.active[rank] = deed == Deed::Init,
+            Deed::Put(key, value) => drop(self.fresh.insert(key, value)),
+            Deed::Barrier if self.arrived + 1 == self.active.len() => return Ok(self.release()),
+            Deed::Barrier => {
+                self.arrived += 1;
+                self.check_barrier()?;
+            }
+            // A status has eight bits, and a failure must not turn into a success.
+            Deed::Abort(code) => {
+                return Err((
+                    rank,
+                    format!("aborted the job with code {code}"),
+                    (code & 0xff).max((code != 0).into()),
+                ));
+            }
+            Deed::Unknown(what) => {
+                return Err((
+                    rank,
+                    format!("sent the PMI request `{}`, which rankwise does not serve", escape(&what)),
+                    1,
+                ));
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// A rank has exited with status 0. Others may wait for it where we cannot see them.
+    pub fn exited(&mut self, rank: usize) -> Result<(), Offence> {
+        if self.active[rank] {
+            return Err((rank, "exited without calling MPI_Finalize".into(), 1));
+        }
+        self.departed.get_or_insert(rank);
+        self.check_barrier()
+    }
+
+    fn check_barrier(&self) -> Result<(), Offence> {
+        match self.departed.filter(|_| self.arrived > 0) {
+            Some(rank) => Err((rank, "exited, but other ranks wait for it in a PMI barrier".into(), 1)),
+            None => Ok(()),
+        }
+    }
+
+    fn release(&mut self) -> Vec<Batch> {
+        self.arrived = 0;
+        let (mut pairs, mut batches) = (self.fresh.drain(), Vec::new());
+        loop {
+            let (pairs, last) = (pairs.by_ref().take(BATCH).collect(), pairs.len() == 0);
+            batches.push(Batch { pairs, last });
+            if last {
+                return batches;
+            }
+        }
+    }
+}
+
+/// `PMI_process_mapping` for ranks on these hosts, unless it is too long for a value. MPICH then
+/// compares host names instead.
+pub(in crate::launch) fn mapping(hosts: impl Iterator<Item = usize>) -> Option<String> {
+    // Hosts are numbered as they first appear.
+    let mut numbers = HashMap::new();
+    let hosts = Vec::from_iter(hosts.map(|host| {
+        let next = numbers.len();
+        *numbers.entry(host).or_insert(next)
+    }));
+    let runs = Vec::from_iter(hosts.chunk_by(|a, b| a == b).map(|run| (run[0], run.len())));
+    let blocks = runs.chunk_by(|a, b| a.0 + 1 == b.0 && a.1 == b.1);
+    let blocks =
+        String::from_iter(blocks.map(|block| format!(",({},{},{})", block[0].0, block.len(), block[0].1)));
+    Some(format!("(vector{blocks})")).filter(|text| text.len() < MAX_VALUE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mapping_joins_like_hosts_and_gives_up_when_too_long() {
+        assert_eq!(mapping([3, 3, 0, 0, 1, 3].into_iter()).unwrap(), "(vector,(0,2,2),(2,1,1),(0,1,1))");
+        assert_eq!(mapping((0..4096).map(|rank| rank / 8)).unwrap(), "(vector,(0,512,8))");
+        assert_eq!(mapping((0..4096).map(|rank| rank % 2)), None);
+    }
+
+    #[test]
+    fn a_barrier_ends_with_the_last_of_its_batches() {
+        let mut exchange = Exchange::new(2);
+        (0..=BATCH).for_each(|key| drop(exchange.heard(0, Deed::Put(key.to_string(), "v".into()))));
+        let mut arrive = |rank| {
+            Vec::from_iter(
+                exchange
+                    .heard(rank, Deed::Barrier)
+                    .unwrap()
+                    .iter()
+                    .map(|batch| (batch.pairs.len(), batch.last)),
+            )
+        };
+        assert_eq!(
+            [0, 1, 1, 0].map(&mut arrive),
+            [vec![], vec![(BATCH, false), (1, true)], vec![], vec![(0, true)]]
+        );
+    }
+}

@@ -1,0 +1,34 @@
+//! What an agent offers its ranks: a cache of the job's store, and PMI.
+
+use std::{io, process::Command};
+
+use tokio::task::JoinSet;
+
+use super::{pmi, protocol::Start, tree::Context};
+use crate::{
+    control::store::link::{self, Uplink},
+    transport::net::split_address,
+};
+
+pub(super) struct Services {
+    pub pmi: pmi::Server,
+    /// The name of the cache's socket.
+    cache: Option<String>,
+    _tasks: JoinSet<()>,
+}
+
+impl Services {
+    pub fn open(start: &Start, context: &Context) -> io::Result<Self> {
+        let addresses = start.meeting.split(',').filter_map(|address| split_address(address).ok());
+        let meeting = addresses.map(|(host, port)| (host.to_owned(), port)).collect();
+        let uplink = Uplink { agent: None, meeting, secret: context.secret.clone(), loss: None };
+        let mut tasks = JoinSet::new();
+        let cache = link::relay(uplink, &mut tasks);
+        Ok(Self { pmi: pmi::Server::new(start.pmi.clone(), context.events.clone())?, cache, _tasks: tasks })
+    }
+
+    pub fn attach(&mut self, command: &mut Command, rank: usize, program: usize) -> io::Result<()> {
+        command.env("RANKWISE_CACHE", self.cache.as_deref().unwrap_or_default());
+        self.pmi.attach(command, rank, program)
+    }
+}

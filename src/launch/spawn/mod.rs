@@ -1,0 +1,117 @@
+//! A job that a rank starts. Its supervisor runs on a thread of that rank's process, so it needs no
+//! launcher above it, and the [guard](crate::sys::process::Guard) ends it if that process dies.
+
+mod child;
+mod tether;
+
+use std::thread;
+
+use tokio::{
+    sync::{mpsc::unbounded_channel, oneshot, watch},
+    task::JoinSet,
+};
+
+pub use self::child::Child;
+use self::tether::Record;
+pub(super) use self::tether::Tether;
+use super::{
+    job::{Hosts, Job},
+    layout::Layout,
+    supervisor,
+};
+use crate::{
+    Error, ErrorKind, Result, World,
+    control::store::{Ask, Failure, Hub, Name, Reply, Request, Requests},
+    sys,
+};
+
+impl World {
+    /// Starts `job` as a new job, with its own id and store, and returns once each of its ranks has started or failed to.
+    ///
+    /// Only this rank takes part. The new store starts with all that this job has put, which its ranks read with
+    /// [`get_from_parent`](Self::get_from_parent). They have no input, and their output is kept for the [`Child`].
+    /// They are killed when that is dropped, or when this process ends in any way.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use rankwise::{blocking::World, launch::{Job, Program}};
+    ///
+    /// let world = World::init()?;
+    /// let child = world.spawn(&Job::new().program(Program::new("echo").args(["hello"]).ranks(2)))?;
+    /// assert!(child.wait(Duration::from_secs(60))?.iter().all(|status| status.success()));
+    /// assert_eq!(child.take_stdout(1), b"hello\n");
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the job cannot be set up, as for [`Job::run`]. [`Child::pid`] says why a rank did not start.
+    pub async fn spawn(&self, job: &Job) -> Result<Child> {
+        let unfit = [
+            ("nodes", matches!(job.hosts, Hosts::Nodes { .. })),
+            ("tag_output", job.tag_output),
+            ("output_dir", job.output_dir.is_some()),
+            ("max_restarts", job.max_restarts > 0),
+        ];
+        if let Some((setting, _)) = unfit.iter().find(|(_, is_set)| *is_set) {
+            return Err(Error::config(format!(
+                "Job::{setting} is for `run`, and does not apply to a spawned job"
+            )));
+        }
+        let (job, layout) = (job.clone(), Layout::of(job)?);
+        let (parent, seed) = self.bequest().await?;
+        let store = Hub::origin(layout.seats.len());
+        seed.into_iter()
+            .for_each(|(name, value)| store.heard(Reply::Value(Name { in_parent: true, ..name }, value)));
+        let reading = read_parent(parent.store.clone(), store.clone(), store.upstream());
+
+        let (id, record) = (sys::random_hex()?, watch::Sender::new(Record::new(&layout)));
+        let (feedback, reports) = unbounded_channel();
+        let controls = feedback.downgrade();
+        let tether = Tether {
+            id: id.clone(),
+            parent: parent.id.clone(),
+            store: store.clone(),
+            reports: Some(reports),
+            feedback,
+            record: record.clone(),
+        };
+        let (hand_over, handed) = oneshot::channel();
+        let timeout = parent.timeout;
+        let supervise = move || {
+            let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime,
+                Err(cause) => return drop(hand_over.send(Err(Error::io("start a runtime", cause)))),
+            };
+            let clock = runtime.handle().clone();
+            // If nobody takes the child, dropping it asks for the end.
+            let child = Child { id, store: store.clone(), record: record.clone(), controls, clock, timeout };
+            drop(hand_over.send(Ok(child)));
+            runtime.spawn(reading);
+            let outcome = runtime.block_on(supervisor::supervise_spawned(&job, layout, tether));
+            record.send_modify(|record| record.outcome = Some(outcome));
+            store.close(Failure::Closed("the spawned job has ended".into()));
+            runtime.shutdown_background();
+        };
+        let thread = thread::Builder::new().name("spawned job".into()).spawn(supervise);
+        thread.map_err(|cause| Error::io("start a thread", cause))?;
+        let child = handed
+            .await
+            .map_err(|_| Error::new(ErrorKind::Io, "the launcher's thread stopped unexpectedly"))??;
+        child.started().await.map(|()| child)
+    }
+}
+
+/// Fetches what the `child` store lacks from its parent's.
+async fn read_parent(parent: Hub, child: Hub, mut requests: Requests) {
+    let mut reads = JoinSet::new();
+    while let Some(Request(id, Ask::Get(name))) = requests.recv().await {
+        while reads.try_join_next().is_some() {}
+        let (parent, child) = (parent.clone(), child.clone());
+        reads.spawn(async move {
+            let found = parent.ask(Ask::Get(Name { in_parent: false, ..name.clone() })).await;
+            let pass_on = |(_, value)| child.heard(Reply::Value(name.clone(), value));
+            child.heard(Reply::Done(id, found.map(|pairs| pairs.into_iter().for_each(pass_on))));
+        });
+    }
+}

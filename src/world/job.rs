@@ -1,0 +1,172 @@
+//! The job as a whole: who runs where, and its key-value store.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::World;
+use crate::{
+    Error, ErrorKind, Result,
+    control::{
+        store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
+        tenancy::{Tenancy, within},
+    },
+    text::seconds,
+};
+
+impl World {
+    /// Text that all ranks of this job share, and no other job has.
+    pub fn job_id(&self) -> &str {
+        &self.seat.tenancy.id
+    }
+
+    /// The id of the job that [spawned](Self::spawn) this one, if one did.
+    pub fn parent_job_id(&self) -> Option<&str> {
+        self.seat.tenancy.parent.as_deref()
+    }
+
+    /// The number of this rank's program among the job's, from 0 (`RANKWISE_PROGRAM`).
+    pub fn program(&self) -> usize {
+        self.seat.tenancy.program
+    }
+
+    /// This rank's host: its name as our launcher was given it, or else as the system has it.
+    pub fn host(&self) -> &str {
+        self.host_of(self.rank())
+    }
+
+    /// The host of `rank`.
+    ///
+    /// # Panics
+    ///
+    /// If `rank` is not in the world.
+    pub fn host_of(&self, rank: usize) -> &str {
+        &self.seat.card(rank).host
+    }
+
+    /// The world's ranks on this host, ascending, this one included.
+    pub fn local_peers(&self) -> Vec<usize> {
+        self.seat.local_ranks().collect()
+    }
+
+    /// Publishes `value` under one of this rank's keys. Once it returns, any rank can [`get`](Self::get) it.
+    ///
+    /// A key is put once, and has at most 256 bytes. A value has at most 1 MiB, and a job's store 256 MiB.
+    /// No call of the store breaks the world, when it fails or when it is dropped.
+    ///
+    /// ```
+    /// let heard = rankwise::testing::run(2, |world| {
+    ///     world.put("greeting", format!("from {}", world.rank()).as_bytes()).unwrap();
+    ///     world.get(1 - world.rank(), "greeting").unwrap()
+    /// });
+    /// assert_eq!(heard, [b"from 1", b"from 0"]);
+    /// ```
+    pub async fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        let ask = Ask::put(self.seat.job_rank(), key, value);
+        self.consult("put", ask, Duration::ZERO)
+            .await?
+            .map(drop)
+            .map_err(|failure| self.blame(failure, &putting(key)))
+    }
+
+    /// The value that `rank` puts under `key`. It needs no fence, and waits until the value is put.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::RankLeft`] or [`ErrorKind::RankLost`] if `rank` ends first, and [`ErrorKind::Timeout`] after
+    /// `RANKWISE_TIMEOUT`. Asking for a key that this rank itself has not put is [`ErrorKind::InvalidArgument`].
+    pub async fn get(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
+        let absent = || Failure::Refused(format!("there is no rank {rank} in a world of {}", self.size()));
+        let name = self.seat.members.get(rank).ok_or_else(absent).and_then(|&rank| Name::new(rank, key));
+        let is_own = rank == self.rank() && !self.seat.fork.in_child();
+        let ask = name.and_then(|name| match is_own && self.seat.tenancy.store.peek(&name).is_none() {
+            true => {
+                Err(Failure::Refused(format!("this rank has not put `{key}`, and would wait for itself")))
+            }
+            false => Ok(Ask::Get(name)),
+        });
+        let pairs = self.consult("get", ask, Duration::ZERO).await?;
+        pairs.map(only_value).map_err(|failure| self.blame(failure, &putting(key)))
+    }
+
+    /// [`get`](Self::get), from the job that [spawned](Self::spawn) this one. `rank` is a number in that job.
+    pub async fn get_from_parent(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
+        let ask = match self.parent_job_id() {
+            Some(_) => Name::new(rank, key).map(|name| Ask::Get(Name { in_parent: true, ..name })),
+            None => Err(Failure::Refused("this job has no parent: no rank spawned it".into())),
+        };
+        let pairs = self.consult("get_from_parent", ask, Duration::ZERO).await?;
+        let name = |rank| (format!("rank {rank} of the parent job"), None);
+        pairs.map(only_value).map_err(|failure| failure.into_error(&putting(key), name))
+    }
+
+    /// Waits until all of the world's ranks have reached a fence, and so have finished their earlier puts.
+    ///
+    /// When the first `timeout` runs out, all that have arrived get [`ErrorKind::Timeout`] with the ranks
+    /// that have not, and may try again. A call that is dropped still counts as an arrival.
+    pub async fn fence(&mut self, timeout: Duration) -> Result<()> {
+        self.meet(timeout, false).await.map(drop)
+    }
+
+    /// A [`fence`](Self::fence) that also fetches everything, and returns each rank's pairs in rank order.
+    /// Other ranks may call the plain one.
+    pub async fn fence_and_collect(&mut self, timeout: Duration) -> Result<Vec<BTreeMap<String, Vec<u8>>>> {
+        let mut by_rank = vec![BTreeMap::new(); self.seat.roster.0.len()];
+        for (name, value) in self.meet(timeout, true).await? {
+            if let Some(pairs) = by_rank.get_mut(name.rank) {
+                pairs.insert(name.key, value.into());
+            }
+        }
+        Ok(self.seat.members.iter().map(|&member| std::mem::take(&mut by_rank[member])).collect())
+    }
+
+    async fn meet(&self, timeout: Duration, collect: bool) -> Result<Pairs> {
+        let seat = &self.seat;
+        let members = (seat.size() < seat.roster.0.len()).then(|| seat.members.clone());
+        let arrival = Arrival { world: seat.key, members, rank: seat.job_rank(), timeout, collect };
+        let pairs = self.consult("fence", Ok(Ask::Fence(arrival)), timeout).await?;
+        pairs.map_err(|failure| self.blame(failure, "reached the fence"))
+    }
+
+    /// What a job that this rank spawns starts with: this job's tenancy, and all that has been put.
+    pub(crate) async fn bequest(&self) -> Result<(&Tenancy, Pairs)> {
+        let pairs = self.consult("spawn", Ok(Ask::Collect), Duration::ZERO).await?;
+        Ok((&self.seat.tenancy, pairs.map_err(|failure| self.blame(failure, "answered"))?))
+    }
+
+    /// Asks the store, which may take `longer` than other calls. The outer error is a broken world's.
+    async fn consult(
+        &self,
+        call: &str,
+        ask: Result<Ask, Failure>,
+        longer: Duration,
+    ) -> Result<Result<Pairs, Failure>> {
+        let seat = &self.seat;
+        let check = || seat.inbox.firm_verdict().map_or(Ok(()), |fault| Err(seat.error(&fault, call)));
+        if seat.fork.in_child() {
+            seat.check()?;
+        }
+        check()?;
+        let ask = match ask {
+            Ok(ask) => ask,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let awaited = if let Ask::Get(name) = &ask { Some(name.rank) } else { None };
+        let answer = seat.tenancy.store.ask(ask);
+        // In a job of one, no call waits.
+        let Some(member) = &seat.member else { return Ok(answer.await) };
+        let (limit, inbox) = (seat.tenancy.timeout.saturating_add(longer), seat.inbox.clone());
+        match within(&member.shared.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
+            Some(Ok(pairs)) => Ok(Ok(pairs)),
+            Some(Err(failure)) => check().map(|()| Err(failure)),
+            None => check().and_then(|()| {
+                let silent = || format!("the job's store has not answered {call} after {}", seconds(limit));
+                let late = awaited.ok_or_else(|| Error::new(ErrorKind::Timeout, silent()))?;
+                Ok(Err(Failure::Late(vec![late], limit)))
+            }),
+        }
+    }
+
+    fn blame(&self, failure: Failure, deed: &str) -> Error {
+        let names = self.seat.names();
+        failure.into_error(deed, |rank| (names.name(rank), names.rank_of(rank)))
+    }
+}
