@@ -108,6 +108,9 @@ impl Group {
     }
 
     pub fn judge(&mut self, ranks: &[Presence], supervised: bool) -> Option<Finding> {
+        // A process can end before it has taken back a wait.
+        self.waits.retain(|&rank, _| ranks[rank].is_listening());
+        self.mail.waits.retain(|&rank, _| ranks[rank].is_listening());
         let finding = match self.confession.take().filter(|(from, _)| *from < self.broken_from) {
             Some((from, fault)) => Finding::Broken { from, fault, during: String::new() },
             None => self.explain(ranks, supervised).or_else(|| {

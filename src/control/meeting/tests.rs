@@ -216,6 +216,16 @@ fn rank_that_left_breaks_only_the_calls_that_it_missed() {
 }
 
 #[test]
+fn wait_that_an_exit_has_left_behind_hides_no_later_call() {
+    let mut scene = Scene::running(2, true);
+    scene.wait(0, call(1, 1), 1, false);
+    scene.meeting.disconnected(0);
+    scene.meeting.ended(0, Ending::Status(0));
+    scene.wait(1, call(4, 1), 0, true);
+    assert_eq!(scene.pass(0.0).verdicts(), [(4, ErrorKind::RankLeft, vec![0])]);
+}
+
+#[test]
 fn link_is_blamed_only_if_both_ends_stay_alive() {
     for (dies, culprits) in [(false, vec![0, 2]), (true, vec![0])] {
         let mut scene = Scene::running(3, false);
