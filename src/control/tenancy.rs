@@ -25,6 +25,7 @@ pub(crate) struct Tenancy {
 impl Tenancy {
     /// A process that is a job by itself has no `shared`.
     pub fn new(config: &Config, roster: &Roster, shared: Option<&Shared>) -> Arc<Self> {
+        let config = shared.map_or(config, |shared| &shared.config);
         let launched = config.job.as_ref().filter(|_| shared.is_some());
         let id = launched
             .cloned()

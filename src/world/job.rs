@@ -1,16 +1,20 @@
 //! The job as a whole: who runs where, and its key-value store.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, future::pending, time::Duration};
 
 use super::World;
 use crate::{
     Error, ErrorKind, Result,
     control::{
+        fault::{Death, Fault},
+        member::Adjourned,
         store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
         tenancy::{Tenancy, within},
     },
     text::seconds,
 };
+
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 impl World {
     /// Text that all ranks of this job share, and no other job has.
@@ -156,6 +160,22 @@ impl World {
         let (limit, inbox) = (seat.tenancy.timeout.saturating_add(longer), seat.inbox.clone());
         match within(&member.shared.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
             Some(Ok(pairs)) => Ok(Ok(pairs)),
+            Some(Err(Failure::HostLeft)) => {
+                // Whether rank 0 said goodbye is told on another connection.
+                let shared = member.shared.clone();
+                within(
+                    &member.shared.runtime,
+                    LAST_WORDS,
+                    move || shared.adjourned().is_some(),
+                    pending::<()>(),
+                )
+                .await;
+                check()?;
+                match member.shared.adjourned() {
+                    Some(Adjourned::Cleanly) => Ok(Err(Failure::HostLeft)),
+                    _ => Err(seat.error(&Fault::Died { rank: 0, how: Death::Vanished }, call)),
+                }
+            }
             Some(Err(failure)) => check().map(|()| Err(failure)),
             None => check().and_then(|()| {
                 let silent = || format!("the job's store has not answered {call} after {}", seconds(limit));

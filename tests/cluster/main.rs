@@ -4,6 +4,7 @@
 
 mod endings;
 mod harness;
+mod mpich;
 mod networks;
 mod rank;
 mod starting;

@@ -175,6 +175,7 @@ fn each_rank_has_a_pid_or_the_reason_why_not() {
         let refused = |job: Job, words| expect(world.spawn(&job).unwrap_err(), ErrorKind::Config, &[], words);
         refused(job.clone().program(sleeper().hosts("a").ranks(2)), "2 ranks do not fit");
         refused(job.clone().program(sleeper().ranks(1)).tag_output(true), "tag_output");
+        refused(job.clone().program(sleeper().hosts("a")).min_ranks(2), "--min-ranks");
         refused(job.program(sleeper().ranks(1)).interface("nowhere0"), "nowhere0");
     });
 }

@@ -190,6 +190,21 @@ fn the_store_goes_with_a_rank_0_that_hosts_it_and_does_not_close() {
 }
 
 #[test]
+fn a_rank_0_that_hosts_the_store_and_vanishes_is_lost() {
+    if in_rank() {
+        let world = World::init().unwrap();
+        if world.rank() == 0 {
+            world.get(1, "connected").unwrap();
+            exit(0);
+        }
+        let lost = world.put("connected", b"").and_then(|()| world.get(0, "never"));
+        expect(lost.unwrap_err(), ErrorKind::RankLost, &[0], "hung up without a goodbye");
+        return println!("> done");
+    }
+    assert_eq!(by_hand(2), ["", "done"]);
+}
+
+#[test]
 fn a_get_gives_up_on_a_live_rank_and_hears_an_abort() {
     if in_rank() {
         let rank_0 = std::env::var("RANKWISE_RANK").unwrap() == "0";
@@ -269,4 +284,26 @@ fn an_async_get_can_be_dropped_and_sent_to_a_task() {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         runtime.block_on(runtime.spawn(work)).unwrap();
     });
+}
+
+#[test]
+fn the_store_lasts_through_a_shrink() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let (id, rank) = (world.job_id().to_owned(), world.rank() as u8);
+        world.put("old", &[rank]).unwrap();
+        // The others may hear of the death before this fence has returned.
+        let fenced = world.fence(LONG);
+        if rank == 0 {
+            signal(std::process::id(), libc::SIGKILL);
+        }
+        expect(fenced.and_then(|()| world.fence(LONG)).unwrap_err(), ErrorKind::RankLost, &[0], "SIGKILL");
+        world.shrink().unwrap();
+        world.put("new", &[10 + rank]).unwrap();
+        assert_eq!(world.job_id(), id);
+        return println!("> {:?}", world.fence_and_collect(LONG).unwrap());
+    }
+    let scene = Scene::new();
+    let ended = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test())).wait();
+    assert_eq!(said(&ended), [r#"[{"new": [11], "old": [1]}, {"new": [12], "old": [2]}]"#; 2]);
 }

@@ -1,0 +1,159 @@
+//! Setting a supervisor up, and feeding it events until its attempt at the job is over.
+
+use libc::{SIGTERM, SIGTSTP};
+use tokio::{
+    sync::{mpsc::unbounded_channel, watch},
+    time::Instant,
+};
+
+use super::{Phase, Supervisor};
+use crate::{
+    Config, Result,
+    control::{host::Host, meeting::Rules, store::Hub},
+    launch::{
+        after,
+        agent::Agent,
+        console::Console,
+        job::Job,
+        layout::Layout,
+        outcome::{Cause, Outcome},
+        pmi::Exchange,
+        protocol::{Recipe, Setup},
+        signals::Signals,
+        site::Site,
+        spawn::Tether,
+        until,
+    },
+    sys::{self, process},
+};
+
+/// What lasts from one attempt to the next.
+struct Lasting {
+    limit: process::DescriptorLimit,
+    signals: Signals,
+    time_limit: Option<Instant>,
+}
+
+/// Runs `job`, as often as it may, and returns its status.
+pub(in crate::launch) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
+    let (limit, signals) = (process::DescriptorLimit::raise(), Signals::catch(&[SIGTSTP])?);
+    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
+    let mut attempt = 0;
+    loop {
+        match run(job, layout.clone(), attempt, &mut lasting, None).await? {
+            (_, true) => attempt += 1,
+            (status, false) => return Ok(status),
+        }
+    }
+}
+
+/// Runs a job that a rank has spawned, and leaves that process's signals and streams alone.
+pub(in crate::launch) async fn supervise_spawned(job: &Job, layout: Layout, tether: Tether) -> Result<i32> {
+    let (limit, signals) = (process::DescriptorLimit::raise(), Signals::default());
+    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
+    Ok(run(job, layout, 0, &mut lasting, Some(tether)).await?.0)
+}
+
+/// Returns the attempt's status, and whether another is due.
+async fn run(
+    job: &Job,
+    layout: Layout,
+    attempt: u32,
+    lasting: &mut Lasting,
+    mut tether: Option<Tether>,
+) -> Result<(i32, bool)> {
+    let Lasting { limit, ref mut signals, ref mut time_limit } = *lasting;
+    let config = Config::from_env()?;
+    let size = layout.seats.len();
+    let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
+    let logs = if job.output_dir.is_some() { size } else { 0 };
+    sys::require_descriptors(size + 3 * local + logs + 3 * layout.hosts.len() + 28)?;
+
+    let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
+    let (id, parent, store) = match &tether {
+        Some(tether) => (tether.id.clone(), tether.parent.clone(), tether.store.clone()),
+        None => (sys::random_hex()?, String::new(), Hub::origin(size)),
+    };
+    let (meeting, mut notices) = Host::with_store(
+        vec![meeting],
+        secret.clone(),
+        store,
+        Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
+    )?;
+    let (console, mut feedback) = match tether.as_mut().and_then(|tether| tether.reports.take()) {
+        Some(reports) => (Console::default(), reports),
+        None => Console::open(job, size, attempt > 0)?,
+    };
+    let mut env = vec![
+        ("RANKWISE_SIZE".into(), size.to_string()),
+        ("RANKWISE_JOB".into(), id.clone()),
+        ("RANKWISE_PARENT".into(), parent),
+        ("RANKWISE_ATTEMPT".into(), attempt.to_string()),
+    ];
+    env.extend(
+        network
+            .ports
+            .iter()
+            .map(|ports| ("RANKWISE_PORT_RANGE".into(), format!("{}-{}", ports.start(), ports.end()))),
+    );
+
+    let below = layout.hosts[1..].iter().map(|host| host.login.clone()).collect();
+    let setup = Setup { host: 0, below, network, recipe: Recipe::of(job), shape: layout.shape() };
+    let (orders, inbox) = unbounded_channel();
+    let (events, mut reports) = unbounded_channel();
+    let suspended = watch::Sender::new(false);
+    let root = Agent { setup, secret, limit, door, route: None, events, suspended }.serve(inbox);
+    tokio::pin!(root);
+
+    let mut this = Supervisor {
+        job,
+        id,
+        env,
+        directions,
+        meeting,
+        orders,
+        console,
+        tether,
+        pmi: Exchange::new(size),
+        input: None,
+        phase: Phase::Gathering,
+        deadline: None,
+        absent: vec![true; layout.hosts.len()],
+        pids: vec![None; size],
+        running: vec![true; size],
+        left: size,
+        suspending: None,
+        outcome: Outcome::new(job.min_ranks.map(|least| size - least)),
+        attempt,
+        again: false,
+        status: 0,
+        hurried: false,
+        muted: false,
+        log_failed: false,
+        layout,
+    };
+    let mut served = false;
+    loop {
+        tokio::select! {
+            biased;
+            signal = signals.next() => this.on_signal(signal),
+            () = until(*time_limit) => {
+                *time_limit = None;
+                this.interrupt(Cause::Timeout(job.timeout.unwrap_or_default()), SIGTERM);
+            }
+            () = until(this.deadline) => match this.phase {
+                Phase::Finishing => this.conclude(),
+                Phase::Draining => return Ok((this.status.max(1), false)),
+                _ => this.escalate(),
+            },
+            () = until(this.suspending.and_then(|(_, deadline)| deadline)) => this.suspend(),
+            Some(notice) = notices.recv() => this.on_notice(notice),
+            ended = &mut root, if !served => served = ended.map(|_| true)?,
+            Some(event) = reports.recv() => this.on_event(event),
+            news = feedback.recv() => match news {
+                Some(news) => this.on_feedback(news),
+                None => return Ok((this.status, this.again && !this.hurried)),
+            },
+        }
+    }
+}
