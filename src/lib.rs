@@ -21,7 +21,11 @@ pub use control::fuzz;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
-pub use world::{Gathered, Pending, World, blocking};
+pub use world::{Buckets, Gathered, Pending, World, blocking};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingGuide;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/process-management.md")]

@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, convert::identity, fmt, process::ExitStatus, ti
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    Config, Element, Gathered, Op, Pending, Result,
+    Buckets, Config, Element, Gathered, Op, Pending, Result,
     launch::{self, Job},
     transport::wait::{Mode, block_on},
 };
@@ -105,6 +105,10 @@ impl World {
         fn alltoallv[T: Element](data: &[T], counts: &[usize]) -> Result<Gathered<T>>;
         fn alltoallv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], output_counts: &[usize]) -> Result<()>;
 
+        fn allreduce_many[T: Element](tensors: &mut [impl AsMut<[T]>], op: Op) -> Result<()>;
+        fn register_buckets[T: Element](tensors: &[(impl AsRef<str>, usize)], op: Op, bucket_bytes: usize) -> Result<Buckets<T>>;
+        fn finish_buckets[T: Element](buckets: &mut Buckets<T>) -> Result<()>;
+
         fn broadcast_value[V: Serialize + DeserializeOwned](value: &mut V, root: usize) -> Result<()>;
         fn allgather_value[V: Serialize + DeserializeOwned](value: V) -> Result<Vec<V>>;
         fn allreduce_with[V: Serialize + DeserializeOwned](value: V, combine: impl FnMut(V, V) -> V) -> Result<V>;
@@ -124,6 +128,7 @@ impl World {
     }
 
     delegate! { [mut] identity;
+        fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
         fn start_barrier() -> Pending<()>;
         fn start_broadcast[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, root: usize) -> Pending<B>;
         fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;

@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
-use super::{Pending, World, arguments, lent::Lent};
+use super::{Guard, Pending, World, arguments, lent::Lent};
 use crate::{
     Element, Error, Result,
     control::{
@@ -102,15 +102,6 @@ impl World {
         send: Option<(usize, Envelope, &[u8])>,
         recv: Option<Receiving<'_>>,
     ) -> Result<()> {
-        /// Breaks the world if the caller drops the future.
-        struct Guard<'a>(&'a mut World);
-
-        impl Drop for Guard<'_> {
-            fn drop(&mut self) {
-                let _ = self.0.check();
-            }
-        }
-
         let to = send.map(|(to, ..)| to);
         self.open_office(&call, &[("receiver", to), ("sender", recv.as_ref().map(|recv| recv.from))])?;
         let mut errand = Errand { call, collectives: self.collectives_begun(), send, recv };

@@ -2,8 +2,8 @@
 
 use std::{fmt, sync::Arc};
 
-use self::{engine::Engine, lent::Lent, messages::Office};
-pub use self::{gathered::Gathered, pending::Pending};
+pub use self::{buckets::Buckets, gathered::Gathered, pending::Pending};
+use self::{engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
 use crate::{
     Config, Error, Result,
     collective::table::Switches,
@@ -21,6 +21,7 @@ mod arguments;
 mod background;
 pub mod blocking;
 mod blocks;
+mod buckets;
 mod collectives;
 mod elastic;
 mod engine;
@@ -54,7 +55,7 @@ pub struct World {
     /// While the engine is lent, how many collectives have been called.
     promised: u64,
     office: Option<Office>,
-    /// The message call that has begun and not ended.
+    /// The call that has begun and not ended, if it is a message or is waiting for the engine.
     posting: Option<Call>,
     /// The `shrink` that has begun and not ended.
     application: Option<Application>,
@@ -174,8 +175,13 @@ impl World {
 
     async fn reclaim(&mut self) -> Result<()> {
         self.check()?;
-        self.engine.reclaim().await?;
-        self.engine.get().set_mode(self.mode);
+        let _awaiting = Awaiting::new(&self.seat.awaited);
+        self.posting = Some(Call::new(Kind::Start));
+        let guard = Guard(self);
+        let outcome = guard.0.engine.reclaim().await;
+        guard.0.posting = None;
+        outcome?;
+        guard.0.engine.get().set_mode(guard.0.mode);
         Ok(())
     }
 
@@ -195,7 +201,8 @@ impl World {
 
     /// Breaks the world for all, outside a collective, through a fault of this rank's.
     fn confess(&mut self, fault: Fault, call: &Call) -> Error {
-        let from = self.collectives_begun() + 1;
+        // Collectives that are queued in the background will now never begin, so nobody may wait in them.
+        let from = self.engine.at_home().map_or(0, |engine| engine.finished() + 1);
         self.seat.confess(from, fault.clone());
         let error = self.seat.fail(from, &fault, call);
         self.abandon_messages(&error);
@@ -213,6 +220,15 @@ impl World {
     fn set_mode(&mut self, mode: Mode) {
         self.mode = mode;
         self.engine.at_home().into_iter().for_each(|engine| engine.set_mode(mode));
+    }
+}
+
+/// Breaks the world if the caller drops the future of the call in `posting`.
+struct Guard<'a>(&'a mut World);
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.check();
     }
 }
 

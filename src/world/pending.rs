@@ -24,13 +24,29 @@ pub struct Pending<B> {
     outcome: oneshot::Receiver<Result<B>>,
     /// Counts the world's pending calls that somebody waits for, which helps to find deadlocks.
     awaited: Arc<AtomicUsize>,
-    counted: bool,
+    awaiting: Option<Awaiting>,
+}
+
+/// Is counted for as long as somebody waits for a background call.
+pub(super) struct Awaiting(Arc<AtomicUsize>);
+
+impl Awaiting {
+    pub fn new(count: &Arc<AtomicUsize>) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count.clone())
+    }
+}
+
+impl Drop for Awaiting {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl<B> Pending<B> {
     pub(super) fn new(awaited: &Arc<AtomicUsize>) -> (oneshot::Sender<Result<B>>, Self) {
         let (sender, outcome) = oneshot::channel();
-        (sender, Self { outcome, awaited: awaited.clone(), counted: false })
+        (sender, Self { outcome, awaited: awaited.clone(), awaiting: None })
     }
 
     pub(super) fn failed(error: Error) -> Self {
@@ -43,14 +59,6 @@ impl<B> Pending<B> {
     pub fn wait(self) -> Result<B> {
         block_on(self)
     }
-
-    fn count(&mut self, waiting: bool) {
-        match (std::mem::replace(&mut self.counted, waiting), waiting) {
-            (false, true) => drop(self.awaited.fetch_add(1, Ordering::Relaxed)),
-            (true, false) => drop(self.awaited.fetch_sub(1, Ordering::Relaxed)),
-            _ => {}
-        }
-    }
 }
 
 impl<B> Future for Pending<B> {
@@ -58,14 +66,8 @@ impl<B> Future for Pending<B> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<B>> {
         let outcome = Pin::new(&mut self.outcome).poll(cx);
-        self.count(outcome.is_pending());
+        self.awaiting = outcome.is_pending().then(|| Awaiting::new(&self.awaited));
         outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(lent::panicked())))
-    }
-}
-
-impl<B> Drop for Pending<B> {
-    fn drop(&mut self) {
-        self.count(false);
     }
 }
 

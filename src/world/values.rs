@@ -72,7 +72,7 @@ impl World {
     }
 
     /// Gathers each rank's bytes, and decodes those of the ranks in `from`.
-    async fn share<V: DeserializeOwned>(
+    pub(super) async fn share<V: DeserializeOwned>(
         &mut self,
         call: Call,
         encoded: Result<Vec<u8>, String>,
