@@ -1,5 +1,7 @@
 //! Runs every plan on symbols instead of numbers, which proves both the result and the order of combining.
 
+use std::ops::Range;
+
 use proptest::prelude::*;
 
 use self::machine::{Machine, Term};
@@ -23,22 +25,24 @@ fn tables(size: usize, per_host: usize, switches: Switches) -> Vec<Table> {
     (0..size).map(|rank| Table::new(rank, &homes, Some(switches))).collect()
 }
 
-/// The promised order, straight from its definition.
-fn pairwise(mut terms: Vec<Term>) -> Term {
-    while terms.len() > 1 {
-        terms =
-            terms.chunks(2).map(|pair| pair.get(1).map_or(pair[0], |right| pair[0].with(*right))).collect();
+/// The promised order, for `count` terms from `first` on: the left subtree is the largest full one.
+fn pairwise(first: usize, count: usize, term: &impl Fn(usize) -> Term) -> Term {
+    if count == 1 {
+        return term(first);
     }
-    terms[0]
+    let left = 1 << (count - 1).ilog2();
+    pairwise(first, left, term).with(pairwise(first + left, count - left, term))
+}
+
+fn sums(size: usize, elements: Range<usize>) -> Vec<Term> {
+    elements.map(|at| pairwise(0, size, &|rank| Term::element(rank, at)).rounded()).collect()
 }
 
 fn check_allreduce(tables: &[Table], len: usize, widths: Widths) {
     let size = tables.len();
     let mut machine = Machine::new(size, widths, |_| Vec::new(), |rank| Term::buffer(rank, len));
     machine.run(tables, |_| Request::Allreduce { len, widths });
-    let sums = Vec::from_iter(
-        (0..len).map(|at| pairwise((0..size).map(|rank| Term::element(rank, at)).collect()).rounded()),
-    );
+    let sums = sums(size, 0..len);
     (0..size)
         .for_each(|rank| assert_eq!(machine.output(rank), sums, "rank {rank} of {size}, {len} elements"));
 }
@@ -59,6 +63,34 @@ fn check_allgather(tables: &[Table], blocks: Blocks<'_>, in_place: bool) {
     (0..size).for_each(|rank| assert_eq!(machine.output(rank), all, "rank {rank} of {size}"));
 }
 
+fn check_reduce_scatter(tables: &[Table], blocks: Blocks<'_>) {
+    let size = tables.len();
+    let input = |rank| Term::buffer(rank, blocks.of_all(0..size).len());
+    let mut machine = Machine::new(size, HALF, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
+    machine.run(tables, |_| Request::ReduceScatter { blocks });
+    for rank in 0..size {
+        assert_eq!(machine.output(rank), sums(size, blocks.of(rank)), "rank {rank} of {size}");
+    }
+}
+
+/// `count` says how much one rank has for another.
+fn check_exchange(tables: &[Table], count: impl Fn(usize, usize) -> usize) {
+    let size = tables.len();
+    let sends = Vec::from_iter((0..size).map(|from| starts((0..size).map(|to| count(from, to)))));
+    let receives = Vec::from_iter((0..size).map(|to| starts((0..size).map(|from| count(from, to)))));
+    let input = |rank: usize| Term::buffer(rank, sends[rank][size]);
+    let mut machine = Machine::new(size, PLAIN, input, |rank| vec![Term::UNSET; receives[rank][size]]);
+    machine.run(tables, |rank| Request::Exchange {
+        sends: Blocks::Starts(&sends[rank]),
+        receives: Blocks::Starts(&receives[rank]),
+    });
+    for to in 0..size {
+        let block =
+            |from: usize| (sends[from][to]..sends[from][to + 1]).map(move |at| Term::element(from, at));
+        assert_eq!(machine.output(to), Vec::from_iter((0..size).flat_map(block)), "rank {to} of {size}");
+    }
+}
+
 fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
     counts.into_iter().fold(vec![0], |mut starts, count| {
         starts.push(starts[starts.len() - 1] + count);
@@ -66,9 +98,16 @@ fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
     })
 }
 
+fn placement(size: usize, number: usize) -> Vec<Table> {
+    match number {
+        0 => tables(size, size, Switches { fan: 8, top: 8, direct_ranks: 64, ..TINY }),
+        1 => tables(size, 1, TINY),
+        _ => tables(size, 4, Switches { fan: 4, ..TINY }),
+    }
+}
+
 fn placements(size: usize) -> [Vec<Table>; 3] {
-    let wide = Switches { fan: 8, top: 8, direct_ranks: 64, ..TINY };
-    [tables(size, size, wide), tables(size, 1, TINY), tables(size, 4, Switches { fan: 4, ..TINY })]
+    [0, 1, 2].map(|number| placement(size, number))
 }
 
 #[test]
@@ -98,6 +137,24 @@ fn gathers_and_broadcasts_place_every_block_for_1_to_64_ranks() {
 }
 
 #[test]
+fn reduce_scatter_and_reduce_follow_the_pairwise_tree_for_1_to_64_ranks() {
+    // The placement changes only the opening, so each size takes one in turn.
+    for tables in (1..=64).map(|size| placement(size, size % 3)) {
+        let size = tables.len();
+        check_reduce_scatter(&tables, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))));
+        check_reduce_scatter(&tables, Blocks::Only { rank: size / 2, len: 11 });
+    }
+}
+
+#[test]
+fn exchanges_place_every_block_for_1_to_64_ranks() {
+    for tables in (1..=64).map(|size| placement(size, size % 3)) {
+        let root = tables.len() / 2;
+        check_exchange(&tables, |from, to| if from == root { 9 } else { (from + 2 * to) % 3 });
+    }
+}
+
+#[test]
 fn a_host_combines_before_it_uses_the_network() {
     let (tables, len) = (tables(16, 4, TINY), 320);
     let mut machine = Machine::new(16, PLAIN, |_| Vec::new(), |rank| Term::buffer(rank, len));
@@ -116,6 +173,14 @@ proptest! {
     #[test]
     fn any_placement_gives_the_same_order(size in 1..150usize, per_host in 1..20usize, len in 0..90usize, half: bool) {
         check_allreduce(&tables(size, per_host, TINY), len, if half { HALF } else { PLAIN });
+    }
+
+    #[test]
+    fn any_counts_are_scattered_and_exchanged(counts in prop::collection::vec(0..20usize, 1..10), per_host in 1..9usize) {
+        let tables = tables(counts.len(), per_host, TINY);
+        check_reduce_scatter(&tables, Blocks::Equal(counts[0]));
+        check_reduce_scatter(&tables, Blocks::Starts(&starts(counts.clone())));
+        check_exchange(&tables, |from, to| counts[(from + 2 * to) % counts.len()]);
     }
 
     #[test]
