@@ -2,7 +2,7 @@
 
 use std::{env, process::Command};
 
-use rankwise::blocking::World;
+use rankwise::{Error, ErrorKind, blocking::World};
 
 /// Runs `body` at each size, on each transport.
 pub fn on_ranks(sizes: &[usize], body: impl Fn(World)) {
@@ -23,4 +23,23 @@ pub fn on_ranks(sizes: &[usize], body: impl Fn(World)) {
             "{test} at {size} ranks over {transport}:\n{printed}"
         );
     }
+}
+
+#[track_caller]
+pub fn assert_error(error: Error, kind: ErrorKind, ranks: &[usize], words: &[&str]) {
+    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
+    assert!(words.iter().all(|words| error.to_string().contains(words)), "{error}");
+}
+
+/// Makes `call` on a duplicate of `world`, which survives, and checks how it fails.
+#[track_caller]
+pub fn assert_fails<R: std::fmt::Debug>(
+    world: &mut World,
+    (kind, ranks, words): (ErrorKind, &[usize], &[&str]),
+    call: impl FnOnce(&mut World) -> rankwise::Result<R>,
+) {
+    let mut doomed = world.duplicate().unwrap();
+    assert_error(call(&mut doomed).unwrap_err(), kind, ranks, words);
+    // A broken world stays open meanwhile, so that no rank owes its error to another's leaving.
+    world.barrier().unwrap();
 }

@@ -1,10 +1,19 @@
 //! The results of every call, in real processes, on both transports.
 
+mod background;
+mod blocks;
+mod buckets;
 #[path = "../command/mod.rs"]
 mod command;
 mod everyone;
+mod groups;
+#[cfg(target_os = "linux")]
+mod heap;
 mod job;
+mod kit;
 mod messages;
 mod model;
 mod numbers;
+mod send;
+mod values;
 mod world;

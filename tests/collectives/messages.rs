@@ -2,21 +2,15 @@
 
 use std::{thread::sleep, time::Duration};
 
-use rankwise::{Error, ErrorKind, Op, World};
+use rankwise::{ErrorKind, Op, World};
 
 use crate::{
-    job::on_ranks,
+    job::{assert_error, on_ranks},
     model::{assert_same, data},
 };
 
 /// Elements of `u64` in a message that is beyond the allowance.
 const LARGE: usize = 150_001;
-
-#[track_caller]
-fn assert_error(error: Error, kind: ErrorKind, ranks: &[usize], words: &[&str]) {
-    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
-    assert!(words.iter().all(|words| error.to_string().contains(words)), "{error}");
-}
 
 #[test]
 fn a_ring_of_send_recv_works_at_any_length() {

@@ -1,0 +1,58 @@
+//! Every future can move to another thread. The compiler does the checking.
+
+use std::cell::Cell;
+
+use rankwise::{Buckets, Config, Op, Pending, Result, World};
+
+async fn every_call() -> Result<()> {
+    let mut world = World::init().await?;
+    World::init_with(Config::new()).await?.close().await?;
+    let (input, output, counts) = (&[1.0f32], &mut [0.0f32], &[1]);
+    world.barrier().await?;
+    world.broadcast(output, 0).await?;
+    world.allreduce(output, Op::Sum).await?;
+    world.allreduce_one(1, Op::Sum).await?;
+    world.allreduce_many(&mut [&mut output[..]], Op::Sum).await?;
+    world.allgather(input).await?;
+    world.allgather_into(input, output).await?;
+    world.allgatherv(input).await?;
+    world.allgatherv_into(input, counts, output).await?;
+    world.allgatherv_in_place(output, counts).await?;
+    world.reduce(input, output, Op::Sum, 0).await?;
+    world.reduce_scatter(input, output, Op::Sum).await?;
+    world.reduce_scatterv(input, counts, output, Op::Sum).await?;
+    world.gather(input, 0).await?;
+    world.gatherv(input, 0).await?;
+    world.scatter(input, output, 0).await?;
+    world.scatterv(input, counts, 0).await?;
+    world.alltoall(input, output).await?;
+    world.alltoallv(input, counts).await?;
+    world.alltoallv_into(input, counts, output, counts).await?;
+
+    // A value need not be `Sync`.
+    world.broadcast_value(&mut Cell::new(1), 0).await?;
+    world.allgather_value(Cell::new(1)).await?;
+    world.allreduce_with(Cell::new(1), |left, _| left).await?;
+
+    world.send(input, 0, 0).await?;
+    world.recv(output, 0, 0).await?;
+    world.send_recv(input, 0, output, 0, 0).await?;
+    world.start_send([1], 0, 0).await?;
+    let pending: Pending<[i32; 1]> = world.start_allreduce([1], Op::Sum);
+    pending.await?;
+
+    let mut buckets: Buckets<f32> = world.register_buckets(&[("a", 1)], Op::Sum, 0).await?;
+    world.mark_ready(&mut buckets, "a")?;
+    world.finish_buckets(&mut buckets).await?;
+
+    // A job of one process cannot shrink.
+    assert!(world.shrink().await.is_err() && world.recover(&mut 0, &mut Cell::new(1)).await.is_err());
+
+    world.split(0, 0).await?.duplicate().await?.split_by_host().await?;
+    world.close().await
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn every_call_runs_in_a_spawned_task() {
+    tokio::spawn(every_call()).await.unwrap().unwrap();
+}
