@@ -43,6 +43,12 @@ fn values<'a>(output: &'a str, start: &str) -> Vec<&'a str> {
     output.lines().filter(|line| line.starts_with(start)).filter_map(|line| line.rsplit(' ').next()).collect()
 }
 
+fn assert_same_curve(one: &str, many: &str, epochs: usize) {
+    let losses = |output| values(output, "epoch").into_iter().map(|loss| loss.parse::<f64>().unwrap());
+    assert_eq!([losses(one).count(), losses(many).count()], [epochs; 2]);
+    assert!(losses(one).zip(losses(many)).all(|(a, b)| (a - b).abs() <= 1e-3 * a + 1e-5), "{one}{many}");
+}
+
 #[test]
 fn every_rank_says_hello() {
     let output = succeed(&mut launch("3", "hello"));
@@ -69,10 +75,7 @@ fn four_ranks_learn_the_digits_along_the_curve_of_one() {
     assert!(one.contains(" 1 rank") && four.contains(" 4 rank"), "{one}{four}");
     let accuracy = four.lines().last().and_then(|line| line.strip_prefix("test accuracy: ")).expect(&four);
     assert!(accuracy.parse::<f64>().unwrap() >= 0.95, "{four}");
-
-    let losses = |output| values(output, "epoch").into_iter().map(|loss| loss.parse::<f64>().unwrap());
-    assert_eq!([losses(&one).count(), losses(&four).count()], [20; 2]);
-    assert!(losses(&one).zip(losses(&four)).all(|(a, b)| (a - b).abs() <= 1e-3 * a + 1e-5), "{one}{four}");
+    assert_same_curve(&one, &four, 20);
 }
 
 #[test]
@@ -91,4 +94,21 @@ fn elastic_training_outlives_half_its_ranks() {
     let output = succeed(Command::new(example("elastic")).args(["-n", "6", "--kills", "3"]));
     assert!(output.contains("3 ranks go on"), "{output}");
     assert!(values(&output, "test accuracy: ")[0].parse::<f64>().unwrap() >= 0.95, "{output}");
+}
+
+#[test]
+fn a_sharded_optimiser_follows_one_rank_and_has_the_bits_of_a_plain_one() {
+    let [one, three] = ["1", "3"].map(|ranks| succeed(launch(ranks, "sharded").arg("3")));
+    assert!(three.starts_with("optimiser state by rank: [1203, 1203, 1204]\n"), "{three}");
+    assert_same_curve(&one, &three, 3);
+    let plain = succeed(train("3").args(["--epochs", "3"]));
+    assert_eq!(values(&three, "weights checksum")[0], values(&plain, "weights checksum")[0]);
+}
+
+#[test]
+fn a_pipeline_of_two_stages_has_the_bits_of_one_rank() {
+    let [one, two] = ["1", "2"].map(|ranks| succeed(&mut launch(ranks, "pipeline")));
+    assert_eq!(one, two);
+    assert_eq!(values(&two, "weights checksum").len(), 1, "{two}");
+    assert!(values(&two, "test accuracy")[0].parse::<f64>().unwrap() >= 0.9, "{two}");
 }

@@ -11,6 +11,7 @@ pub const PIXELS: usize = 64;
 pub struct Sample {
     /// From 0 (paper) to 1 (ink).
     pub pixels: [f32; PIXELS],
+    /// What the image shows.
     pub digit: u8,
 }
 
@@ -42,6 +43,7 @@ impl Random {
         (self.0 >> 11) as f64 / (1u64 << 53) as f64
     }
 
+    /// Puts `items` in a random order.
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
         for len in (2..=items.len()).rev() {
             items.swap(len - 1, (self.fraction() * len as f64) as usize);
