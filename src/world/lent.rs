@@ -15,11 +15,12 @@ use crate::{Error, ErrorKind, Result, sys::lock};
 const PARTING: Duration = Duration::from_millis(250);
 
 type Job<T> = Box<dyn FnOnce(Box<T>) -> Box<T> + Send>;
+type Thread<T> = (mpsc::Sender<Job<T>>, Arc<Shelf<T>>);
 
 pub(super) struct Lent<T> {
     /// Never locked: the mutex only makes a world `Sync`.
     home: Mutex<Option<Box<T>>>,
-    thread: Option<(mpsc::Sender<Job<T>>, Arc<Shelf<T>>)>,
+    thread: Option<Thread<T>>,
 }
 
 /// Where the thing lies between jobs.
@@ -94,7 +95,7 @@ impl<T: Send + 'static> Lent<T> {
         jobs.send(Box::new(job)).map_err(|_| panicked())
     }
 
-    fn start() -> Result<(mpsc::Sender<Job<T>>, Arc<Shelf<T>>)> {
+    fn start() -> Result<Thread<T>> {
         let (jobs, queue) = mpsc::channel::<Job<T>>();
         let shelf = Arc::new(Shelf {
             state: Mutex::new(State { thing: None, jobs: 0, owner: None }),
