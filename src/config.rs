@@ -63,14 +63,17 @@ pub struct Config {
     pub(crate) ports: Option<RangeInclusive<u16>>,
     /// The size of socket buffers. Only tests take that choice from the kernel.
     pub(crate) socket_buffer: Option<usize>,
+    /// Whether another launcher's variables may fill in the rank, the size and the address.
+    pub(crate) ambient: bool,
     /// Variables that could not be read and that no setter has overridden.
     unreadable: Vec<(&'static str, Error)>,
 }
 
 impl Config {
-    /// The settings that the `RANKWISE_*` variables give. `init_with` reports any that is malformed.
+    /// The settings that the `RANKWISE_*` variables give. `init_with` reports any that is malformed, and
+    /// takes what is left open from the launcher that started this process.
     pub fn new() -> Self {
-        let mut config = Self::isolated();
+        let mut config = Self { ambient: true, ..Self::isolated() };
         let whole = "a whole number";
         let time = "a number of seconds";
         config.rank = config.read("RANKWISE_RANK", whole, |text| text.parse().ok());
@@ -115,6 +118,7 @@ impl Config {
             host: None,
             ports: None,
             socket_buffer: None,
+            ambient: false,
             unreadable: Vec::new(),
         }
     }

@@ -1,5 +1,6 @@
 //! Which rank this process is, and where its job meets.
 
+use super::launchers::{self, Courier};
 use crate::{Config, Error, Result, config::MAX_RANKS, text::list, transport::net::split_address};
 
 pub(crate) struct Identity {
@@ -9,9 +10,21 @@ pub(crate) struct Identity {
     pub meeting: Vec<(String, u16)>,
     /// Whether one of our launchers hosts the meeting point. If not, rank 0 does.
     pub launched: bool,
+    /// Under another launcher, what brings the meeting point's address.
+    pub courier: Option<Courier>,
 }
 
 impl Identity {
+    /// [`find`](Self::find), after the launcher that started this process has completed `config`.
+    pub fn discover(config: &mut Config) -> Result<Option<Self>> {
+        match (launchers::consult(config)?, config.rank, config.size) {
+            (courier @ Some(_), Some(rank), Some(size)) => {
+                Ok(Some(Self { rank, size, meeting: Vec::new(), launched: false, courier }))
+            }
+            _ => Self::find(config),
+        }
+    }
+
     /// `None` for a process that is a job by itself.
     pub fn find(config: &Config) -> Result<Option<Self>> {
         let launched = config.job.is_some();
@@ -48,15 +61,10 @@ impl Identity {
             (_, 0) => Err(Error::config("RANKWISE_ADDR has port 0, but all ranks need to know the port")),
             (host, port) => Ok((host.to_owned(), port)),
         });
-        Ok(Some(Self { rank, size, meeting: meeting.collect::<Result<_>>()?, launched }))
+        Ok(Some(Self { rank, size, meeting: meeting.collect::<Result<_>>()?, launched, courier: None }))
     }
 
     pub fn hosts_meeting(&self) -> bool {
         self.rank == 0 && !self.launched
     }
-}
-
-/// Whether something has started this process as a rank.
-pub(crate) fn is_rank() -> bool {
-    std::env::var_os("RANKWISE_RANK").is_some_and(|rank| !rank.is_empty())
 }

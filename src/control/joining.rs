@@ -41,7 +41,27 @@ fn loopback(identity: &Identity) -> Option<IpAddr> {
     all?.first().copied()
 }
 
-pub(super) fn secret(config: &Config, identity: &Identity) -> Result<Secret> {
+fn deadline(config: &Config) -> Instant {
+    Instant::now() + config.timeout.min(Duration::from_secs(1 << 30))
+}
+
+/// Learns the job's secret and where it meets, and opens the meeting point if that is this rank's duty.
+pub(super) async fn prepare(config: &Config, identity: &mut Identity) -> Result<(Secret, Option<Host>)> {
+    let (hosting, deadline) = (identity.hosts_meeting(), deadline(config));
+    let (secret, listener);
+    if let Some(courier) = &mut identity.courier {
+        listener = if hosting { Some(courier.invite(config, deadline).await?) } else { None };
+        (identity.meeting, secret) = courier.latest(config, deadline).await?;
+    } else {
+        secret = given_secret(config, identity)?;
+        listener = hosting.then(|| listen_as_told(identity)).transpose()?;
+    }
+    let Some(listener) = listener else { return Ok((secret, None)) };
+    let rules = Rules { supervised: false, ..Rules::supervised(identity.size, config.dead_after) };
+    Ok((secret.clone(), Some(Host::start(vec![listener], secret, rules)?.0)))
+}
+
+fn given_secret(config: &Config, identity: &Identity) -> Result<Secret> {
     config.secret.clone().or_else(|| loopback(identity).map(|_| Secret::default())).ok_or_else(|| {
         Error::config(
             "a job that listens beyond loopback needs a secret: give every rank the same RANKWISE_SECRET",
@@ -49,30 +69,30 @@ pub(super) fn secret(config: &Config, identity: &Identity) -> Result<Secret> {
     })
 }
 
-pub(super) fn host_meeting(config: &Config, identity: &Identity, secret: &Secret) -> Result<Host> {
+fn listen_as_told(identity: &Identity) -> Result<std::net::TcpListener> {
     let (host, port) = &identity.meeting[0];
     let listener =
         net::listen(host.parse().ok().or(loopback(identity)).unwrap_or(ANYWHERE), Some(*port..=*port));
-    let listener = listener.map_err(|cause| {
+    listener.map_err(|cause| {
         let hint = "another job, or another process that claims rank 0, may be there";
         let hint = if cause.kind() == ErrorKind::Config { format!("; {hint}") } else { String::new() };
         Error::new(cause.kind(), format!("rank 0 cannot host the meeting point: {cause}{hint}"))
-    })?;
-    let rules = Rules { supervised: false, ..Rules::supervised(identity.size, config.dead_after) };
-    Ok(Host::start(vec![listener], secret.clone(), rules)?.0)
+    })
 }
 
 /// Connects to the meeting point, asks to join, and returns once the answer is there to read.
 /// Rank 0 may come up late, and so may its name; a launcher is there first.
 pub(super) async fn reach_meeting(
     config: &Config,
-    identity: &Identity,
-    secret: &Secret,
+    identity: &mut Identity,
+    secret: &mut Secret,
     card: &mut Card,
 ) -> Result<(TcpStream, Doors, IpAddr)> {
-    let began = Instant::now();
-    let deadline = began + config.timeout.min(Duration::from_secs(1 << 30));
-    let place = list(identity.meeting.iter().map(|(host, port)| format!("{}:{port}", escape(host))));
+    let (began, deadline) = (Instant::now(), deadline(config));
+    let name = |meeting: &[(String, u16)]| {
+        list(meeting.iter().map(|(host, port)| format!("{}:{port}", escape(host))))
+    };
+    let mut place = name(&identity.meeting);
     let mut cause = String::from("no answer");
     let mut pause = Duration::from_millis(1);
     let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
@@ -113,6 +133,10 @@ pub(super) async fn reach_meeting(
         }
         sleep(pause).await;
         pause = (pause * 2).min(Duration::from_millis(100));
+        if let Some(courier) = &mut identity.courier {
+            (identity.meeting, *secret) = courier.latest(config, deadline).await?;
+            place = name(&identity.meeting);
+        }
     }
     let message = format!(
         "{who} has not arrived at init after {} of waiting: {place}: {cause}",
@@ -131,7 +155,10 @@ fn open_doors(
 ) -> Result<Doors> {
     let failed = |cause| Error::io("listen for other ranks", cause);
     let ours = meeting.local_addr().map_err(failed)?.ip().to_canonical();
-    let ip = if ours.is_loopback() && loopback(identity).is_none() { ANYWHERE } else { ours };
+    // Within the meeting point's host any of its addresses works, even one that other hosts cannot reach.
+    let within = ours.is_loopback() || meeting.peer_addr().map_err(failed)?.ip().to_canonical() == ours;
+    let chosen = matches!(&identity.meeting[..], [(host, _)] if host.parse::<IpAddr>().is_ok());
+    let ip = if within && !chosen && loopback(identity).is_none() { ANYWHERE } else { ours };
     let listener = TcpListener::from_std(net::listen(ip, config.ports.clone())?).map_err(failed)?;
     card.addr = Some(SocketAddr::new(ip, listener.local_addr().map_err(failed)?.port()));
 

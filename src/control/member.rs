@@ -101,7 +101,8 @@ pub(crate) enum Adjourned {
 impl Member {
     /// Joins the job that `config` describes, if it describes one.
     pub async fn join(config: &Config) -> Result<Option<(Self, Admission)>> {
-        let Some(identity) = Identity::find(config)? else { return Ok(None) };
+        let mut config = config.clone();
+        let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
         // The control thread's own, a ring, a bell and the opening's links; rank 0 may have a line to everyone too.
         let lines = if identity.hosts_meeting() { identity.size + 1 } else { 0 };
         sys::require_descriptors(12 + (identity.size - 1).min(16) + lines)?;
@@ -109,7 +110,7 @@ impl Member {
         let (commands, queue) = mpsc::unbounded_channel();
         let (welcome, welcomed) = oneshot::channel();
         let (running, ended) = blocking::channel();
-        let (config, card) = (config.clone(), Card::ours(config));
+        let card = Card::ours(&config);
         let subscriber = subscriber();
         let run = move || {
             let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);

@@ -13,6 +13,7 @@ pub(crate) mod host;
 mod identity;
 pub(crate) mod inbox;
 mod joining;
+mod launchers;
 pub(crate) mod meeting;
 pub(crate) mod member;
 pub(crate) mod message;
@@ -24,4 +25,4 @@ pub(crate) mod tenancy;
 pub(crate) mod vigil;
 pub(crate) mod wire;
 
-pub(crate) use identity::is_rank;
+pub(crate) use launchers::is_rank;

@@ -86,14 +86,10 @@ struct Session {
 }
 
 impl Session {
-    async fn open(config: Config, identity: Identity, mut card: Card) -> Result<(Self, Doors)> {
-        let secret = joining::secret(&config, &identity)?;
-        let host = identity
-            .hosts_meeting()
-            .then(|| joining::host_meeting(&config, &identity, &secret))
-            .transpose()?;
+    async fn open(config: Config, mut identity: Identity, mut card: Card) -> Result<(Self, Doors)> {
+        let (mut secret, host) = joining::prepare(&config, &mut identity).await?;
         let (stream, doors, meeting_ip) =
-            joining::reach_meeting(&config, &identity, &secret, &mut card).await?;
+            joining::reach_meeting(&config, &mut identity, &mut secret, &mut card).await?;
 
         let meeting_port = stream.peer_addr().map_or(0, |addr| addr.port());
         let (reader, writer) = stream.into_split();

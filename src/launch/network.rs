@@ -7,17 +7,8 @@ use ipnet::IpNet;
 use crate::{
     Error, Result, sys,
     text::{escape, list},
+    transport::net::interfaces,
 };
-
-/// Each usable address with its interface's name, IPv4 first.
-fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all = if_addrs::get_if_addrs().map_err(|cause| Error::io("list the network interfaces", cause))?;
-    let mut all = Vec::from_iter(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())));
-    // Such an address means nothing without an interface number, which differs from host to host.
-    all.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    all.sort_by_key(|(_, ip)| ip.is_ipv6());
-    Ok(all)
-}
 
 /// The ways to spell this host that need no look-up.
 pub(super) fn own_names() -> Vec<String> {
@@ -36,14 +27,4 @@ pub(super) fn address_on(interface: &str) -> Result<IpAddr> {
         let present = list(all.iter().map(|(name, ip)| format!("{name} ({ip})")));
         Error::config(format!("no network interface matches `{}`; there are {present}", escape(interface)))
     })
-}
-
-/// Where others might reach a listener that is bound to `ip`.
-pub(super) fn candidates(ip: IpAddr) -> Result<Vec<IpAddr>> {
-    if !ip.is_unspecified() {
-        return Ok(vec![ip]);
-    }
-    let all = interfaces()?.into_iter().map(|(_, ip)| ip);
-    let (inner, outer): (Vec<_>, Vec<_>) = all.partition(IpAddr::is_loopback);
-    Ok(if outer.is_empty() { inner } else { outer })
 }

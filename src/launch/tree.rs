@@ -67,7 +67,7 @@ impl Tree {
         let address = door.local_addr().map_err(failed)?;
         let door =
             Door::new(tokio::net::TcpListener::from_std(door).map_err(failed)?, context.secret.clone());
-        let ips = network::candidates(address.ip())?;
+        let ips = net::candidates(address.ip())?;
         let parent = Vec::from_iter(ips.iter().map(|ip| (ip.to_string(), address.port())));
 
         // Hosts that the user starts know only the root's address.

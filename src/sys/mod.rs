@@ -16,10 +16,12 @@ use crate::{Error, Result};
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "portable.rs")]
 mod os;
 
+mod inherited;
 mod mapping;
 pub(crate) mod process;
 mod watch;
 
+pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     Bell, ForkGuard, RECEIVE_FDS, SEND, allowed_cpus, network_id, shared_file, unanswered_for,

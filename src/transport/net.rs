@@ -64,6 +64,26 @@ fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
+/// Each usable address with its interface's name, IPv4 first.
+pub(crate) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
+    let all = if_addrs::get_if_addrs().map_err(|cause| Error::io("list the network interfaces", cause))?;
+    let mut all = Vec::from_iter(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())));
+    // Such an address means nothing without an interface number, which differs from host to host.
+    all.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    all.sort_by_key(|(_, ip)| ip.is_ipv6());
+    Ok(all)
+}
+
+/// Where others might reach a listener that is bound to `ip`.
+pub(crate) fn candidates(ip: IpAddr) -> Result<Vec<IpAddr>> {
+    if !ip.is_unspecified() {
+        return Ok(vec![ip]);
+    }
+    let all = interfaces()?.into_iter().map(|(_, ip)| ip);
+    let (inner, outer): (Vec<_>, Vec<_>) = all.partition(IpAddr::is_loopback);
+    Ok(if outer.is_empty() { inner } else { outer })
+}
+
 /// Splits `host:port` or `[v6]:port`.
 pub(crate) fn split_address(address: &str) -> Result<(&str, u16)> {
     let parts = address.trim().rsplit_once(':').and_then(|(host, port)| {

@@ -7,4 +7,5 @@ mod harness;
 mod mpich;
 mod networks;
 mod rank;
+mod schedulers;
 mod starting;

@@ -19,6 +19,10 @@ pub fn greet() -> Result<()> {
     let mut world = World::init()?;
     sum(&mut world, 3)?;
     sum(&mut world, 100_000)?;
+    // Every pair of ranks has had to find each other.
+    let (mut theirs, ours) = (vec![0; world.size()], vec![world.rank(); world.size()]);
+    world.alltoall(&ours, &mut theirs)?;
+    assert!(theirs.into_iter().eq(0..world.size()));
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let line = format!("rank {}/{} is {} on {name}\n", world.rank(), world.size(), world.local_rank());
     print!("{line}");

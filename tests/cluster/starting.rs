@@ -33,6 +33,20 @@ fn a_hostfile_places_ranks_with_or_without_the_launchers_host() {
 
 #[test]
 #[ignore = "second tier: needs root and sshd"]
+fn beyond_32_hosts_agents_log_in_to_the_rest() {
+    let cluster = Cluster::new(2);
+    let names = Vec::from_iter((0..34).map(|number| format!("h{number}")));
+    let table = String::from_iter(names.iter().map(|name| format!("10.7.0.2 {name}\n")));
+    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, &table));
+    let mut command = cluster.run("a", &format!("--hosts {} sh -c", names.join(",")));
+    let ended = cluster.start(command.arg("echo $SSH_CLIENT")).wait();
+    ended.expect(0, &[]);
+    assert_eq!(["10.7.0.1 ", "10.7.0.2 "].map(|client| ended.out.matches(client).count()), [32, 2]);
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
 fn arguments_variables_and_input_cross_ssh_as_typed() {
     let cluster = Cluster::new(2);
     cluster.write("in", "input");

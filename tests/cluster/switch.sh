@@ -21,6 +21,7 @@ HostKey "$PWD/key"
 AuthorizedKeysFile "$PWD/key.pub"
 StrictModes no
 PidFile none
+MaxStartups 100
 END
 # Logins get a plain shell and none of the machine's own settings or keys.
 sed "s|^root:.*|root:*:0:0::$PWD:/bin/sh|" /etc/passwd >passwd

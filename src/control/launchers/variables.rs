@@ -1,0 +1,36 @@
+//! One process's environment.
+
+use std::{collections::HashMap, str::FromStr};
+
+use crate::{Error, Result, text::escape};
+
+pub(super) struct Variables(HashMap<String, String>);
+
+impl Variables {
+    pub fn ours() -> Self {
+        let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+        Self(std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect())
+    }
+
+    /// From `NAME=value` entries with zero bytes between them.
+    pub fn from_block(block: &[u8]) -> Self {
+        let block = String::from_utf8_lossy(block);
+        let entries = block.split('\0').filter_map(|entry| entry.split_once('='));
+        Self(entries.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// An empty variable counts as unset.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        Some(self.0.get(name)?.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.get(name)?.parse().ok()
+    }
+
+    pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<T> {
+        let text = self.get(name).unwrap_or_default();
+        text.parse()
+            .map_err(|_| Error::config(format!("{name} is `{}`, but it must be {expected}", escape(text))))
+    }
+}

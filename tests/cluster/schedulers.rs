@@ -1,0 +1,204 @@
+//! Ranks under other launchers: the real Slurm, MPICH, Open MPI and torchrun.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+use rankwise::blocking::World;
+
+use crate::{harness::*, networks::add_docker_bridges, rank::*};
+
+/// A program that `benches/peers/install` has installed.
+pub fn peer(path: &str) -> String {
+    let home = || env::home_dir().unwrap().join(".cache/rankwise-peers");
+    let path = env::var_os("PEERS").map_or_else(home, PathBuf::from).join(path);
+    assert!(path.exists(), "{} is missing: run benches/peers/install", path.display());
+    path.to_str().unwrap().into()
+}
+
+/// Under any launcher, `replicate` must start nothing.
+fn replicate_and_greet() -> rankwise::Result<()> {
+    rankwise::launch::replicate(7)?;
+    greet()
+}
+
+/// The words of `line` on `host`, followed by the calling test as the program.
+fn command(cluster: &Cluster, host: &str, line: &str) -> Command {
+    let mut command = cluster.command(host, "env");
+    command.args(line.split_whitespace()).args(this_test());
+    command
+}
+
+#[track_caller]
+fn launch(cluster: &Cluster, line: &str) -> Ended {
+    cluster.start(&mut command(cluster, "a", line)).wait()
+}
+
+const MEET_AT_A: &str = "RANKWISE_ADDR=a:7000 RANKWISE_SECRET=secret";
+
+fn mpiexec() -> String {
+    peer("mpich/bin/mpiexec")
+}
+
+fn mpirun() -> String {
+    peer("ompi/bin/mpirun") + " --allow-run-as-root --oversubscribe --bind-to none"
+}
+
+fn torchrun() -> String {
+    peer("torch/bin/torchrun") + " --no-python"
+}
+
+/// Makes `a` and `b` a Slurm cluster, whose settings are at the path that it returns as a variable.
+fn start_slurm(cluster: &Cluster) -> String {
+    let dir = cluster.path("").display().to_string();
+    let settings = format!(
+        "ClusterName=test
+        SlurmctldHost=a
+        AuthInfo=socket=/run/munge.socket
+        ProctrackType=proctrack/linuxproc
+        SelectType=select/cons_tres
+        SlurmdParameters=config_overrides
+        SchedulerParameters=batch_sched_delay=0
+        MailProg=/bin/true
+        StateSaveLocation={dir}state
+        SlurmdSpoolDir={dir}spool-%n
+        SlurmdPidFile={dir}%n.pid
+        NodeName=a,b CPUs=4
+        PartitionName=all Nodes=ALL Default=YES\n"
+    );
+    cluster.write("slurm.conf", settings);
+    let conf = format!("SLURM_CONF={dir}slurm.conf");
+    cluster.sh("a", "mungekey --create --keyfile=munge.key");
+    let files = "--socket=/run/munge.socket --pid-file=/run/munge.pid --log-file=/run/munge.log --seed-file=/run/seed";
+    cluster.sh("a", &format!("munged --force --key-file={dir}munge.key {files}"));
+    for (host, daemon) in [("a", "slurmctld"), ("a", "slurmd"), ("b", "slurmd")] {
+        cluster.sh(host, &format!("{conf} {daemon} -D >> slurm.log 2>&1 &"));
+    }
+    eventually("Slurm", || {
+        let log = cluster.read("slurm.log");
+        assert!(!log.contains("fatal") && !log.contains("not found"), "{log}");
+        (cluster.sh("a", &format!("{conf} sinfo -ho '%t %D' || true")) == "idle 2\n").then_some(())
+    });
+    conf
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd, Slurm and MPICH"]
+fn slurm_starts_ranks_with_and_without_pmi_and_around_other_launchers() {
+    ranks_run(replicate_and_greet);
+    let cluster = Cluster::new(2);
+    add_docker_bridges(&cluster);
+    let conf = start_slurm(&cluster);
+    let run = |line: &str| launch(&cluster, &format!("{conf} {line}"));
+    let both = "-N 2 --ntasks-per-node 2";
+    expect_greetings(&[run("srun --mpi=pmi2 -w a -n 3")], "aaa");
+    expect_greetings(&[run(&format!("srun --mpi=pmi2 {both}"))], "aabb");
+    run(&format!("srun {both}")).expect(3, &["lacks RANKWISE_ADDR and RANKWISE_SECRET"]);
+
+    expect_greetings(&[run(&format!("srun --mpi=pmi2 -w b -n 1 {RANKWISE} run -n 3"))], "bbb");
+    expect_greetings(&[run(&format!("salloc {both} {}", mpiexec()))], "aabb");
+
+    fs::write(cluster.path("job"), include_str!("../../examples/schedulers/job.sbatch")).unwrap();
+    let ended = run("sbatch --wait --output=log job");
+    expect_greetings(&[Ended { out: cluster.read("log"), ..ended }], "aabb");
+
+    // The recipe in docs/schedulers.md.
+    let addr = "RANKWISE_ADDR=$(scontrol show hostnames | head -n 1):29500";
+    cluster.write("plain", format!("export {addr} RANKWISE_SECRET=secret; srun \"$@\""));
+    expect_greetings(&[run(&format!("salloc {both} sh plain"))], "aabb");
+
+    // A batch script is no rank, so there `replicate` does start ranks.
+    cluster.write("job", "#!/bin/sh\nexec \"$@\"\n");
+    let ended = run("sbatch --wait --output=log -w a -n 2 job");
+    expect_greetings(&[Ended { out: cluster.read("log"), ..ended }], "aaaaaaa");
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and MPICH"]
+fn mpiexec_needs_no_settings() {
+    ranks_run(replicate_and_greet);
+    let (cluster, mpiexec) = (Cluster::new(2), mpiexec());
+    expect_greetings(&[launch(&cluster, &format!("{mpiexec} -n 1"))], "a");
+    expect_greetings(&[launch(&cluster, &format!("{mpiexec} -n 3"))], "aaa");
+    expect_greetings(&[launch(&cluster, &format!("{mpiexec} -n 1 {RANKWISE} run -n 2"))], "aa");
+    expect_greetings(&[launch(&cluster, &format!("{RANKWISE} run -n 1 {mpiexec} -n 3"))], "aaa");
+    add_docker_bridges(&cluster);
+    expect_greetings(&[launch(&cluster, &format!("{mpiexec} -localhost a -hosts b:2,a:2 -n 4"))], "bbaa");
+    cluster.assert_clean();
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and MPICH"]
+fn a_second_init_under_mpiexec_needs_an_address_and_says_so() {
+    ranks_run(|| (0..2).try_for_each(|_| World::init()?.close()));
+    let (cluster, mpiexec) = (Cluster::new(1), mpiexec());
+    launch(&cluster, &format!("{mpiexec} -n 2")).expect(3, &["for a second `init` set RANKWISE_ADDR"]);
+    launch(&cluster, &format!("{MEET_AT_A} {mpiexec} -n 2")).expect(0, &[]);
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and Open MPI"]
+fn mpirun_needs_settings_only_across_hosts() {
+    ranks_run(replicate_and_greet);
+    let (cluster, mpirun) = (Cluster::new(2), mpirun());
+    expect_greetings(&[launch(&cluster, &format!("{mpirun} -n 3"))], "aaa");
+    assert_eq!(cluster.sh("a", "find . -name 'rankwise-*'"), "");
+
+    // The second program of each rank first finds the invitation of the first.
+    cluster
+        .write("twice", r#""$@" > /dev/null && { test $OMPI_COMM_WORLD_RANK != 0 || sleep 0.5; } && "$@""#);
+    expect_greetings(&[launch(&cluster, &format!("{mpirun} -n 2 sh twice"))], "aa");
+
+    let across = format!("{mpirun} --host a:2,b:2 -n 4");
+    launch(&cluster, &across).expect(3, &["lacks RANKWISE_ADDR and RANKWISE_SECRET"]);
+    let settings = format!("{MEET_AT_A} {across} -x RANKWISE_ADDR -x RANKWISE_SECRET");
+    expect_greetings(&[launch(&cluster, &settings)], "aabb");
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and PyTorch"]
+fn torchrun_needs_no_settings_even_inside_our_launcher() {
+    ranks_run(replicate_and_greet);
+    let cluster = Cluster::new(1);
+    let line = format!("{RANKWISE} run -n 1 {} --standalone --nproc-per-node 3", torchrun());
+    expect_greetings(&[launch(&cluster, &line)], "aaa");
+}
+
+#[test]
+#[ignore = "second tier: needs root, sshd and PyTorch"]
+fn torchrun_restarts_a_job_of_two_hosts_of_which_one_failed() {
+    ranks_run(|| {
+        let rank = env::var("RANK").unwrap();
+        if fs::exists(format!("up{rank}")).unwrap() {
+            return greet();
+        }
+        let mut world = World::init()?;
+        announce(&world);
+        world.barrier()?;
+        if world.rank() == 3 {
+            std::process::exit(9);
+        }
+        loop {
+            std::thread::park();
+        }
+    });
+    let cluster = Cluster::new(2);
+    add_docker_bridges(&cluster);
+    let options =
+        "--nnodes 2 --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint a:29500";
+    let start = |host| cluster.start(&mut command(&cluster, host, &format!("{} {options}", torchrun())));
+    expect_greetings(&["a", "b"].map(start).map(Running::wait), "aabb");
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn the_variables_of_an_indexed_job_are_enough() {
+    ranks_run(replicate_and_greet);
+    let cluster = Cluster::new(2);
+    launch(&cluster, "JOB_COMPLETION_INDEX=0").expect(3, &["lacks RANKWISE_SIZE, RANKWISE_ADDR"]);
+    let settings = "RANKWISE_SIZE=2 RANKWISE_ADDR=train-0.train:29500 RANKWISE_SECRET=secret";
+    let pods = [("a", 0), ("b", 1)].map(|(host, index)| {
+        cluster.start(&mut command(&cluster, host, &format!("JOB_COMPLETION_INDEX={index} {settings}")))
+    });
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, "10.7.0.1 train-0.train"));
+    expect_greetings(&pods.map(Running::wait), "ab");
+}
