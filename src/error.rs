@@ -41,6 +41,8 @@ pub enum ErrorKind {
     Cancelled,
     /// A rank called `abort`.
     Aborted,
+    /// A service's handler returned an error or panicked.
+    Handler,
     /// The settings are wrong, or the job refused this process.
     Config,
     /// The system denied something: descriptors, memory, threads or a port.

@@ -6,9 +6,13 @@ mod collective;
 mod config;
 mod control;
 mod error;
+#[doc(hidden)]
+pub mod inspect;
 pub mod launch;
 mod mail;
+mod observe;
 mod reduce;
+pub mod service;
 mod sys;
 pub mod testing;
 mod text;

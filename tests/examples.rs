@@ -112,3 +112,11 @@ fn a_pipeline_of_two_stages_has_the_bits_of_one_rank() {
     assert_eq!(values(&two, "weights checksum").len(), 1, "{two}");
     assert!(values(&two, "test accuracy")[0].parse::<f64>().unwrap() >= 0.9, "{two}");
 }
+
+#[test]
+fn a_parameter_server_trains_with_three_workers() {
+    let mut job = launch("1", "parameter_server");
+    let output = succeed(job.args(["server", ":", "-n", "3"]).arg(example("parameter_server")).arg("worker"));
+    // Updates arrive in no fixed order, so the result varies a little.
+    assert!(values(&output, "test accuracy: ")[0].parse::<f64>().unwrap() >= 0.93, "{output}");
+}

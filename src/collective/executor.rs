@@ -63,6 +63,12 @@ impl<'a> Work<'a> {
         Self::new::<u8>(Request::Barrier, &[], &mut [])
     }
 
+    /// The size of the caller's larger buffer.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.input.len().max(self.output.len())
+    }
+
     #[inline]
     pub fn reducing(self, reducer: Reducer) -> Self {
         Self { reducer: Some(reducer), ..self }
@@ -324,6 +330,8 @@ impl Wiring {
         self.round.receives.iter().for_each(|receive| wants.entry(receive.peer).or_default().frame = true);
         let note = || match note {
             Note::None => String::new(),
+            // A list in prose is cut short, perhaps before the difference.
+            Note::Counts(counts) if counts.len() > 8 => format!("counts {counts:?}"),
             Note::Counts(counts) => format!("counts {}", crate::text::list(counts)),
             Note::Text(text) => text.into(),
         };

@@ -24,8 +24,10 @@ pub(crate) struct Switches {
     /// The parts of a group in the opening's tree, a power of two, and of its top group.
     pub fan: usize,
     pub top: usize,
-    /// An allreduce rides in the opening up to this length. Between two ranks it always does.
+    /// An allreduce rides in the opening up to this length.
     pub reduction_rides: usize,
+    /// The same between two ranks, where riding moves no more bytes but adds every element twice.
+    pub pair_rides: usize,
     /// An allgather or a broadcast rides in the opening up to this total length.
     pub gather_rides: usize,
     /// Up to this many ranks, larger gathers are direct; beyond, they go round a ring.
@@ -39,6 +41,7 @@ impl Switches {
         fan: 8,
         top: 8,
         reduction_rides: 16 << 10,
+        pair_rides: usize::MAX,
         gather_rides: 64 << 10,
         direct_ranks: 32,
     };
@@ -48,6 +51,7 @@ impl Switches {
         fan: 4,
         top: 3,
         reduction_rides: 64 << 10,
+        pair_rides: 256 << 10,
         gather_rides: 128 << 10,
         direct_ranks: 2,
     };
@@ -132,7 +136,14 @@ impl Table {
             Request::Exchange { sends, receives } => {
                 (Cargo::Nothing, Some(Body::Exchange(Exchange { rank, size, sends, receives, segment })))
             }
-            Request::Allreduce { len, widths } if size <= 2 || len <= switches.reduction_rides => {
+            Request::Allreduce { len, widths }
+                if len
+                    <= match size {
+                        1 => usize::MAX,
+                        2 => switches.pair_rides,
+                        _ => switches.reduction_rides,
+                    } =>
+            {
                 (Cargo::Reduction { len, widths, segment }, None)
             }
             Request::Allreduce { len, widths } => {

@@ -16,11 +16,16 @@ use super::{
     meeting::{Action, Meeting, Notice, Rules},
     message::{Join, Order, Report},
     store::{Hub, link},
+    watch::Watch,
     wire,
 };
 use crate::{
     Error, Result,
     config::Secret,
+    observe::{
+        now,
+        window::{self, Answer, Question},
+    },
     transport::{door::Door, handshake::Purpose},
 };
 
@@ -29,6 +34,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// The meeting point stops when this is dropped.
 pub(crate) struct Host {
     events: mpsc::UnboundedSender<Event>,
+    observers: window::Desk,
     _tasks: JoinSet<()>,
 }
 
@@ -66,18 +72,42 @@ impl Host {
         let (events, inbox) = mpsc::unbounded_channel();
         let (notices, board) = mpsc::unbounded_channel();
         let mut tasks = JoinSet::new();
+        let (observers, questions) = mpsc::unbounded_channel();
+        let address = listeners
+            .first()
+            .and_then(|listener| listener.local_addr().ok())
+            .map_or_else(String::new, window::address);
+        tasks.spawn(window::attend_locally(address.clone(), observers.clone()));
         for listener in listeners {
             let listener = TcpListener::from_std(listener)
                 .map_err(|cause| Error::io("host the meeting point", cause))?;
-            tasks.spawn(admit(Door::new(listener, secret.clone()), store.clone(), events.clone()));
+            tasks.spawn(admit(
+                Door::new(listener, secret.clone()),
+                store.clone(),
+                observers.clone(),
+                events.clone(),
+            ));
         }
-        let desk = Desk { meeting: Meeting::new(rules), store, lines: HashMap::new(), notices };
-        tasks.spawn(desk.serve(events.clone(), inbox));
-        Ok((Self { events, _tasks: tasks }, board))
+        let desk = Desk {
+            watch: Watch::new(address, rules.size),
+            meeting: Meeting::new(rules),
+            store,
+            lines: HashMap::new(),
+            notices,
+        };
+        tasks.spawn(desk.serve(events.clone(), inbox, questions));
+        Ok((Self { events, observers, _tasks: tasks }, board))
     }
 
     pub fn ended(&self, rank: usize, ending: Ending) {
         let _ = self.events.send(Event::Ended(rank, ending));
+    }
+
+    /// Asks as an observer would.
+    pub async fn ask(&self, question: Question) -> Option<Answer> {
+        let (reply, answer) = oneshot::channel();
+        self.observers.send((question, reply)).ok()?;
+        answer.await.ok()
     }
 
     /// Ends the meeting in good order: at once, or with `linger` when all have left or the job has failed.
@@ -88,20 +118,23 @@ impl Host {
     }
 }
 
-async fn admit(mut door: Door, store: Hub, events: mpsc::UnboundedSender<Event>) {
-    let mut caches = JoinSet::new();
+async fn admit(mut door: Door, store: Hub, observers: window::Desk, events: mpsc::UnboundedSender<Event>) {
+    let mut guests = JoinSet::new();
     loop {
         match door.next().await {
             (stream, Purpose::Meeting) => drop(events.send(Event::Connected(stream))),
-            (stream, Purpose::Store) => drop(caches.spawn(link::serve(store.clone(), stream))),
+            (stream, Purpose::Store) => drop(guests.spawn(link::serve(store.clone(), stream))),
+            (stream, Purpose::Observer) => drop(guests.spawn(window::attend(stream, observers.clone()))),
             _ => {}
         }
+        while guests.try_join_next().is_some() {}
     }
 }
 
 /// The meeting, and a line to each rank.
 struct Desk {
     meeting: Meeting,
+    watch: Watch,
     store: Hub,
     lines: HashMap<usize, mpsc::UnboundedSender<Bytes>>,
     notices: mpsc::UnboundedSender<Notice>,
@@ -112,6 +145,7 @@ impl Desk {
         mut self,
         events: mpsc::UnboundedSender<Event>,
         mut inbox: mpsc::UnboundedReceiver<Event>,
+        mut questions: mpsc::UnboundedReceiver<(Question, oneshot::Sender<Answer>)>,
     ) {
         let mut conversations = JoinSet::new();
         let mut clock = tokio::time::interval(TICK);
@@ -127,15 +161,26 @@ impl Desk {
                     let elapsed = (last_tick - before).min(2 * TICK);
                     self.meeting.tick(elapsed);
                     self.store.tick(elapsed, |rank| self.meeting.fate(rank));
+                    if self.watch.ledger.recording {
+                        self.poll();
+                    }
+                }
+                Some((question, reply)) = questions.recv() => {
+                    self.watch.ask(question, reply);
+                    self.poll();
                 }
                 Some(_) = conversations.join_next() => {}
                 Some(event) = inbox.recv() => match event {
                     Event::Connected(stream) => drop(conversations.spawn(converse(stream, events.clone()))),
                     Event::Join(join, answer) => drop(answer.send(self.join(join))),
+                    Event::Heard(rank, Report::Reading(times, reading)) => {
+                        self.watch.ledger.enter(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                    }
                     Event::Heard(rank, report) => self.meeting.heard(rank, report),
                     Event::Ended(rank, ending) => self.meeting.ended(rank, ending),
                     Event::Disconnected(rank) => {
                         self.lines.remove(&rank);
+                        self.watch.ledger.retire(rank);
                         self.meeting.disconnected(rank);
                     }
                     Event::Close { linger: asked, done } => {
@@ -155,7 +200,7 @@ impl Desk {
 
     fn join(&mut self, join: Join) -> (mpsc::UnboundedReceiver<Bytes>, bool) {
         let (line, orders) = mpsc::unbounded_channel();
-        let rank = join.rank;
+        let (rank, host, pid) = (join.rank, join.card.host.clone(), join.card.pid);
         if self.meeting.is_for_next_job(rank) {
             // Left with no answer, it tries again.
             return (orders, false);
@@ -163,13 +208,24 @@ impl Desk {
         let outcome = self.meeting.join(join);
         let admitted = outcome.is_ok();
         match outcome {
-            Ok(()) => drop(self.lines.insert(rank, line)),
+            Ok(()) => {
+                self.lines.insert(rank, line);
+                self.watch.ledger.enrol(rank, &host, pid);
+                if self.watch.ledger.recording {
+                    self.tell(&[rank], &self.watch.poll());
+                }
+            }
             Err(refusal) => drop(wire::encode(&Order::Refused(refusal)).map(|bytes| line.send(bytes))),
         }
         (orders, admitted)
     }
 
+    fn poll(&mut self) {
+        self.tell(&Vec::from_iter(self.lines.keys().copied()), &self.watch.poll());
+    }
+
     fn act(&mut self) {
+        self.watch.answer();
         for action in self.meeting.take_actions() {
             match action {
                 Action::Tell(ranks, order) => self.tell(&ranks, &order),

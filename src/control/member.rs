@@ -21,7 +21,7 @@ use super::{
     roster::{Card, Roster},
     session,
 };
-use crate::{Config, Error, ErrorKind, Result, config::Secret, sys, sys::lock};
+use crate::{Config, Error, ErrorKind, Result, config::Secret, observe::gauge::Panel, sys, sys::lock};
 
 /// The longest that a caller waits for the control thread to put its last words into a socket.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -73,6 +73,7 @@ pub(crate) struct Shared {
     pub rank: usize,
     pub config: Config,
     pub runtime: Handle,
+    pub panel: Arc<Panel>,
     pub(super) secret: Secret,
     pub(super) card: Card,
     pub(super) meeting_ip: IpAddr,

@@ -9,7 +9,7 @@ use super::{
     fault::{Blocked, Fault},
     roster::{Card, Roster},
 };
-use crate::error::Details;
+use crate::{error::Details, observe::Reading};
 
 /// Names a world among those of one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -63,6 +63,8 @@ pub(crate) enum Report {
     Left(WorldKey, u64),
     /// This rank asks for a world of the survivors.
     Shrink,
+    /// The answer to [`Order::Poll`], with its time and ours; or a last one, unasked.
+    Reading(Option<[u64; 2]>, Reading),
     /// This rank has closed its last world.
     Goodbye,
     /// Asks for [`Order::Echo`], which follows all that earlier reports have set off.
@@ -135,6 +137,11 @@ pub(crate) enum Order {
     /// Every world is broken.
     Failed(Fault),
     Warning(String),
+    /// Asks for a [`Report::Reading`], and says whether to record.
+    Poll {
+        record: bool,
+        asked: u64,
+    },
     /// Rank 0, which hosts the meeting point, is leaving in good order.
     Closing,
     Echo,

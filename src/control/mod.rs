@@ -23,6 +23,7 @@ mod session;
 pub(crate) mod store;
 pub(crate) mod tenancy;
 pub(crate) mod vigil;
+mod watch;
 pub(crate) mod wire;
 
 pub(crate) use launchers::is_rank;

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
+    observe::gauge::Gauge,
     sys::{ForkGuard, lock},
     transport::{handshake::LinkId, links::Link},
 };
@@ -143,6 +144,13 @@ impl Seat {
         if std::thread::panicking() {
             self.fail_job(Fault::Died { rank: self.job_rank(), how: Death::Panicked });
         }
+    }
+
+    /// A gauge for this world's collectives, or for its messages.
+    pub fn gauge(&self, collectives: bool) -> Arc<Gauge> {
+        let WorldKey { id, first } = self.key;
+        let panel = self.member.as_ref().map_or_else(Arc::default, |member| member.shared.panel.clone());
+        panel.gauge(digest([id.generation.into(), id.number, first as u64]), collectives)
     }
 
     /// Counts an announcement or an answer for `peer`.

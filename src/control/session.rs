@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     future::pending,
-    sync::{Arc, Mutex, Once, mpsc as blocking},
+    sync::{Arc, Mutex, Once, atomic::Ordering, mpsc as blocking},
     time::Duration,
 };
 
@@ -99,6 +99,7 @@ impl Session {
             rank: identity.rank,
             config,
             runtime: Handle::current(),
+            panel: Arc::default(),
             secret,
             card,
             meeting_ip,
@@ -167,7 +168,8 @@ impl Session {
                         self.report(&Report::Failed(Fault::Unable { rank: self.shared.rank, why })).await;
                     }
                 },
-                _ = clock.tick(), if self.connected && self.dead_after.is_some() => {
+                _ = clock.tick(), if self.connected => {
+                    self.shared.panel.glance();
                     // Ticks are counted, not timed, so that our own suspension is no silence.
                     self.silence += TICK;
                     if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit.saturating_add((limit / 5).min(4 * TICK) + TICK)) {
@@ -176,6 +178,9 @@ impl Session {
                 }
             }
         };
+        if self.shared.panel.recording.load(Ordering::Relaxed) {
+            self.report(&Report::Reading(None, self.shared.panel.read())).await;
+        }
         self.report(&Report::Goodbye).await;
         drop((tcp, local));
         self.end_meeting(waiting.is_some(), commands).await;
@@ -220,6 +225,11 @@ impl Session {
             }
             Order::Ended { world, from, fault } => {
                 self.shared.inbox(world).inspect(|inbox| inbox.post_end(from, fault));
+            }
+            Order::Poll { record, asked } => {
+                self.shared.panel.recording.store(record, Ordering::Relaxed);
+                self.report(&Report::Reading(Some([asked, crate::observe::now()]), self.shared.panel.read()))
+                    .await;
             }
             Order::Failed(fault) => self.shared.fail(&fault),
             Order::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),

@@ -132,6 +132,7 @@ pub struct Job {
     pub(super) grace: Option<Duration>,
     pub(super) min_ranks: Option<usize>,
     pub(super) max_restarts: u32,
+    pub(super) profile: Option<PathBuf>,
     pub(super) tag_output: bool,
     pub(super) output_dir: Option<PathBuf>,
 }
@@ -212,6 +213,11 @@ impl Job {
     /// Starts the whole job again when it fails, up to this many times: see [`attempt`](super::attempt).
     pub fn max_restarts(self, max_restarts: u32) -> Self {
         Self { max_restarts, ..self }
+    }
+
+    /// Records every call, writes a Chrome trace to `path` at the end, and prints a summary.
+    pub fn profile(self, path: impl Into<PathBuf>) -> Self {
+        Self { profile: Some(path.into()), ..self }
     }
 
     /// Whether each line of output starts with its rank.

@@ -62,6 +62,10 @@ pub fn network_id() -> String {
     String::new()
 }
 
+pub fn abstract_sockets() -> Vec<String> {
+    Vec::new()
+}
+
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
 }

@@ -37,6 +37,10 @@ pub(crate) enum Purpose {
     Link(LinkId),
     /// A cache of the job's store, to the next one up.
     Store,
+    /// `rankwise status` or `profile`, to a meeting point or a service.
+    Observer,
+    /// A client, to a service.
+    Service,
 }
 
 /// Which link a connection is. Ranks have their numbers in the job.
@@ -166,6 +170,8 @@ impl Purpose {
         match self {
             Self::Meeting => out.put_u16_le(1),
             Self::Store => out.put_u16_le(4),
+            Self::Observer => out.put_u16_le(5),
+            Self::Service => out.put_u16_le(6),
             Self::Agent { index } => {
                 out.put_u16_le(2);
                 out.put_u32_le(index);
@@ -195,6 +201,8 @@ impl Purpose {
                 lane: bytes.get_u16_le(),
             }),
             4 => Self::Store,
+            5 => Self::Observer,
+            6 => Self::Service,
             _ => return None,
         })
     }

@@ -18,6 +18,7 @@ use crate::{
         message::Report,
         seat::Seat,
     },
+    observe::gauge::Gauge,
     transport::{frame::Header, wait::Mode},
 };
 
@@ -25,6 +26,7 @@ use crate::{
 pub(super) struct Engine {
     pub seat: Arc<Seat>,
     executor: Executor,
+    gauge: Arc<Gauge>,
     /// How many collectives have finished.
     finished: u64,
     /// The latest call, and its span if anyone listens.
@@ -38,7 +40,7 @@ impl Engine {
     pub fn new(seat: Arc<Seat>, switches: Option<Switches>) -> Result<Self> {
         let executor = Executor::new(seat.clone(), switches)?;
         let call = Call::new(Kind::Barrier);
-        Ok(Self { executor, seat, finished: 0, call, span: None, underway: false })
+        Ok(Self { executor, gauge: seat.gauge(true), seat, finished: 0, call, span: None, underway: false })
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
@@ -66,6 +68,7 @@ impl Engine {
             self.span = Some(self.call.span(self.seat.rank));
         }
         self.underway = true;
+        self.gauge.begin(&self.call);
         Ok(checked)
     }
 
@@ -84,6 +87,7 @@ impl Engine {
         }
         self.underway = false;
         self.finished += 1;
+        self.gauge.end(&self.call, work.bytes());
         if self.span.is_some() {
             self.span = None;
         }
@@ -160,6 +164,7 @@ impl Engine {
     #[cold]
     fn fail(&mut self, fault: &Fault) -> Error {
         (self.underway, self.span) = (false, None);
+        self.gauge.abandon();
         self.executor.hang_up(None);
         self.seat.fail(self.call.number, fault, &self.call)
     }

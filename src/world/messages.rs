@@ -19,6 +19,7 @@ use crate::{
         Counter, Envelope, Message, Parcel,
         post::{Errand, Post, Receiving},
     },
+    observe::gauge::Gauge,
     reduce::{bytes_of, bytes_of_mut, type_of},
     sys::lock,
     transport::wait::{Mode, block_on},
@@ -28,6 +29,7 @@ use crate::{
 pub(super) struct Office {
     pub post: Lent<Post>,
     counter: Arc<Counter>,
+    gauge: Arc<Gauge>,
 }
 
 impl World {
@@ -104,6 +106,11 @@ impl World {
     ) -> Result<()> {
         let to = send.map(|(to, ..)| to);
         self.open_office(&call, &[("receiver", to), ("sender", recv.as_ref().map(|recv| recv.from))])?;
+        let bytes = send.map_or(0, |(_, envelope, _)| envelope.len)
+            + recv.as_ref().map_or(0, |recv| recv.envelope.len);
+        let peer = self.job_rank(recv.as_ref().map(|recv| recv.from).or(to).unwrap_or(self.rank()));
+        self.office().gauge.wait_for(peer);
+        self.office().gauge.begin(&call);
         let mut errand = Errand { call, collectives: self.collectives_begun(), send, recv };
         let (mode, span) = (self.mode, call.span(self.rank()));
         self.posting = Some(call);
@@ -115,6 +122,7 @@ impl World {
         };
         let outcome = outcome.instrument(span).await;
         guard.0.posting = None;
+        guard.0.office().gauge.end(&call, bytes);
         outcome?;
         if guard.0.office().post.get().has_work() { guard.0.call_courier() } else { Ok(()) }
     }
@@ -132,7 +140,8 @@ impl World {
         if self.office.is_none() {
             let counter = Arc::<Counter>::default();
             let post = Post::new(self.seat.clone(), counter.clone()).map_err(|error| self.give_up(&error))?;
-            self.office = Some(Office { post: Lent::new(Box::new(post)), counter });
+            self.office =
+                Some(Office { post: Lent::new(Box::new(post)), counter, gauge: self.seat.gauge(false) });
         }
         Ok(())
     }

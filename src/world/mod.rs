@@ -14,7 +14,7 @@ use crate::{
         seat::Seat,
     },
     text::MAX_TEXT,
-    transport::wait::Mode,
+    transport::wait::{Mode, give_turn},
 };
 
 mod arguments;
@@ -35,6 +35,9 @@ mod pending;
 mod tests;
 mod values;
 
+/// Calls that never have to wait still give an async caller's runtime a turn this often.
+const CALLS_PER_TURN: u32 = 512;
+
 /// The ranks of a job, as one of them sees it.
 ///
 /// Every rank must make the same collective calls in the same order. A call returns `Ok` only if all
@@ -51,6 +54,7 @@ mod values;
 pub struct World {
     seat: Arc<Seat>,
     mode: Mode,
+    calls: u32,
     engine: Lent<Engine>,
     /// While the engine is lent, how many collectives have been called.
     promised: u64,
@@ -92,6 +96,7 @@ impl World {
             seat,
             mode,
             engine,
+            calls: 0,
             promised: 0,
             office: None,
             posting: None,
@@ -166,7 +171,11 @@ impl World {
     /// Gets the engine back from any collectives in the background. Every collective starts with it.
     #[inline(always)]
     async fn settle(&mut self) -> Result<()> {
-        if self.engine.at_home().is_some() && self.posting.is_none() {
+        self.calls = self.calls.wrapping_add(1);
+        if self.engine.at_home().is_some()
+            && self.posting.is_none()
+            && !self.calls.is_multiple_of(CALLS_PER_TURN)
+        {
             Ok(())
         } else {
             Box::pin(self.reclaim()).await
@@ -174,6 +183,9 @@ impl World {
     }
 
     async fn reclaim(&mut self) -> Result<()> {
+        if self.mode == Mode::Async && self.calls.is_multiple_of(CALLS_PER_TURN) {
+            give_turn().await;
+        }
         self.check()?;
         let _awaiting = Awaiting::new(&self.seat.awaited);
         self.posting = Some(Call::new(Kind::Start));

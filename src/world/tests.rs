@@ -7,8 +7,15 @@ use half::bf16;
 
 use crate::{Config, Op, Transport, blocking::World, collective::table::Switches, testing::run_tuned};
 
-const TINY: Switches =
-    Switches { segment: 64, fan: 2, top: 3, reduction_rides: 100, gather_rides: 100, direct_ranks: 4 };
+const TINY: Switches = Switches {
+    segment: 64,
+    fan: 2,
+    top: 3,
+    reduction_rides: 100,
+    pair_rides: 200,
+    gather_rides: 100,
+    direct_ranks: 4,
+};
 
 fn value(rank: usize, at: usize) -> f32 {
     ((rank * 7919 + at * 104_729) % 10_007) as f32 / 3.0 - 1500.0

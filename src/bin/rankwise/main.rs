@@ -1,6 +1,7 @@
 //! The `rankwise` command.
 
 mod bench;
+mod inspect;
 mod run;
 
 use std::{
@@ -24,6 +25,11 @@ enum Command {
     Run(Box<run::Options>),
     /// Time the collectives and check their results
     Bench(bench::Args),
+    /// Show what each rank of your running jobs is doing, and who holds the others up
+    Status(inspect::Status),
+    /// Record the calls of a running job or service
+    #[command(subcommand)]
+    Profile(inspect::Profile),
     /// Print a script that completes this command in a shell
     Completions {
         /// The shell
@@ -42,6 +48,8 @@ fn main() -> ExitCode {
     let status = match Cli::parse_from(words).command {
         Command::Run(options) => run::run(*options),
         Command::Bench(args) => Ok(bench::run(&args).map_or_else(|error| complain(&*error).into(), |()| 0)),
+        Command::Status(status) => status.run().map(|text| print(text.as_bytes())),
+        Command::Profile(profile) => profile.run().map(|text| print(text.as_bytes())),
         Command::Agent { version } => rankwise::launch::serve_as_agent(&version),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -42,6 +42,9 @@ pub struct Options {
     /// Also copy each rank's output to DIR/rank-N.log
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     output_dir: Option<PathBuf>,
+    /// Record every call, write a Chrome trace to FILE, and print a summary
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Print each rank and its host, and start nothing
     #[arg(long)]
     dry_run: bool,
@@ -116,6 +119,7 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.port_range.into_iter().fold(job, Job::ports);
     job = options.timeout.into_iter().fold(job, Job::timeout);
     job = options.min_ranks.into_iter().fold(job, Job::min_ranks).max_restarts(options.max_restarts);
+    job = options.profile.into_iter().fold(job, Job::profile);
     job = options.grace.into_iter().fold(job, Job::grace);
     job = options.output_dir.into_iter().fold(job, Job::output_dir);
     if let (Some(count), Some(this), Some(addr)) = (options.nnodes, options.node_rank, options.addr) {

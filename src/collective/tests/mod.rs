@@ -16,8 +16,15 @@ const PLAIN: Widths = Widths { element: 1, partial: 1 };
 const HALF: Widths = Widths { element: 1, partial: 2 };
 
 /// Small enough that a few dozen bytes reach every entry of the table.
-const TINY: Switches =
-    Switches { segment: 8, fan: 2, top: 3, reduction_rides: 10, gather_rides: 10, direct_ranks: 5 };
+const TINY: Switches = Switches {
+    segment: 8,
+    fan: 2,
+    top: 3,
+    reduction_rides: 10,
+    pair_rides: 20,
+    gather_rides: 10,
+    direct_ranks: 5,
+};
 
 /// Ranks fill hosts of `per_host`.
 fn tables(size: usize, per_host: usize, switches: Switches) -> Vec<Table> {

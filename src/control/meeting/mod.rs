@@ -175,7 +175,7 @@ impl Meeting {
         }
         self.ranks[rank].silence = Duration::ZERO;
         match report {
-            Report::Beat => {}
+            Report::Beat | Report::Reading(..) => {}
             Report::Echo => self.actions.push(Action::Tell(vec![rank], Order::Echo)),
             Report::Waiting(world, wait) => self.update(world, |group| group.wait(rank, Some(wait))),
             Report::Moving(world) => self.update(world, |group| group.wait(rank, None)),

@@ -24,6 +24,10 @@ use crate::{
         spawn::Tether,
         until,
     },
+    observe::{
+        profile::TraceFile,
+        window::{Answer, Question},
+    },
     sys::{self, process},
 };
 
@@ -80,6 +84,10 @@ async fn run(
         store,
         Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
     )?;
+    let trace = job.profile.as_deref().map(TraceFile::open).transpose()?;
+    if trace.is_some() {
+        meeting.ask(Question::StartRecording).await;
+    }
     let (console, mut feedback) = match tether.as_mut().and_then(|tether| tether.reports.take()) {
         Some(reports) => (Console::default(), reports),
         None => Console::open(job, size, attempt > 0)?,
@@ -133,7 +141,7 @@ async fn run(
         layout,
     };
     let mut served = false;
-    loop {
+    let outcome = loop {
         tokio::select! {
             biased;
             signal = signals.next() => this.on_signal(signal),
@@ -143,7 +151,7 @@ async fn run(
             }
             () = until(this.deadline) => match this.phase {
                 Phase::Finishing => this.conclude(),
-                Phase::Draining => return Ok((this.status.max(1), false)),
+                Phase::Draining => break (this.status.max(1), false),
                 _ => this.escalate(),
             },
             () = until(this.suspending.and_then(|(_, deadline)| deadline)) => this.suspend(),
@@ -152,8 +160,26 @@ async fn run(
             Some(event) = reports.recv() => this.on_event(event),
             news = feedback.recv() => match news {
                 Some(news) => this.on_feedback(news),
-                None => return Ok((this.status, this.again && !this.hurried)),
+                None => break (this.status, this.again && !this.hurried),
             },
+        }
+    };
+    if let Some(trace) = trace {
+        this.write_profile(trace).await;
+    }
+    Ok(outcome)
+}
+
+impl Supervisor<'_> {
+    /// A trace that cannot be written does not change how the job went.
+    async fn write_profile(&self, mut trace: TraceFile) {
+        match self.meeting.ask(Question::StopRecording).await {
+            Some(Answer::Profile(mut profile)) => {
+                let written = trace.write(&mut profile);
+                profile.to_string().lines().for_each(|line| self.warn(line));
+                written.unwrap_or_else(|error| self.warn(&error.to_string()));
+            }
+            _ => self.warn("no trace was written, because `rankwise profile stop` has taken the recording"),
         }
     }
 }

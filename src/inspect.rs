@@ -1,0 +1,125 @@
+//! `rankwise status` and `rankwise profile`. These functions serve the binary only,
+//! and may change with it.
+
+use std::{fmt::Display, io, path::Path};
+
+use serde::Serialize;
+use tokio::{task::JoinSet, time::timeout};
+
+use crate::{
+    Config, Error, ErrorKind, Result,
+    observe::{
+        profile::TraceFile,
+        window::{self, Answer, Local, PATIENCE, Question},
+    },
+    text::{escape, list},
+    transport::{handshake::Purpose, net},
+};
+
+enum Target {
+    Local(Local),
+    Remote(String),
+}
+
+/// The state of `target`, an address or a process id, or else of all this user's jobs on this host.
+pub fn status(target: Option<&str>) -> Result<Vec<impl Serialize + Display + use<>>> {
+    let targets = find(target)?;
+    let mut all = Vec::new();
+    for answer in ask(targets, Question::Status)? {
+        match answer {
+            Ok(Answer::Status(status)) => all.push(status),
+            Err(error) if target.is_some() => return Err(error),
+            // It has ended since it was found.
+            _ => {}
+        }
+    }
+    all.sort_by_key(|status| status.pid);
+    Ok(all)
+}
+
+/// Starts a recording, and returns what to print.
+pub fn start(target: Option<&str>) -> Result<String> {
+    ask_one(target, Question::StartRecording)
+        .map(|_| "recording; end it with `rankwise profile stop`\n".into())
+}
+
+/// Ends a recording, writes its trace to `path`, and returns its summary.
+pub fn stop(target: Option<&str>, path: &Path) -> Result<String> {
+    let (existed, mut file) = (path.exists(), TraceFile::open(path)?);
+    let answer = ask_one(target, Question::StopRecording).inspect_err(|_| {
+        if !existed {
+            let _ = std::fs::remove_file(path);
+        }
+    });
+    let Answer::Profile(mut profile) = answer? else {
+        return Err(Error::config("the answer is not a profile"));
+    };
+    file.write(&mut profile)?;
+    Ok(format!("{profile}the trace is in {}\n", escape(&path.to_string_lossy())))
+}
+
+fn find(target: Option<&str>) -> Result<Vec<Target>> {
+    let named = |local: &Local| {
+        target.is_none_or(|target| target == local.address || target.parse() == Ok(local.pid))
+    };
+    let found = Vec::from_iter(Local::all().into_iter().filter(named).map(Target::Local));
+    match target.filter(|_| found.is_empty()) {
+        None => Ok(found),
+        Some(pid) if pid.parse::<u32>().is_ok() => {
+            Err(Error::config(format!("process {pid} hosts no job or service of yours")))
+        }
+        Some(address) => net::split_address(address).map(|_| vec![Target::Remote(address.into())]),
+    }
+}
+
+fn ask_one(target: Option<&str>, question: Question) -> Result<Answer> {
+    let targets = find(target)?;
+    if targets.len() > 1 {
+        return Err(Error::config(format!(
+            "there are several; name one of {}",
+            list(targets.iter().map(Target::name))
+        )));
+    }
+    ask(targets, question)?
+        .pop()
+        .unwrap_or_else(|| Err(Error::config("none of your jobs is running on this host")))
+}
+
+fn ask(targets: Vec<Target>, question: Question) -> Result<Vec<Result<Answer>>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let asking =
+        async { JoinSet::from_iter(targets.into_iter().map(|target| target.ask(question))).join_all().await };
+    Ok(runtime.map_err(|cause| Error::io("start a runtime", cause))?.block_on(asking))
+}
+
+impl Target {
+    fn name(&self) -> String {
+        match self {
+            Self::Local(Local { address, .. }) | Self::Remote(address) => escape(address),
+        }
+    }
+
+    async fn ask(self, question: Question) -> Result<Answer> {
+        let conversation = async {
+            match &self {
+                Self::Local(local) => window::ask(local.connect().await?, question).await,
+                Self::Remote(address) => {
+                    let (host, port) = net::split_address(address).map_err(io::Error::other)?;
+                    let secret = Config::new().secret.unwrap_or_default();
+                    let stream = net::dial_any(&[(host.into(), port)], &secret, Purpose::Observer).await;
+                    window::ask(stream.map_err(io::Error::other)?, question).await
+                }
+            }
+        };
+        let patience = if question == Question::StopRecording { PATIENCE } else { PATIENCE / 6 };
+        match timeout(patience, conversation).await {
+            Err(_) => Err(Error::new(
+                ErrorKind::Timeout,
+                format!("{} does not answer; is it suspended?", self.name()),
+            )),
+            Ok(Err(cause)) => Err(Error::io(&format!("ask {}", self.name()), cause)),
+            Ok(Ok(Answer::Refused(why))) => Err(Error::config(format!("{}: {}", self.name(), escape(&why)))),
+            Ok(Ok(answer)) => Ok(answer),
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Setting a server up, and its life from binding to stopping.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{Instant, sleep},
+};
+
+use super::{
+    connection::{self, Shared},
+    handler::{Handler, HandlerError},
+    message::{MAX_MESSAGE, MAX_NAME},
+    state::{Calls, Workers},
+};
+use crate::{
+    Config, Element, Error, ErrorKind, Result,
+    observe::window,
+    sys::lock,
+    text::{escape, seconds},
+    transport::{door::Door, handshake::Purpose, net},
+};
+
+/// A server that is not running yet.
+#[must_use]
+pub struct Server {
+    handlers: Vec<(String, Handler)>,
+    config: Config,
+    fan_in: Option<usize>,
+    max_request: usize,
+    retry: Duration,
+}
+
+/// A server that is ready. Dropping it ends it at once, with its calls.
+#[derive(Debug)]
+pub struct Running {
+    address: SocketAddr,
+    stopping: watch::Sender<bool>,
+    task: JoinSet<Result<()>>,
+}
+
+impl Server {
+    /// A server with no handlers, which takes its secret and its time limits from the `RANKWISE_*` variables.
+    pub fn new() -> Self {
+        Self {
+            handlers: Vec::new(),
+            config: Config::new(),
+            fan_in: None,
+            max_request: 256 << 20,
+            retry: Duration::from_secs(10),
+        }
+    }
+
+    /// Answers calls of `name`, which has at most 255 bytes. Each call runs in a task of its own, which is
+    /// dropped if the caller's deadline passes.
+    pub fn handle<V, R, F>(
+        self,
+        name: impl Into<String>,
+        handler: impl Fn(V) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        V: DeserializeOwned,
+        R: Serialize,
+        F: Future<Output = Result<R, HandlerError>> + Send + 'static,
+    {
+        let without_tensor = move |value, _: Vec<u8>| {
+            let reply = handler(value);
+            async { Ok((reply.await?, [0u8; 0])) }
+        };
+        self.with(name.into(), Handler::new(false, without_tensor))
+    }
+
+    /// Like [`handle`](Self::handle), with a tensor each way. The one in the reply can be shared, as an `Arc<[U]>` is.
+    pub fn handle_tensor<V, T, R, U, B, F>(
+        self,
+        name: impl Into<String>,
+        handler: impl Fn(V, Vec<T>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        V: DeserializeOwned,
+        T: Element,
+        R: Serialize,
+        U: Element,
+        B: AsRef<[U]> + Send + 'static,
+        F: Future<Output = Result<(R, B), HandlerError>> + Send + 'static,
+    {
+        self.with(name.into(), Handler::new(true, handler))
+    }
+
+    fn with(mut self, name: String, handler: Handler) -> Self {
+        self.handlers.push((name, handler));
+        self
+    }
+
+    /// Stops the server once this many distinct [workers](super::ClientBuilder::worker) have said stop or hung up.
+    pub fn fan_in(self, workers: usize) -> Self {
+        Self { fan_in: Some(workers), ..self }
+    }
+
+    /// What clients must know (`RANKWISE_SECRET`). A server needs one to listen beyond loopback.
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        Self { config: self.config.secret(secret), ..self }
+    }
+
+    /// The most bytes in a request: 256 MiB unless set, and never more than 1 GiB.
+    pub fn max_request(self, bytes: usize) -> Self {
+        Self { max_request: bytes.min(MAX_MESSAGE), ..self }
+    }
+
+    /// How long to keep trying a port that is in use (10 s).
+    pub fn retry_for(self, retry: Duration) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Listens at `host:port`, where port 0 picks one, and returns when the server is ready.
+    ///
+    /// A host's own name often resolves to loopback alone; the server then listens on every interface.
+    pub async fn bind(self, endpoint: &str) -> Result<Running> {
+        let config = self.config.checked()?;
+        let mut handlers = HashMap::new();
+        for (name, handler) in self.handlers {
+            if name.len() > MAX_NAME || handlers.insert(Arc::from(&*name), handler).is_some() {
+                return Err(Error::config(format!(
+                    "the handler name `{}` is used twice, or has over {MAX_NAME} bytes",
+                    escape(&name)
+                )));
+            }
+        }
+        let listener = listen(endpoint, &config, self.retry).await?;
+        let address = listener.local_addr().map_err(|cause| Error::io("listen", cause))?;
+        let stopping = watch::Sender::new(false);
+        let (workers, calls) = (watch::Sender::new(Workers::default()), Mutex::new(Calls::new()));
+        let shared = Shared {
+            handlers,
+            config,
+            max_request: self.max_request,
+            workers,
+            calls,
+            stopping: stopping.clone(),
+        };
+        let task =
+            JoinSet::from_iter([serve(listener, window::address(address), Arc::new(shared), self.fan_in)]);
+        Ok(Running { address, stopping, task })
+    }
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Server").field(&Vec::from_iter(self.handlers.iter().map(|(name, _)| name))).finish()
+    }
+}
+
+impl Running {
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Takes no more calls, whatever the workers have said. Those in flight finish.
+    pub fn stop(&self) {
+        self.stopping.send_replace(true);
+    }
+
+    /// Waits until the server has stopped and its calls have finished.
+    ///
+    /// # Errors
+    /// `RankLost` names the workers that hung up without saying stop. `Timeout` means that the fan-in is not
+    /// complete, and no worker has been connected for `RANKWISE_TIMEOUT`.
+    pub async fn wait(mut self) -> Result<()> {
+        let ended = self.task.join_next().await.and_then(Result::ok);
+        ended.unwrap_or_else(|| Err(Error::new(ErrorKind::Cancelled, "the server's runtime has shut down")))
+    }
+}
+
+async fn listen(endpoint: &str, config: &Config, retry: Duration) -> Result<TcpListener> {
+    let (host, port) = net::split_address(endpoint)?;
+    let failed = |cause| Error::io(&format!("listen on {}", escape(endpoint)), cause);
+    let ip = match net::spelled_loopback(host) {
+        Some(ip) => ip,
+        None if config.secret.is_none() => {
+            return Err(Error::config(
+                "a server that listens beyond loopback needs a secret: set RANKWISE_SECRET",
+            ));
+        }
+        None => {
+            let mut addrs = tokio::net::lookup_host((host, port)).await.map_err(failed)?;
+            addrs.find(|addr| !addr.ip().is_loopback()).map_or(net::ANYWHERE, |addr| addr.ip())
+        }
+    };
+    let began = Instant::now();
+    loop {
+        match net::listen(ip, Some(port..=port)) {
+            Err(busy) if busy.kind() == ErrorKind::Config && began.elapsed() >= retry => {
+                return Err(Error::config(format!("{busy}, and stayed so for {}", seconds(retry))));
+            }
+            Err(busy) if busy.kind() == ErrorKind::Config => sleep(Duration::from_millis(50)).await,
+            listener => return TcpListener::from_std(listener?).map_err(failed),
+        }
+    }
+}
+
+async fn serve(
+    listener: TcpListener,
+    address: String,
+    shared: Arc<Shared>,
+    fan_in: Option<usize>,
+) -> Result<()> {
+    let mut door = Door::new(listener, shared.config.secret.clone().unwrap_or_default());
+    let (desk, mut questions) = mpsc::unbounded_channel();
+    let mut observers = JoinSet::from_iter([window::attend_locally(address.clone(), desk.clone())]);
+    let mut connections = JoinSet::new();
+    let mut end = std::pin::pin!(end(&shared, fan_in));
+    let outcome = loop {
+        tokio::select! {
+            outcome = &mut end => break outcome,
+            (stream, purpose) = door.next() => match purpose {
+                Purpose::Service => drop(connections.spawn(connection::serve(stream, shared.clone()))),
+                Purpose::Observer => drop(observers.spawn(window::attend(stream, desk.clone()))),
+                _ => {}
+            },
+            Some((question, reply)) = questions.recv() => drop(reply.send(lock(&shared.calls).answer(question, &address))),
+            Some(_) = connections.join_next() => {}
+            Some(_) = observers.join_next() => {}
+        }
+    };
+    drop(door);
+    shared.stopping.send_replace(true);
+    connections.join_all().await;
+    outcome
+}
+
+/// Waits until the server should stop.
+async fn end(shared: &Shared, fan_in: Option<usize>) -> Result<()> {
+    let (mut workers, mut stopping) = (shared.workers.subscribe(), shared.stopping.subscribe());
+    loop {
+        let (finished, any_at_work, outcome) = {
+            let workers = workers.borrow_and_update();
+            (workers.finished(), workers.any_at_work(), workers.outcome())
+        };
+        if fan_in.is_some_and(|fan_in| finished >= fan_in) {
+            return outcome;
+        }
+        let timeout = shared.config.timeout;
+        tokio::select! {
+            _ = workers.changed() => {}
+            () = async { drop(stopping.wait_for(|stopping| *stopping).await) } => return outcome,
+            () = sleep(timeout), if fan_in.is_some() && !any_at_work => {
+                let missing = fan_in.unwrap_or(0) - finished;
+                return Err(Error::new(ErrorKind::Timeout, format!("{missing} of the workers did not connect within {}", seconds(timeout))));
+            }
+        }
+    }
+}

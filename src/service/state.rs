@@ -1,0 +1,116 @@
+//! What a server knows of its workers and of its calls in flight. No I/O.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    Error, ErrorKind, Result,
+    observe::{
+        Activity, Reading, Record,
+        ledger::Ledger,
+        now,
+        window::{Answer, Question},
+    },
+    text::{escape, list},
+};
+
+#[derive(Default)]
+struct Worker {
+    connections: usize,
+    stopped: bool,
+    /// Where it last called from.
+    place: String,
+}
+
+/// The workers that have connected, by name.
+#[derive(Default)]
+pub(super) struct Workers(BTreeMap<String, Worker>);
+
+impl Workers {
+    pub fn connected(&mut self, name: &str, place: String) {
+        let worker = self.0.entry(name.into()).or_default();
+        (worker.connections, worker.place) = (worker.connections + 1, place);
+    }
+
+    pub fn stopped(&mut self, name: &str) {
+        self.0.entry(name.into()).or_default().stopped = true;
+    }
+
+    /// Returns whether the worker is now lost.
+    pub fn disconnected(&mut self, name: &str) -> bool {
+        let worker = self.0.entry(name.into()).or_default();
+        worker.connections -= 1;
+        worker.connections == 0 && !worker.stopped
+    }
+
+    /// How many have stopped, or never will.
+    pub fn finished(&self) -> usize {
+        self.0.values().filter(|worker| worker.stopped || worker.connections == 0).count()
+    }
+
+    pub fn any_at_work(&self) -> bool {
+        self.finished() < self.0.len()
+    }
+
+    pub fn outcome(&self) -> Result<()> {
+        let lost = self.0.iter().filter(|(_, worker)| worker.connections == 0 && !worker.stopped);
+        match list(lost.map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.place))) {
+            lost if lost.is_empty() => Ok(()),
+            lost => Err(Error::new(ErrorKind::RankLost, format!("{lost} hung up without saying stop"))),
+        }
+    }
+}
+
+/// The calls in flight, and the recording. To an observer, a service is a job of one rank.
+pub(super) struct Calls {
+    next: u64,
+    /// Each with its start.
+    running: HashMap<u64, (Arc<str>, u64)>,
+    last_end: Instant,
+    bytes: u64,
+    ledger: Ledger,
+}
+
+impl Calls {
+    pub fn new() -> Self {
+        let mut ledger = Ledger::default();
+        ledger.enrol(0, &crate::sys::host_name(), std::process::id());
+        Self { next: 0, running: HashMap::new(), last_end: Instant::now(), bytes: 0, ledger }
+    }
+
+    pub fn begin(&mut self, name: Arc<str>) -> u64 {
+        self.next += 1;
+        self.running.insert(self.next, (name, now()));
+        self.next
+    }
+
+    pub fn end(&mut self, call: u64, bytes: usize) {
+        (self.bytes, self.last_end) = (self.bytes + bytes as u64, Instant::now());
+        if let Some((name, start)) = self.running.remove(&call).filter(|_| self.ledger.recording) {
+            let record = Record {
+                name: name.to_string().into(),
+                world: 0,
+                number: 0,
+                start,
+                end: now(),
+                bytes: bytes as u64,
+            };
+            self.ledger.enter(0, None, Reading { records: vec![record], ..Reading::default() });
+        }
+    }
+
+    pub fn answer(&mut self, question: Question, address: &str) -> Answer {
+        if let Err(refusal) = self.ledger.hear(question) {
+            return refusal;
+        }
+        let oldest = self.running.values().min_by_key(|(_, start)| start);
+        let call = oldest.map(|(name, _)| format!("{name} ({} in flight)", self.running.len()));
+        let lasted = oldest.map_or(self.last_end.elapsed(), |(_, start)| Duration::from_nanos(now() - start));
+        let activities = vec![Activity { world: 0, begun: None, call, peer: None, lasted }];
+        self.ledger.enter(0, None, Reading { activities, bytes: self.bytes, ..Reading::default() });
+        self.ledger.answer(question, address, 1, 0)
+    }
+}

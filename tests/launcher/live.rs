@@ -1,0 +1,173 @@
+//! `rankwise status` and `rankwise profile`, on running jobs and services.
+
+use std::{fs, thread::sleep, time::Duration};
+
+use rankwise::{
+    Op,
+    blocking::World,
+    service::{Client, Server},
+};
+use serde_json::{Value, json};
+
+use crate::harness::{Ended, RANKWISE, Scene, eventually, in_rank, is_stopped, signal, this_test};
+
+fn rankwise(words: &str, secret: &str) -> Ended {
+    let scene = Scene::new();
+    scene.start(scene.command(RANKWISE).args(words.split(' ')).env("RANKWISE_SECRET", secret)).wait()
+}
+
+/// Waits until the status of `target` passes `check`.
+#[track_caller]
+fn status_when(target: impl std::fmt::Display, check: impl Fn(&Value) -> bool) -> Value {
+    let status = || serde_json::from_str::<Value>(&rankwise(&format!("status --json {target}"), "").out).ok();
+    eventually("a status", || status().map(|all| all[0].clone()).filter(&check))
+}
+
+fn gate(name: &str) {
+    eventually(name, || fs::exists(name).unwrap().then_some(()));
+}
+
+fn calls(trace: &str, name: &str) -> Vec<Value> {
+    let trace: Value = serde_json::from_str(trace).unwrap();
+    trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == name).cloned().collect()
+}
+
+#[test]
+fn status_shows_each_call_and_who_holds_the_others_up() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        world.allreduce(&mut [0f32; 250], Op::Sum).unwrap();
+        match world.rank() {
+            1 => world.recv(&mut [0u8; 3], 2, 0).unwrap(),
+            2 => {
+                gate("go");
+                world.send(&[0u8; 3], 1, 0).unwrap();
+            }
+            _ => {}
+        }
+        return world.allreduce(&mut [0i64; 7], Op::Max).unwrap();
+    }
+    let scene = Scene::new();
+    let job = scene.start(scene.run("-n 3").args(this_test()));
+    let launcher = job.child.id();
+    let in_call = |status: &Value, rank: usize| {
+        status["ranks"][rank]["state"] == "calling" && status["ranks"][rank]["seconds"].as_f64() > Some(0.5)
+    };
+    let status = status_when(launcher, |status| {
+        in_call(status, 0) && in_call(status, 1) && status["ranks"][0]["bytes"] == 1000
+    });
+    let field = |name| Value::from_iter((0..3).map(|rank| status["ranks"][rank][name].clone()));
+    assert_eq!(field("call"), json!(["allreduce(i64 × 7, Max) #2", "recv(u8 × 3)", null]));
+    assert_eq!((field("bytes"), &status["holding_up"]), (json!([1000, 1000, 1000]), &json!([2])));
+
+    // With no argument it finds every job, and an address names one.
+    let address = status["address"].as_str().unwrap();
+    assert!(rankwise("status", "").out.contains(&format!("{address} (pid {launcher})")));
+    assert!(rankwise(&format!("status {address}"), "").out.ends_with("rank 2 is holding the others up\n"));
+    // Spelled otherwise it is reached over TCP, where the secret is needed.
+    rankwise(&format!("status {}", address.replace("127.0.0.1", "localhost")), "wrong")
+        .expect(2, &["secret"]);
+
+    let stopped = status["ranks"][0]["pid"].as_u64().unwrap() as u32;
+    signal(stopped, libc::SIGSTOP);
+    eventually("the stop", || is_stopped(stopped).then_some(()));
+    status_when(launcher, |status| {
+        status["ranks"][0]["state"] == "silent" && status["holding_up"] == json!([0, 2])
+    });
+    signal(stopped, libc::SIGCONT);
+    scene.write("go", "");
+    job.wait().expect(0, &[]);
+    rankwise(&format!("status {launcher}"), "").expect(2, &["hosts no job"]);
+}
+
+#[test]
+fn a_whole_run_is_traced_and_its_straggler_named() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        for _ in 0..10 {
+            sleep(Duration::from_millis(if world.rank() == 1 { 150 } else { 0 }));
+            world.allreduce(&mut [0f32; 250], Op::Sum).unwrap();
+        }
+        return world.barrier().unwrap();
+    }
+    let scene = Scene::new();
+    let ended = scene.start(scene.run("-n 3 --profile trace.json").args(this_test())).wait();
+    ended.expect(0, &["allreduce", "30.0 kB", "barrier"]);
+    assert!(
+        ended.err.lines().find(|line| line.contains("waited")).unwrap().contains("for rank 1,"),
+        "{}",
+        ended.err
+    );
+
+    let trace = scene.read("trace.json");
+    assert_eq!((calls(&trace, "process_name").len(), calls(&trace, "allreduce").len()), (3, 30));
+    // On a common clock, no rank leaves a collective before the last has entered it.
+    for number in 1..=10 {
+        let call = Vec::from_iter(
+            calls(&trace, "allreduce").into_iter().filter(|call| call["args"]["number"] == number),
+        );
+        let time = |call: &Value, name| call[name].as_f64().unwrap();
+        assert!(
+            call.iter().all(|one| call
+                .iter()
+                .all(|other| time(one, "ts") <= time(other, "ts") + time(other, "dur")))
+        );
+    }
+    scene.script("-n 1 --profile missing/trace.json", "echo ran").wait().expect(2, &["missing/trace.json"]);
+}
+
+#[test]
+fn recording_is_switched_on_and_off_in_a_running_job() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        world.barrier().unwrap();
+        gate("recording");
+        world.allgather(&[1u8]).unwrap();
+        gate("stopped");
+        return world.barrier().unwrap();
+    }
+    let scene = Scene::new();
+    let job = scene.start(scene.run("-n 2").args(this_test()));
+    let (launcher, path) = (job.child.id(), scene.path("trace.json"));
+    let stop = || rankwise(&format!("profile stop {launcher} -o {}", path.display()), "");
+    let resting_after = |bytes: u64| {
+        move |status: &Value| {
+            (0..2).all(|rank| {
+                status["ranks"][rank]["state"] == "computing"
+                    && status["ranks"][rank]["bytes"] == bytes
+                    && status["ranks"][rank]["seconds"].as_f64() > Some(0.5)
+            })
+        }
+    };
+    status_when(launcher, resting_after(0));
+    stop().expect(2, &["not recording"]);
+    assert!(!path.exists());
+
+    rankwise(&format!("profile start {launcher}"), "").expect(0, &[]);
+    rankwise(&format!("profile start {launcher}"), "").expect(2, &["already"]);
+    scene.write("recording", "");
+    assert_eq!(status_when(launcher, resting_after(2))["recording"], true);
+    assert!(stop().out.contains("allgather"));
+    assert_eq!(calls(&scene.read("trace.json"), "allgather").len(), 2);
+    scene.write("stopped", "");
+    job.wait().expect(0, &[]);
+}
+
+#[test]
+fn a_service_is_observed_by_address_with_its_secret() {
+    let (scene, runtime) = (Scene::new(), tokio::runtime::Runtime::new().unwrap());
+    let name = "a \"name\"\n\u{1b}[2J";
+    let server = Server::new().secret("s3").handle(name, async |()| Ok(()));
+    let server = runtime.block_on(server.bind("127.0.0.1:0")).unwrap();
+    let address = format!("localhost:{}", server.address().port());
+    let client = runtime.block_on(Client::builder().secret("s3").connect(&address)).unwrap();
+
+    rankwise(&format!("profile start {address}"), "s3").expect(0, &[]);
+    (0..3).for_each(|_| runtime.block_on(client.call::<_, ()>(name, &())).unwrap());
+    status_when(server.address(), |status| {
+        status["recording"] == true && status["ranks"][0]["state"] == "computing"
+    });
+    let summary = rankwise(&format!("profile stop {address} -o {}", scene.path("trace").display()), "s3").out;
+    assert!(summary.contains("a \"name\"\\n\\u{1b}[2J"), "{summary}");
+    assert_eq!(calls(&scene.read("trace"), name).len(), 3);
+}
