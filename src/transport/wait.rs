@@ -21,9 +21,9 @@ const QUICK_LOOKS: u32 = 128;
 /// How long a rank with a core of its own keeps it.
 const KEEP_CORE: Duration = Duration::from_micros(30);
 /// How long a rank looks before it sleeps. It covers the usual skew between ranks in a training step.
+/// It holds in the background too, where each look yields to the caller: with 200 µs there, overlapping on
+/// busy cores cost up to 20% in `benches/overlap.rs`.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
-/// The same in the background, where looking takes time from the caller.
-const STAY_AWAKE_BEHIND: Duration = Duration::from_micros(200);
 /// How long an async caller's runtime goes without a turn.
 const TURN: Duration = Duration::from_micros(100);
 
@@ -91,7 +91,7 @@ impl Waiter {
             self.last_turn = Duration::ZERO;
         }
         self.awake = now - *self.since.get_or_insert(now);
-        if self.awake >= if self.mode == Mode::Background { STAY_AWAKE_BEHIND } else { STAY_AWAKE } {
+        if self.awake >= STAY_AWAKE {
             Pause::Sleep
         } else if self.mode == Mode::Async && self.awake >= self.last_turn + TURN {
             self.last_turn = self.awake;

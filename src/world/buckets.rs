@@ -157,7 +157,7 @@ impl World {
         let tensors = Vec::from_iter(tensors.iter_mut().map(AsMut::as_mut));
         let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
         let (small, large): (Vec<_>, Vec<_>) =
-            tensors.into_iter().partition(|tensor| tensor.len() * size_of::<T>() < WORTH_A_PLAN);
+            tensors.into_iter().partition(|tensor| size_of_val(*tensor) < WORTH_A_PLAN);
         let call = Call::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
         let checked = Reducer::new(type_of::<T>(), op, self.size());
         let engine = self.engine.get();

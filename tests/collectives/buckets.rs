@@ -65,7 +65,7 @@ fn any_order_and_any_bucket_size_give_the_bits_of_one_allreduce() {
 }
 
 #[test]
-fn a_full_bucket_starts_before_the_finish() {
+fn marked_buckets_are_reduced_before_the_finish() {
     on_ranks(&[2], |mut world| {
         let mut elsewhere = world.duplicate().unwrap();
         let mut buckets = world.register_buckets::<u8>(&SMALL, Op::Sum, 4).unwrap();
