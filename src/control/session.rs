@@ -86,11 +86,12 @@ struct Session {
 }
 
 impl Session {
-    async fn open(config: Config, mut identity: Identity, mut card: Card) -> Result<(Self, Doors)> {
+    async fn open(mut config: Config, mut identity: Identity, mut card: Card) -> Result<(Self, Doors)> {
         let (mut secret, host) = joining::prepare(&config, &mut identity).await?;
         let (stream, doors, meeting_ip) =
             joining::reach_meeting(&config, &mut identity, &mut secret, &mut card).await?;
 
+        config.program = config.program.or_else(|| identity.courier.as_ref()?.program.get().copied());
         let meeting_port = stream.peer_addr().map_or(0, |addr| addr.port());
         let (reader, writer) = stream.into_split();
         let (arrivals, orders) = mpsc::unbounded_channel();

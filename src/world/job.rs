@@ -27,7 +27,7 @@ impl World {
         self.seat.tenancy.parent.as_deref()
     }
 
-    /// The number of this rank's program among the job's, from 0 (`RANKWISE_PROGRAM`).
+    /// The number of this rank's program among the job's, from 0, as the launcher or `RANKWISE_PROGRAM` gives it.
     pub fn program(&self) -> usize {
         self.seat.tenancy.program
     }

@@ -1,19 +1,17 @@
 //! A C program that is linked with MPICH, under our launcher.
 
-use std::{env, path::PathBuf, process::Command};
+use std::process::Command;
 
-use crate::harness::*;
+use crate::{harness::*, schedulers::peer};
 
 /// A cluster with the program at `./mpi`.
 fn with_program(hosts: usize) -> Cluster {
-    let home = || env::home_dir().unwrap().join(".cache/rankwise-peers");
-    let mpich = env::var_os("PEERS").map_or_else(home, PathBuf::from).join("mpich");
     let cluster = Cluster::new(hosts);
     cluster.write("mpi.c", include_str!("mpich.c"));
-    let mut build = Command::new(mpich.join("bin/mpicc"));
-    build.arg(format!("-Wl,-rpath,{}", mpich.join("lib").display()));
+    let mut build = Command::new(peer("mpich/bin/mpicc"));
+    build.arg(format!("-Wl,-rpath,{}", peer("mpich/lib")));
     build.args(["-o", "mpi", "mpi.c"]).env("MPICH_CC", "gcc").current_dir(cluster.path(""));
-    assert!(build.status().expect("needs MPICH").success());
+    assert!(build.status().unwrap().success());
     cluster
 }
 

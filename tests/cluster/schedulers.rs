@@ -202,3 +202,23 @@ fn the_variables_of_an_indexed_job_are_enough() {
     ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, "10.7.0.1 train-0.train"));
     expect_greetings(&pods.map(Running::wait), "ab");
 }
+
+#[test]
+#[ignore = "second tier: needs root, sshd, MPICH and Open MPI"]
+fn under_mpiexec_and_mpirun_ranks_know_their_program_and_have_a_store() {
+    ranks_run(|| {
+        let mut world = World::init()?;
+        world.put("me", format!("{} {} {}", world.job_id(), world.program(), world.host()).as_bytes())?;
+        let all = world.fence_and_collect(std::time::Duration::from_secs(100))?;
+        let expected = [0, 1, 1].map(|program| format!("{} {program} a", world.job_id()).into_bytes());
+        assert_eq!(Vec::from_iter(all.into_iter().map(|pairs| pairs["me"].clone())), expected);
+        println!("checked");
+        world.close()
+    });
+    let cluster = Cluster::new(1);
+    for launcher in [mpiexec(), mpirun()] {
+        let mut both = command(&cluster, "a", &format!("{launcher} -n 1"));
+        let ended = cluster.start(both.args([":", "-n", "2"]).args(this_test())).wait();
+        assert_eq!((ended.status, ended.out.matches("checked").count()), (0, 3), "{ended:#?}");
+    }
+}

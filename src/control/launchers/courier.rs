@@ -11,6 +11,7 @@ use std::{
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -46,6 +47,8 @@ pub(super) enum Way {
 pub(crate) struct Courier {
     way: Way,
     one_host: bool,
+    /// The number of this rank's program, once a PMI server has told it.
+    pub program: OnceLock<usize>,
 }
 
 /// Where the meeting point may be found, and the job's secret.
@@ -53,7 +56,7 @@ pub(crate) type Invitation = (Vec<(String, u16)>, Secret);
 
 impl Courier {
     pub(super) fn new(way: Way, one_host: bool) -> Self {
-        Self { way, one_host }
+        Self { way, one_host, program: OnceLock::new() }
     }
 
     /// Rank 0's part: opens a port for the meeting point, and invites the others to it.
@@ -93,7 +96,7 @@ impl Courier {
         };
         let errand = async {
             match &self.way {
-                Way::Pmi(fd) => pmi::exchange(sys::inherited_socket(*fd)?, ours).await,
+                Way::Pmi(fd) => pmi::exchange(sys::inherited_socket(*fd)?, ours, &self.program).await,
                 Way::Store(store) => store.exchange(ours).await,
                 Way::File(path) => through_file(path, ours).await,
                 Way::Delivered(text) => Ok(text.clone()),

@@ -134,6 +134,16 @@ impl Launcher {
         }))
     }
 
+    /// Open MPI lists how many ranks each program has.
+    fn program(self, env: &Variables, rank: usize) -> Option<usize> {
+        let counts = env.get("OMPI_APP_CTX_NUM_PROCS").filter(|_| self == Self::OpenMpi)?;
+        let mut left = Some(rank);
+        counts.split_whitespace().map_while(|count| count.parse().ok()).position(|count| {
+            left = left.and_then(|left| left.checked_sub(count));
+            left.is_none()
+        })
+    }
+
     fn complete(self, env: &Variables, config: &mut Config) -> Result<Option<Courier>> {
         let [name, rank_name, size_name] = self.words();
         let size_name = if config.size.is_some() { "RANKWISE_SIZE" } else { size_name };
@@ -172,6 +182,7 @@ impl Launcher {
             )));
         }
         (config.rank, config.size) = (Some(rank), Some(size));
+        config.program = config.program.or_else(|| self.program(env, rank));
         let way = if settled { None } else { self.way(env, config)? };
         Ok(way.map(|way| Courier::new(way, one_host)))
     }

@@ -1,6 +1,6 @@
 //! A client of PMI-1, for one value.
 
-use std::io;
+use std::{io, sync::OnceLock};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -13,9 +13,11 @@ use crate::text::escape;
 const KEY: &str = "rankwise-invitation";
 
 /// Puts `ours` if there is one, waits for all ranks, and gets what was put. The server then hangs up.
+/// It also learns the number of this rank's `program`, if the server knows it.
 pub(super) async fn exchange(
     socket: std::os::unix::net::UnixStream,
     ours: Option<&str>,
+    program: &OnceLock<usize>,
 ) -> io::Result<String> {
     socket.set_nonblocking(true)?;
     let mut server = Server(BufReader::new(UnixStream::from_std(socket)?));
@@ -29,6 +31,9 @@ pub(super) async fn exchange(
     }
     server.ask("barrier_in", "barrier_out").await?;
     let value = field(&server.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?, "value")?;
+    if let Ok(number) = field(&server.ask("get_appnum", "appnum").await?, "appnum")?.parse() {
+        let _ = program.set(number);
+    }
     // Without this, MPICH's launcher takes our exit for a crash and kills the others.
     server.ask("finalize", "finalize_ack").await?;
     Ok(value)

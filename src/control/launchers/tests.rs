@@ -136,7 +136,10 @@ async fn a_pmi_server_that_misbehaves_gives_an_error() {
         (String::new(), "it hung up; it serves each rank once"),
         ("x".repeat(4096), "no `cmd`"),
         (format!("{good}cmd=get_result rc=1\n"), "get_result with rc=1"),
-        (format!("{good}cmd=get_result rc=0 value=a=b\ncmd=finalize_ack\n"), "other than the address"),
+        (
+            format!("{good}cmd=get_result rc=0 value=a=b\ncmd=appnum appnum=-1\ncmd=finalize_ack\n"),
+            "other than the address",
+        ),
     ] {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(replies.as_bytes()).unwrap();
