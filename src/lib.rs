@@ -6,6 +6,8 @@ mod collective;
 mod config;
 mod control;
 mod error;
+#[cfg(feature = "federated")]
+pub mod federated;
 #[doc(hidden)]
 pub mod inspect;
 pub mod launch;
@@ -34,3 +36,7 @@ struct TrainingGuide;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/process-management.md")]
 struct ProcessManagement;
+
+#[cfg(all(doctest, feature = "federated"))]
+#[doc = include_str!("../docs/federated.md")]
+struct FederatedPage;

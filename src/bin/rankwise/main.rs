@@ -1,6 +1,8 @@
 //! The `rankwise` command.
 
 mod bench;
+#[cfg(feature = "federated")]
+mod federated;
 mod inspect;
 mod run;
 
@@ -30,6 +32,9 @@ enum Command {
     /// Record the calls of a running job or service
     #[command(subcommand)]
     Profile(inspect::Profile),
+    /// Serve XGBoost's federated collectives to sites that cannot reach each other
+    #[cfg(feature = "federated")]
+    Federated(federated::Args),
     /// Print a script that completes this command in a shell
     Completions {
         /// The shell
@@ -50,6 +55,8 @@ fn main() -> ExitCode {
         Command::Bench(args) => Ok(bench::run(&args).map_or_else(|error| complain(&*error).into(), |()| 0)),
         Command::Status(status) => status.run().map(|text| print(text.as_bytes())),
         Command::Profile(profile) => profile.run().map(|text| print(text.as_bytes())),
+        #[cfg(feature = "federated")]
+        Command::Federated(args) => Ok(federated::run(args).unwrap_or_else(|error| complain(&*error).into())),
         Command::Agent { version } => rankwise::launch::serve_as_agent(&version),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -195,7 +195,7 @@ fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
     Ok((name.into(), value.ok_or("that variable is not set here; write NAME=VALUE")?))
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.ok_or("expected a number of seconds, such as 30 or 0.5")
 }

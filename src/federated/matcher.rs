@@ -1,0 +1,225 @@
+//! Matching the ranks' calls: a state machine with no I/O and no clock.
+//!
+//! A site makes one call at a time and no reply leaves until all have arrived, so there is one open
+//! *round*, with a seat for each rank. A *run* is a series of rounds numbered from 0. The protocol
+//! marks neither its start nor its end: number 0 may begin a new one at any time.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytes::Bytes;
+
+use super::blame;
+use super::call::{Call, agreed, name};
+use crate::{Error, ErrorKind, Result, text::seconds};
+
+/// `W` is whatever carries a reply back to a rank.
+pub(super) struct Matcher<W> {
+    size: usize,
+    seats: BTreeMap<usize, Seat<W>>,
+    /// The number that continues the latest run, or why that run failed.
+    next: Result<u64>,
+    tickets: u64,
+    closed: bool,
+}
+
+struct Seat<W> {
+    ticket: Ticket,
+    call: Call,
+    buffer: Bytes,
+    waiter: W,
+}
+
+/// Stands for one call that took a seat. It means nothing once its round has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ticket {
+    rank: usize,
+    serial: u64,
+}
+
+/// A round that has ended: who waits, and either the call with its buffers or why it failed.
+pub(super) struct Ended<W> {
+    pub waiters: Vec<W>,
+    pub outcome: Result<(Call, Vec<Bytes>)>,
+}
+
+impl<W> Matcher<W> {
+    pub fn new(size: usize) -> Self {
+        Self { size, seats: BTreeMap::new(), next: Ok(0), tickets: 0, closed: false }
+    }
+
+    /// Seats a call, which ends the round if it is the last. An error refuses this call alone.
+    pub fn arrive(
+        &mut self,
+        rank: i32,
+        call: Call,
+        buffer: Bytes,
+        waiter: W,
+    ) -> Result<(Ticket, Option<Ended<W>>)> {
+        let rank = self.admit(rank, call)?;
+        self.tickets += 1;
+        let ticket = Ticket { rank, serial: self.tickets };
+        self.seats.insert(rank, Seat { ticket, call, buffer, waiter });
+        let ended = (self.seats.len() == self.size).then(|| {
+            let calls = Vec::from_iter(self.seats.values().map(|seat| seat.call));
+            self.end(agreed(&calls))
+        });
+        Ok((ticket, ended))
+    }
+
+    fn admit(&self, rank: i32, call: Call) -> Result<usize> {
+        if self.closed {
+            return Err(Error::new(ErrorKind::Aborted, format!("the server was stopped before {call}")));
+        }
+        let Some(rank) = usize::try_from(rank).ok().filter(|&rank| rank < self.size) else {
+            let last = self.size - 1;
+            return Err(Error::config(format!(
+                "a site claims rank {rank}, but the server has ranks 0 to {last}"
+            )));
+        };
+        if call.sequence != 0 {
+            let next = self.next.clone()?;
+            if call.sequence != next {
+                let message = format!("rank {rank} called {call}, but the server is at call #{next}");
+                return Err(blame(ErrorKind::Mismatch, vec![rank], message));
+            }
+        }
+        if let Some(seat) = self.seats.get(&rank) {
+            let message = format!("two sites claim rank {rank}: the first is waiting in {}", seat.call);
+            return Err(blame(ErrorKind::Config, vec![rank], message));
+        }
+        Ok(rank)
+    }
+
+    /// A call has waited as long as it may.
+    pub fn expire(&mut self, ticket: Ticket, waited: Duration) -> Option<Ended<W>> {
+        let call = self.seated(ticket)?;
+        let missing = Vec::from_iter((0..self.size).filter(|rank| !self.seats.contains_key(rank)));
+        let message = format!("{} did not arrive at {call} within {}", name(&missing), seconds(waited));
+        Some(self.end(Err(blame(ErrorKind::Timeout, missing, message))))
+    }
+
+    /// A caller has gone. Before a run's first result that costs nothing: the site may come back.
+    pub fn leave(&mut self, ticket: Ticket) -> Option<Ended<W>> {
+        let call = self.seated(ticket)?;
+        self.seats.remove(&ticket.rank);
+        (call.sequence != 0).then(|| {
+            let message = format!("rank {} hung up during {call}", ticket.rank);
+            self.end(Err(blame(ErrorKind::RankLost, vec![ticket.rank], message)))
+        })
+    }
+
+    /// Fails the open round, if there is one, and refuses all later calls.
+    pub fn close(&mut self) -> Option<Ended<W>> {
+        self.closed = true;
+        let message = format!("the server was stopped during {}", self.seats.values().next()?.call);
+        Some(self.end(Err(Error::new(ErrorKind::Aborted, message))))
+    }
+
+    /// Notes that the latest run failed after all.
+    pub fn fail(&mut self, error: Error) {
+        self.next = Err(error);
+    }
+
+    /// How the latest run went.
+    pub fn verdict(&self) -> Result<()> {
+        self.next.clone().map(drop)
+    }
+
+    fn seated(&self, ticket: Ticket) -> Option<Call> {
+        self.seats.get(&ticket.rank).filter(|seat| seat.ticket == ticket).map(|seat| seat.call)
+    }
+
+    fn end(&mut self, call: Result<Call>) -> Ended<W> {
+        self.next = call.clone().map(|call| call.sequence + 1);
+        let seats = std::mem::take(&mut self.seats).into_values();
+        let (waiters, buffers) = seats.map(|seat| (seat.waiter, seat.buffer)).unzip();
+        Ended { waiters, outcome: call.map(|call| (call, buffers)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::{Method, Request};
+    use super::*;
+
+    type Arrival = Result<(Ticket, Option<Ended<i32>>)>;
+
+    fn arrive(matcher: &mut Matcher<i32>, rank: i32, sequence: u64) -> Arrival {
+        let request = Request { sequence, rank, buffer: vec![rank as u8].into(), ..Request::default() };
+        matcher.arrive(rank, Call::new(Method::Allgather, &request), request.buffer, rank)
+    }
+
+    /// Three ranks that have finished call 0.
+    fn under_way() -> Matcher<i32> {
+        let mut matcher = Matcher::new(3);
+        let ended = [2, 0, 1].map(|rank| arrive(&mut matcher, rank, 0).unwrap().1);
+        let [None, None, Some(Ended { waiters, outcome: Ok((call, buffers)) })] = ended else { panic!() };
+        assert_eq!((waiters, &call.result(buffers).unwrap()[..]), (vec![0, 1, 2], &[0, 1, 2][..]));
+        matcher
+    }
+
+    fn failure(ended: Option<Ended<i32>>) -> (Vec<i32>, ErrorKind, Vec<usize>) {
+        let Ended { waiters, outcome } = ended.unwrap();
+        let error = outcome.unwrap_err();
+        (waiters, error.kind(), error.ranks().to_vec())
+    }
+
+    #[test]
+    fn an_old_ticket_does_not_touch_a_later_round() {
+        let mut matcher = under_way();
+        let [old, ..] = [0, 1, 2].map(|rank| arrive(&mut matcher, rank, 1).unwrap().0);
+        arrive(&mut matcher, 0, 2).unwrap();
+        assert!(matcher.leave(old).is_none() && matcher.expire(old, Duration::ZERO).is_none());
+        assert_eq!(matcher.seats.len(), 1);
+    }
+
+    #[test]
+    fn a_rank_that_hangs_up_is_named_to_those_waiting_and_to_latecomers() {
+        let mut matcher = under_way();
+        let [_, gone] = [0, 1].map(|rank| arrive(&mut matcher, rank, 1).unwrap().0);
+        assert_eq!(failure(matcher.leave(gone)), (vec![0], ErrorKind::RankLost, vec![1]));
+        assert_eq!(arrive(&mut matcher, 2, 1).err().unwrap().ranks(), [1]);
+        assert!(matcher.seats.is_empty() && matcher.verdict().is_err());
+    }
+
+    #[test]
+    fn a_site_may_come_back_before_the_first_result() {
+        let mut matcher = Matcher::new(2);
+        let (gone, _) = arrive(&mut matcher, 1, 0).unwrap();
+        assert!(matcher.leave(gone).is_none());
+        arrive(&mut matcher, 1, 0).unwrap();
+        assert!(arrive(&mut matcher, 0, 0).unwrap().1.unwrap().outcome.is_ok());
+    }
+
+    #[test]
+    fn a_site_that_starts_again_in_mid_run_is_a_mismatch() {
+        let mut matcher = under_way();
+        let [.., last] = [(0, 1), (1, 0), (2, 1)].map(|(rank, at)| arrive(&mut matcher, rank, at).unwrap().1);
+        assert_eq!(failure(last), (vec![0, 1, 2], ErrorKind::Mismatch, vec![1]));
+    }
+
+    #[test]
+    fn a_call_that_cannot_belong_is_refused_alone() {
+        let mut matcher = under_way();
+        for (rank, sequence) in [(-1, 1), (3, 1), (0, 2), (0, u64::MAX)] {
+            assert!(arrive(&mut matcher, rank, sequence).is_err());
+        }
+        assert!(matcher.seats.is_empty() && matcher.verdict().is_ok());
+    }
+
+    #[test]
+    fn types_operators_and_roots_outside_the_protocol_are_errors() {
+        for (method, type_or_root, op, bytes, cause) in [
+            (Method::Allreduce, 3, 2, 16, "type is not supported"),
+            (Method::Allreduce, 1, 6, 4, "operator is unknown"),
+            (Method::Allreduce, 1, 3, 4, "integer type"),
+            (Method::Allreduce, 2, 2, 7, "inside an element"),
+            (Method::Broadcast, -1, 0, 0, "ranks are 0 to 1"),
+            (Method::Broadcast, 2, 0, 0, "ranks are 0 to 1"),
+        ] {
+            let request = Request { type_or_root, op, buffer: vec![0; bytes].into(), ..Request::default() };
+            let error = Call::new(method, &request).result(vec![request.buffer; 2]).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+    }
+}

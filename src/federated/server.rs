@@ -1,0 +1,238 @@
+//! The server's settings, threads and connections.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::{convert::Infallible, fmt, io, sync::Arc, thread, time::Duration};
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::server::Connected;
+
+use super::Tls;
+use super::hub::{Hub, Observer};
+use super::wire::{FRAME, MAX_RANKS, WINDOW};
+use crate::text::{escape, seconds};
+use crate::{Error, ErrorKind, Result, transport::net};
+
+/// How long a TLS handshake may take.
+const HANDSHAKE: Duration = Duration::from_secs(30);
+/// How long a server that is stopping lets its last replies drain.
+const GRACE: Duration = Duration::from_secs(3);
+/// About how soon keepalives find that a site's host has vanished.
+const DEAD_AFTER: Duration = Duration::from_secs(120);
+
+/// The settings of a [`Server`].
+#[must_use]
+pub struct ServerConfig {
+    ranks: usize,
+    listen: String,
+    timeout: Duration,
+    tls: Option<Tls>,
+    allow_plaintext: bool,
+    observer: Observer,
+}
+
+impl ServerConfig {
+    /// A server for `ranks` sites, at most 1,024, on loopback and a free port.
+    pub fn new(ranks: usize) -> Self {
+        Self {
+            ranks,
+            listen: "127.0.0.1:0".into(),
+            timeout: Duration::from_secs(1800),
+            tls: None,
+            allow_plaintext: false,
+            observer: Box::new(|_| ()),
+        }
+    }
+
+    /// Where to listen: `host:port` or `[IPv6]:port`. Port 0 picks a free one.
+    pub fn listen(self, address: impl Into<String>) -> Self {
+        Self { listen: address.into(), ..self }
+    }
+
+    /// How long a call waits for the other sites (1800 s).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Requires mutual TLS of every site.
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
+
+    /// Allows listening beyond loopback without TLS, where anyone can read the data and pose as a site.
+    pub fn allow_plaintext(self, allow: bool) -> Self {
+        Self { allow_plaintext: allow, ..self }
+    }
+
+    /// Calls `observer` for each failed collective and each refused call, on a thread of the server.
+    /// It should return quickly.
+    pub fn on_error(self, observer: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        Self { observer: Box::new(observer), ..self }
+    }
+
+    fn bind(&self) -> Result<std::net::TcpListener> {
+        let (host, port) = net::split_address(&self.listen)?;
+        let found = match net::spelled_loopback(host) {
+            Some(ip) => Ok(ip),
+            None => (host, port).to_socket_addrs().and_then(|mut found| {
+                found.next().map(|address| address.ip()).ok_or(io::ErrorKind::NotFound.into())
+            }),
+        };
+        let ip = found.map_err(|cause| Error::io(&format!("look up `{}`", escape(host)), cause))?;
+        if !ip.to_canonical().is_loopback() && self.tls.is_none() && !self.allow_plaintext {
+            return Err(Error::config(format!(
+                "{ip} is beyond loopback, where anyone could read the data and pose as a site: \
+                 set up TLS, or allow plaintext (--allow-plaintext)"
+            )));
+        }
+        net::listen(ip, Some(port..=port))
+    }
+}
+
+impl fmt::Debug for ServerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("ServerConfig");
+        fields.field("ranks", &self.ranks).field("listen", &self.listen).finish_non_exhaustive()
+    }
+}
+
+/// A running server for XGBoost's federated protocol.
+///
+/// It has threads of its own, and serves one run after another until it is stopped or dropped.
+#[derive(Debug)]
+pub struct Server {
+    address: SocketAddr,
+    stop: watch::Sender<()>,
+    ending: watch::Receiver<Option<Result<()>>>,
+}
+
+impl Server {
+    /// Starts a server. Sites can connect as soon as this returns. It needs no runtime.
+    pub fn start(config: ServerConfig) -> Result<Self> {
+        let ranks = config.ranks;
+        if !(1..=MAX_RANKS).contains(&ranks) {
+            return Err(Error::config(format!("a federated server has 1 to {MAX_RANKS} ranks, not {ranks}")));
+        }
+        if config.timeout.is_zero() {
+            return Err(Error::config("a timeout of 0 would fail every call"));
+        }
+        let acceptor = config.tls.as_ref().map(Tls::acceptor).transpose()?;
+        let listener = config.bind()?;
+        let cannot_start = |cause: io::Error| Error::io("start the federated server", cause);
+        let address = listener.local_addr().map_err(cannot_start)?;
+        let hub = Arc::new(Hub::new(ranks, config.timeout, config.observer));
+        let (stop, stopping) = watch::channel(());
+        let (ended, ending) = watch::channel(None);
+        let (started, start) = std::sync::mpsc::channel();
+
+        // The runtime lives and dies on this thread, since the caller's may belong to another.
+        let main = move || {
+            let threads = thread::available_parallelism().map_or(1, usize::from).min(ranks);
+            let runtime =
+                tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+            let parts = runtime.and_then(|runtime| {
+                runtime
+                    .block_on(async { TcpListener::from_std(listener) })
+                    .map(|listener| (runtime, listener))
+            });
+            let (runtime, listener) = match parts {
+                Ok(parts) => parts,
+                Err(cause) => return drop(started.send(Err(cause))),
+            };
+            let _ = started.send(Ok(()));
+            let result = match acceptor {
+                Some(tls) => runtime.block_on(serve(&hub, listener, stopping, |stream| tls.accept(stream))),
+                None => runtime.block_on(serve(&hub, listener, stopping, |stream| async { Ok(stream) })),
+            };
+            drop(runtime);
+            ended.send_replace(Some(result.and(hub.verdict())));
+        };
+        thread::Builder::new().name("rankwise-federated".into()).spawn(main).map_err(cannot_start)?;
+        start.recv().map_err(io::Error::other).flatten().map_err(cannot_start)?;
+        Ok(Self { address, stop, ending })
+    }
+
+    /// Where the server listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Asks the server to stop. Calls that wait fail with [`ErrorKind::Aborted`], and replies on
+    /// their way get 3 seconds to arrive.
+    pub fn stop(&self) {
+        self.stop.send_replace(());
+    }
+
+    /// Waits until the server has stopped and closed its port, for at most `limit`. Cancel safe.
+    ///
+    /// The error is [`ErrorKind::Io`] if the server is still running then. Otherwise the result says
+    /// how its latest run went: the error is the one that the sites got.
+    pub async fn wait(&self, limit: Duration) -> Result<()> {
+        let mut ending = self.ending.clone();
+        let trouble = match timeout(limit, ending.wait_for(Option::is_some)).await {
+            Ok(Ok(result)) => return result.clone().unwrap_or(Ok(())),
+            Ok(Err(_)) => "panicked".into(),
+            Err(_) => format!("is still running after {}", seconds(limit)),
+        };
+        Err(Error::new(ErrorKind::Io, format!("the federated server at {} {trouble}", self.address)))
+    }
+}
+
+/// Serves the connections that `open` lets in, until `stopping` changes or its sender is dropped.
+async fn serve<S, F>(
+    hub: &Arc<Hub>,
+    listener: TcpListener,
+    mut stopping: watch::Receiver<()>,
+    open: impl Fn(TcpStream) -> F,
+) -> Result<()>
+where
+    S: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+    F: Future<Output = io::Result<S>> + Send + 'static,
+{
+    let (opened, incoming) = mpsc::unbounded_channel();
+    let (drain, draining) = tokio::sync::oneshot::channel::<()>();
+    let accept = async {
+        loop {
+            let accepted = tokio::select! {
+                _ = stopping.changed() => break,
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((stream, _)) = accepted else {
+                // Most likely descriptors have run out, and trying again at once would spin.
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            if stream.set_nodelay(true).and(net::tune(&stream, Some(DEAD_AFTER), None)).is_ok() {
+                let (opening, opened) = (timeout(HANDSHAKE, open(stream)), opened.clone());
+                tokio::spawn(async move {
+                    if let Ok(Ok(stream)) = opening.await {
+                        let _ = opened.send(io::Result::Ok(stream));
+                    }
+                });
+            }
+        }
+        drop(listener);
+        hub.close();
+        drop(drain);
+        sleep(GRACE).await;
+    };
+    let hub = hub.clone();
+    let service = tower::service_fn(move |request| {
+        let response = hub.clone().serve(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let grpc = tonic::transport::Server::builder()
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
+        .max_frame_size(FRAME)
+        .serve_with_incoming_shutdown(service, UnboundedReceiverStream::new(incoming), async {
+            drop(draining.await)
+        });
+    tokio::select! {
+        () = accept => Ok(()),
+        result = grpc => result.map_err(|cause| Error::io("serve gRPC", io::Error::other(cause))),
+    }
+}
