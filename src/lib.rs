@@ -1,4 +1,19 @@
 //! MPI-style collectives for distributed training, over shared memory and TCP.
+//!
+//! Start with [`World`], or with [`blocking::World`] if you have no async runtime. `rankwise run -n 4 PROGRAM` or
+//! [`launch::replicate`] starts the ranks, and [`testing::run`] runs them inside `cargo test`.
+//!
+//! ```
+//! use rankwise::{Op, World};
+//!
+//! #[tokio::main]
+//! async fn main() -> rankwise::Result<()> {
+//!     let mut world = World::init().await?;
+//!     let ranks = world.allreduce_one(1, Op::Sum).await?;
+//!     assert_eq!(ranks, world.size());
+//!     world.close().await
+//! }
+//! ```
 
 #![deny(unsafe_code)]
 
@@ -28,6 +43,18 @@ pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
 pub use world::{Buckets, Gathered, Pending, World, blocking};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/elastic.md")]
+struct Elastic;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/services.md")]
+struct Services;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]

@@ -41,25 +41,6 @@ impl World {
     /// It starts again if another rank dies meanwhile, and changes `step` and `state` together or not at all.
     /// So keep them consistent: reduce into a buffer of its own, and update both once that has succeeded.
     /// [`broadcast_value`](Self::broadcast_value) says which types can be a state.
-    ///
-    /// ```
-    /// use rankwise::{ErrorKind, Op, blocking::World};
-    ///
-    /// let mut world = World::init()?;
-    /// let (mut step, mut weights) = (0, vec![0.0f32; 8]);
-    /// while step < 100 {
-    ///     let mut gradient = vec![1.0; 8];
-    ///     match world.allreduce(&mut gradient, Op::Mean) {
-    ///         Ok(()) => {
-    ///             weights.iter_mut().zip(gradient).for_each(|(weight, slope)| *weight -= 0.1 * slope);
-    ///             step += 1;
-    ///         }
-    ///         Err(error) if error.kind() == ErrorKind::RankLost => drop(world.recover(&mut step, &mut weights)?),
-    ///         Err(error) => return Err(error),
-    ///     }
-    /// }
-    /// # Ok::<(), rankwise::Error>(())
-    /// ```
     pub async fn recover<V: Serialize + DeserializeOwned>(
         &mut self,
         step: &mut u64,
