@@ -51,7 +51,7 @@ impl Switches {
         fan: 4,
         top: 3,
         reduction_rides: 64 << 10,
-        pair_rides: 256 << 10,
+        pair_rides: 64 << 10,
         gather_rides: 128 << 10,
         direct_ranks: 2,
     };

@@ -1,6 +1,6 @@
 //! What each rank tells the others about itself.
 
-use std::{collections::HashSet, net::SocketAddr};
+use std::{cmp::Ordering, collections::HashSet, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -64,8 +64,8 @@ impl Roster {
         self.card(job_rank).map(|card| card.site)
     }
 
-    /// Whether the ranks on this rank's host outnumber the cores that they have between them.
-    pub fn is_crowded(&self, job_rank: usize) -> bool {
+    /// How the number of ranks on this rank's host compares with the cores that they have between them.
+    pub fn load(&self, job_rank: usize) -> Ordering {
         let site = self.site(job_rank);
         let neighbours = Vec::from_iter(self.0.iter().flatten().filter(|card| Some(card.site) == site));
         let masks: HashSet<&[u8]> = neighbours.iter().map(|card| &card.cpus[..]).collect();
@@ -73,7 +73,7 @@ impl Roster {
         let union =
             (0..longest).map(|at| masks.iter().fold(0, |bits, mask| bits | mask.get(at).unwrap_or(&0)));
         let cores = union.map(|bits| bits.count_ones() as usize).sum();
-        neighbours.len() > neighbours.iter().filter_map(|card| card.quota).fold(cores, usize::min)
+        neighbours.len().cmp(&neighbours.iter().filter_map(|card| card.quota).fold(cores, usize::min))
     }
 }
 

@@ -1,6 +1,7 @@
 //! One rank's place in one world.
 
 use std::{
+    cmp::Ordering,
     collections::BTreeMap,
     sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize},
 };
@@ -35,6 +36,8 @@ pub(crate) struct Seat {
     /// A process that is a job by itself has none.
     pub member: Option<Arc<Member>>,
     pub tenancy: Arc<Tenancy>,
+    /// The job's ranks on this host, against its cores.
+    pub load: Ordering,
     pub fork: ForkGuard,
     /// The first error, which every later call returns.
     pub error: OnceLock<Error>,
@@ -96,6 +99,7 @@ impl Seat {
         Ok(Self {
             key: WorldKey { id, first: members[0] },
             rank,
+            load: roster.load(job_rank),
             members,
             roster,
             inbox,

@@ -62,7 +62,7 @@ pub(crate) struct Vigil {
 impl Vigil {
     pub fn new(seat: Arc<Seat>) -> Result<Self> {
         let bell = seat.inbox.bell().map_err(|cause| Error::io("make a doorbell", cause))?;
-        let waiter = Waiter::new(seat.roster.is_crowded(seat.job_rank()));
+        let waiter = Waiter::new(seat.load.is_gt());
         Ok(Self { waiter, seat, bell, waited: Duration::ZERO, reported: None, for_mail: false })
     }
 

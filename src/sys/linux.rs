@@ -14,7 +14,7 @@ use rustix::{
     mm::{Advice, madvise},
     net::{RecvFlags, SendFlags},
     process::{Resource, getrlimit},
-    thread::{CpuSet, sched_getaffinity},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 
 use super::Mapping;
@@ -113,6 +113,23 @@ pub fn abstract_sockets() -> Vec<String> {
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     let set = sched_getaffinity(None).ok()?;
     Some((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+}
+
+/// The CPU that this thread is on, if the system says.
+pub fn current_cpu() -> Option<usize> {
+    Some(rustix::thread::sched_getcpu()).filter(|&cpu| cpu < CpuSet::MAX_CPU)
+}
+
+/// Moves this thread to `cpu` if it may run there, and leaves it free to move on.
+pub fn move_to(cpu: usize) {
+    if current_cpu() != Some(cpu)
+        && let Ok(allowed) = sched_getaffinity(None)
+        && allowed.is_set(cpu)
+    {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        let _ = sched_setaffinity(None, &only).and_then(|()| sched_setaffinity(None, &allowed));
+    }
 }
 
 /// How long a TCP peer's kernel has left our retransmissions or probes unanswered.

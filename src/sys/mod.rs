@@ -24,8 +24,8 @@ mod watch;
 pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
-    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, network_id, shared_file,
-    unanswered_for,
+    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu, move_to, network_id,
+    shared_file, unanswered_for,
 };
 pub(crate) use watch::watch;
 

@@ -66,6 +66,12 @@ pub fn abstract_sockets() -> Vec<String> {
     Vec::new()
 }
 
+pub fn current_cpu() -> Option<usize> {
+    None
+}
+
+pub fn move_to(_cpu: usize) {}
+
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
 }

@@ -1,7 +1,7 @@
 //! Collectives that go on while the caller computes. A progress thread makes the ordinary calls, in order.
 
 use super::{Pending, World, blocking};
-use crate::{Element, Op, Result, transport::wait::Mode};
+use crate::{Element, Op, Result, sys, transport::wait::Mode};
 
 impl World {
     /// Starts an [`allreduce`](Self::allreduce) of `buffer`, and returns at once.
@@ -82,7 +82,10 @@ impl World {
         }
         let (sender, pending) = Pending::new(&self.seat.awaited);
         let begun = self.collectives_begun();
+        // With no core to spare, the work must come out of the caller's, or else two ranks' shares pile up on one.
+        let cpu = sys::current_cpu().filter(|_| self.seat.load.is_eq());
         let lent = self.engine.lend(move |engine| {
+            cpu.into_iter().for_each(sys::move_to);
             let mut world = blocking::World(Self::around(engine, Mode::Background));
             let _ = sender.send(call(&mut world));
             world.0.engine.take()

@@ -26,10 +26,10 @@ impl Meeting {
     /// A rank has called `shrink`.
     pub(super) fn shrink(&mut self, rank: usize) {
         // A member that has closed the world breaks it only when it is missed.
-        if let Some((_, left)) = self.groups.get(&self.root()).and_then(Group::first_impossible_call) {
-            if self.may_survive(&left) {
-                self.fail(left);
-            }
+        if let Some((_, left)) = self.groups.get(&self.root()).and_then(Group::first_impossible_call)
+            && self.may_survive(&left)
+        {
+            self.fail(left);
         }
         let refusal = |kind, message: &str| Details { kind, ranks: Vec::new(), message: message.into() };
         let refusal = match &self.refusal {
