@@ -160,7 +160,7 @@ fn read_order(body: &[u8]) {
             );
         }
         Ok(Order::Welcome { members, roster, .. }) => {
-            roster.is_crowded(0);
+            let _ = roster.load(0);
             assert_harmless(&Names { roster: &roster, members: &members }.list(&members));
         }
         _ => {}
