@@ -88,6 +88,7 @@ fn train(args: &Args) -> rankwise::Result<()> {
         }
     }
 
+    // No rank is killed this late. Where one may be, end the loop with a barrier, as `docs/elastic.md` does.
     let (weights, _) = state;
     let checksums = world.allgather(&[model::checksum(&weights)])?;
     assert!(checksums.iter().all(|&checksum| checksum == checksums[0]), "the weights differ: {checksums:x?}");

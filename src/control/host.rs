@@ -229,7 +229,12 @@ impl Desk {
         for action in self.meeting.take_actions() {
             match action {
                 Action::Tell(ranks, order) => self.tell(&ranks, &order),
-                Action::Notify(notice) => drop(self.notices.send(notice)),
+                Action::Notify(notice) => {
+                    if let Notice::Shrunk(members) = &notice {
+                        self.watch.keep_only(members);
+                    }
+                    let _ = self.notices.send(notice);
+                }
             }
         }
     }

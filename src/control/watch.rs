@@ -26,6 +26,13 @@ impl Watch {
         Self { address, size, ..Self::default() }
     }
 
+    /// The job has gone on with these ranks, which are in order.
+    pub fn keep_only(&mut self, members: &[usize]) {
+        (0..self.size)
+            .filter(|rank| members.binary_search(rank).is_err())
+            .for_each(|rank| self.ledger.retire(rank));
+    }
+
     pub fn poll(&self) -> Order {
         Order::Poll { record: self.ledger.recording, asked: now() }
     }

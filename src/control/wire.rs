@@ -48,8 +48,14 @@ pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
 }
 
 pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let format = standard().with_limit::<{ MAX_VALUE.saturating_mul(16) }>();
-    let cause = match bincode::serde::borrow_decode_from_slice(bytes, format) {
+    // As in `decode`, the limit bounds what a false length can allocate. An integer costs up to 16 bytes of it.
+    use bincode::serde::borrow_decode_from_slice as decode;
+    let decoded = match bytes.len() {
+        ..=SMALL => decode(bytes, standard().with_limit::<{ 16 * SMALL }>()),
+        len if len <= MAX_MESSAGE => decode(bytes, standard().with_limit::<{ 16 * MAX_MESSAGE }>()),
+        _ => decode(bytes, standard().with_limit::<{ MAX_VALUE.saturating_mul(16) }>()),
+    };
+    let cause = match decoded {
         Ok((value, len)) if len == bytes.len() => return Ok(value),
         Ok(_) => "bytes are left over".into(),
         Err(cause) => cause.to_string(),

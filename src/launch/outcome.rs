@@ -106,14 +106,14 @@ impl Outcome {
         Report { status, lines: line.into_iter().collect(), again: false }
     }
 
-    /// A rank that exits with an error counts as lost only if the others went on without it.
     fn has_survived(&self) -> bool {
-        let left_behind = |rank| self.survivors.as_ref().is_some_and(|survivors| !survivors.contains(rank));
-        self.is_bearable()
-            && self
-                .failures
-                .iter()
-                .all(|(rank, ending)| !matches!(ending, Ending::Status(_)) || left_behind(rank))
+        self.is_bearable() && self.failures.iter().all(|failure| self.is_loss(failure))
+    }
+
+    /// A rank that exits with an error counts as lost only if the others went on without it.
+    fn is_loss(&self, (rank, ending): &(usize, Ending)) -> bool {
+        !matches!(ending, Ending::Status(_))
+            || self.survivors.as_ref().is_some_and(|survivors| !survivors.contains(rank))
     }
 
     fn report_losses(&self, describe: impl Fn(usize) -> String) -> Report {
@@ -127,7 +127,10 @@ impl Outcome {
     fn report_failure(&self, describe: impl Fn(usize) -> String) -> Report {
         let culprits = self.verdict.as_ref().map_or(&[][..], |(_, culprits)| culprits);
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
-        let Some((rank, ending)) = culprit.or(self.failures.first()) else { return Report::default() };
+        let unforgiven = self.failures.iter().find(|failure| self.is_bearable() && !self.is_loss(failure));
+        let Some((rank, ending)) = culprit.or(unforgiven).or(self.failures.first()) else {
+            return Report::default();
+        };
         let (status, how) = explain(ending);
         let mut lines = Vec::from_iter(self.verdict.iter().map(|(message, _)| message.clone()));
         if lines.is_empty() && self.spare.is_some_and(|spare| self.failures.len() > spare) {

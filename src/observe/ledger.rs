@@ -37,7 +37,7 @@ impl Ledger {
     }
 
     pub fn retire(&mut self, rank: usize) {
-        self.ranks.entry(rank).and_modify(|entry| entry.ended = true);
+        self.ranks.entry(rank).or_default().ended = true;
     }
 
     /// Enters a reading. `times` are when we asked, when the rank answered by its own clock, and when we heard.

@@ -35,7 +35,7 @@ use crate::{
 
 /// A connection to a [`Server`](super::Server). Clones share it, and any number of calls can run at once.
 ///
-/// A call that fails, passes its deadline or is dropped harms no other.
+/// A call that fails or passes its deadline harms no other. One that is dropped runs on at the server until its deadline.
 #[derive(Clone)]
 pub struct Client {
     line: Arc<Line>,
@@ -99,14 +99,15 @@ impl ClientBuilder {
         let attempt = || async {
             let stream = net::dial_any(&hosts, &secret, Purpose::Service).await?;
             net::tune(&stream, config.dead_after, None)?;
+            let silence = net::silence(&stream, config.dead_after)?;
             let (mut reader, mut writer) = message::split(stream);
             writer
                 .write(Message { name: self.worker.as_deref().unwrap_or(""), ..Message::empty(HELLO, 0) })
                 .await?;
-            Ok((Head::read(&mut reader, 0).await?.word, reader, writer))
+            Ok((Head::read(&mut reader, 0).await?.word, reader, writer, silence))
         };
         let began = tokio::time::Instant::now();
-        let (limit, reader, writer) = loop {
+        let (limit, reader, writer, silence) = loop {
             let cause = match timeout(
                 self.retry.saturating_sub(began.elapsed()).max(Duration::from_secs(5)),
                 attempt(),
@@ -129,7 +130,7 @@ impl ClientBuilder {
             sleep((began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;
         };
         let (book, max_request) = (Arc::<Mutex<Book>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
-        let _reader = JoinSet::from_iter([read_replies(reader, book.clone())]);
+        let _reader = JoinSet::from_iter([read_replies(reader, silence, book.clone())]);
         let line = Line {
             address,
             is_worker: self.worker.is_some(),
@@ -267,14 +268,24 @@ impl fmt::Debug for Client {
     }
 }
 
-async fn read_replies(mut reader: Reader, book: Arc<Mutex<Book>>) {
+async fn read_replies(
+    mut reader: Reader,
+    silence: impl Future<Output = std::io::Error>,
+    book: Arc<Mutex<Book>>,
+) {
+    let mut silence = std::pin::pin!(silence);
     let cause = loop {
         let arrival = async {
             let head = Head::read(&mut reader, MAX_MESSAGE).await?;
             let shape = lock(&book).waiting.get(&head.call).map(|(shape, _)| *shape);
             head.tensor(&mut reader, shape).await.map(|tensor| (head, tensor))
         };
-        match arrival.await {
+        let arrival = tokio::select! {
+            biased;
+            arrival = arrival => arrival,
+            cause = &mut silence => Err(cause),
+        };
+        match arrival {
             Ok(arrival) => {
                 let caller = lock(&book).waiting.remove(&arrival.0.call);
                 caller.map(|(_, caller)| caller.send(arrival));

@@ -47,6 +47,7 @@ struct Connection {
 
 pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
     net::tune(&stream, shared.config.dead_after, None)?;
+    let silence = net::silence(&stream, shared.config.dead_after)?;
     let place = stream.peer_addr()?.ip().to_canonical().to_string();
     let (mut reader, writer) = message::split(stream);
     let mut stopping = shared.stopping.subscribe();
@@ -63,11 +64,14 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) -> io::Result<
     let mut calls = JoinSet::new();
     let hung_up = tokio::select! {
         _ = connection.listen(&mut reader, &mut calls) => true,
+        _ = silence => true,
         () = stopped => false,
     };
     if hung_up {
         connection.update(|workers, name| {
             if workers.disconnected(name) {
+                // Its calls may be waiting for something that it will never do.
+                calls.abort_all();
                 tracing::warn!(target: "rankwise", "worker `{}` hung up without saying stop", text::escape(name));
             }
         });
@@ -122,9 +126,22 @@ impl Connection {
     }
 
     async fn answer(&self, head: Head, tensor: Option<Box<dyn Tensor>>) {
-        let mut replied = 0;
+        /// Ends a call's entry, even if its task is aborted.
+        struct Entry<'a> {
+            calls: &'a Mutex<Calls>,
+            number: Option<u64>,
+            bytes: usize,
+        }
+
+        impl Drop for Entry<'_> {
+            fn drop(&mut self) {
+                self.number.inspect(|&number| lock(self.calls).end(number, self.bytes));
+            }
+        }
+
         let named = self.shared.handlers.get_key_value(&*head.name);
-        let entry = named.map(|(name, _)| lock(&self.shared.calls).begin(name.clone()));
+        let number = named.map(|(name, _)| lock(&self.shared.calls).begin(name.clone()));
+        let mut entry = Entry { calls: &self.shared.calls, number, bytes: head.value.len() + head.len };
         let conversation = async {
             let reply = match (named, tensor) {
                 (Some((_, handler)), Some(tensor)) => {
@@ -153,14 +170,11 @@ impl Connection {
                 reply.map_or_else(|failure| (FAILURE, describe(failure)), |reply| (REPLY, reply));
             let message =
                 Message { value: &value, element, tensor: tensor.bytes(), ..Message::empty(kind, head.call) };
-            replied = message.size();
+            entry.bytes += message.size();
             // A failed write shows as the end of the requests.
             let _ = self.writer.lock().await.write(message).await;
         };
         let _ = timeout(Duration::from_micros(head.word), conversation).await;
-        entry
-            .into_iter()
-            .for_each(|entry| lock(&self.shared.calls).end(entry, head.value.len() + head.len + replied));
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     net::TcpListener,
-    sync::{mpsc, watch},
+    sync::{mpsc, oneshot, watch},
     task::JoinSet,
     time::{Instant, sleep},
 };
@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
-    observe::window,
+    observe::window::{self, Answer, Question},
     sys::lock,
     text::{escape, seconds},
     transport::{door::Door, handshake::Purpose, net},
@@ -225,6 +225,9 @@ async fn serve(
     let mut observers = JoinSet::from_iter([window::attend_locally(address.clone(), desk.clone())]);
     let mut connections = JoinSet::new();
     let mut end = std::pin::pin!(end(&shared, fan_in));
+    let answer = |(question, reply): (Question, oneshot::Sender<Answer>)| {
+        drop(reply.send(lock(&shared.calls).answer(question, &address)))
+    };
     let outcome = loop {
         tokio::select! {
             outcome = &mut end => break outcome,
@@ -233,14 +236,19 @@ async fn serve(
                 Purpose::Observer => drop(observers.spawn(window::attend(stream, desk.clone()))),
                 _ => {}
             },
-            Some((question, reply)) = questions.recv() => drop(reply.send(lock(&shared.calls).answer(question, &address))),
+            Some(question) = questions.recv() => answer(question),
             Some(_) = connections.join_next() => {}
             Some(_) = observers.join_next() => {}
         }
     };
     drop(door);
     shared.stopping.send_replace(true);
-    connections.join_all().await;
+    while !connections.is_empty() {
+        tokio::select! {
+            _ = connections.join_next() => {}
+            Some(question) = questions.recv() => answer(question),
+        }
+    }
     outcome
 }
 

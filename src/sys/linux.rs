@@ -98,12 +98,12 @@ pub fn network_id() -> String {
 /// The abstract names at which Unix sockets listen in this network namespace.
 pub fn abstract_sockets() -> Vec<String> {
     const LISTENING: &str = "00010000";
-    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    // While sockets come and go, one reading may skip one or list it twice.
+    let table = [(); 3].map(|()| fs::read("/proc/net/unix").unwrap_or_default()).concat();
     let name = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
         [_, _, _, LISTENING, _, _, _, name] => name.strip_prefix('@').map(str::to_owned),
         _ => None,
     };
-    // The kernel may list a socket twice while others come and go.
     std::collections::BTreeSet::from_iter(String::from_utf8_lossy(&table).lines().filter_map(name))
         .into_iter()
         .collect()

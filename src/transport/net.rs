@@ -4,6 +4,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     ops::RangeInclusive,
+    os::fd::AsFd,
     time::Duration,
 };
 
@@ -152,6 +153,21 @@ pub(crate) async fn dial_any(
             worst = refusal;
         }
     }
+}
+
+/// A future that ends when the peer's host has acknowledged nothing for `dead_after`. Keepalives do not
+/// find that while data is on its way.
+pub(crate) fn silence(
+    stream: &TcpStream,
+    dead_after: Option<Duration>,
+) -> io::Result<impl Future<Output = io::Error> + use<>> {
+    let (socket, limit) = (stream.as_fd().try_clone_to_owned()?, dead_after.unwrap_or(Duration::MAX));
+    Ok(async move {
+        while crate::sys::unanswered_for(socket.as_fd()) < limit {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        io::ErrorKind::TimedOut.into()
+    })
 }
 
 /// Readies a connection for frames. Keepalives stop a NAT from forgetting an idle link, and find

@@ -161,12 +161,37 @@ fn survivors_shrink_when_a_whole_host_goes() {
         }
         return assert_eq!(world.allgather(&[world.job_rank(world.rank())]).unwrap(), [2, 3]);
     }
-    let scene = Scene::new();
-    let job = scene.start(crate::hosts::over_ssh(&scene, "--hosts a:2,b:2 --min-ranks 2").args(this_test()));
-    let pids = [0, 1, 2, 3].map(|rank| scene.pid(&format!("pid{rank}")));
-    signal(status_field(pids[0], "PPid").unwrap().parse().unwrap(), SIGKILL);
-    job.wait().expect(0, &["host a was lost", "finished without rank 0", "finished without rank 1"]);
-    assert_gone(&pids);
+    for (fate, words) in [(SIGKILL, "host a was lost"), (libc::SIGTERM, "SIGTERM")] {
+        let scene = Scene::new();
+        let job =
+            scene.start(crate::hosts::over_ssh(&scene, "--hosts a:2,b:2 --min-ranks 2").args(this_test()));
+        let pids = [0, 1, 2, 3].map(|rank| scene.pid(&format!("pid{rank}")));
+        signal(status_field(pids[0], "PPid").unwrap().parse().unwrap(), fate);
+        job.wait().expect(0, &[words, "finished without rank 0", "finished without rank 1"]);
+        assert_gone(&pids);
+    }
+}
+
+#[test]
+fn survivors_shrink_past_an_exit_and_a_lingering_panic_and_answer_for_their_own_status() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let job_rank = world.rank();
+        if job_rank == 0 {
+            process::exit(0);
+        }
+        assert_eq!(world.barrier().unwrap_err().kind(), ErrorKind::RankLeft);
+        assert_eq!(world.shrink().unwrap(), [0]);
+        if job_rank == 1 {
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || panic!("in {world:?}")))
+                .unwrap_err();
+            return sleep(Duration::from_secs(600));
+        }
+        assert_eq!((until_loss(&mut world), world.shrink().unwrap()), (vec![0], vec![0]));
+        world.close().unwrap();
+        process::exit(if job_rank == 3 { 7 } else { 0 });
+    }
+    run_this_test("-n 4 --min-ranks 2").expect(7, &["rank 3", "status 7"]);
 }
 
 #[test]

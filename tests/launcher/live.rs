@@ -54,7 +54,11 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
         status["ranks"][rank]["state"] == "calling" && status["ranks"][rank]["seconds"].as_f64() > Some(0.5)
     };
     let status = status_when(launcher, |status| {
-        in_call(status, 0) && in_call(status, 1) && status["ranks"][0]["bytes"] == 1000
+        in_call(status, 0)
+            && in_call(status, 1)
+            && (0..3).all(|rank| {
+                status["ranks"][rank]["bytes"] == 1000 && status["ranks"][rank]["state"] != "silent"
+            })
     });
     let field = |name| Value::from_iter((0..3).map(|rank| status["ranks"][rank][name].clone()));
     assert_eq!(field("call"), json!(["allreduce(i64 × 7, Max) #2", "recv(u8 × 3)", null]));
@@ -63,7 +67,12 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
     // With no argument it finds every job, and an address names one.
     let address = status["address"].as_str().unwrap();
     assert!(rankwise("status", "").out.contains(&format!("{address} (pid {launcher})")));
-    assert!(rankwise(&format!("status {address}"), "").out.ends_with("rank 2 is holding the others up\n"));
+    eventually("the table", || {
+        rankwise(&format!("status {address}"), "")
+            .out
+            .ends_with("rank 2 is holding the others up\n")
+            .then_some(())
+    });
     // Spelled otherwise it is reached over TCP, where the secret is needed.
     rankwise(&format!("status {}", address.replace("127.0.0.1", "localhost")), "wrong")
         .expect(2, &["secret"]);
@@ -145,6 +154,7 @@ fn recording_is_switched_on_and_off_in_a_running_job() {
 
     rankwise(&format!("profile start {launcher}"), "").expect(0, &[]);
     rankwise(&format!("profile start {launcher}"), "").expect(2, &["already"]);
+    status_when(launcher, resting_after(0));
     scene.write("recording", "");
     assert_eq!(status_when(launcher, resting_after(2))["recording"], true);
     assert!(stop().out.contains("allgather"));

@@ -154,17 +154,30 @@ fn it_stops_for_distinct_workers_after_the_calls_in_flight() {
 fn a_worker_that_dies_is_named_and_not_waited_for() {
     if in_rank() {
         return run(async {
-            let _client = Client::builder()
+            let client = Client::builder()
                 .worker("doomed")
                 .secret("")
                 .connect(&std::env::var("SERVER").unwrap())
                 .await
                 .unwrap();
-            crate::elastic::die();
+            // The server takes calls in order, so the one that never ends is in flight by the time the other is answered.
+            tokio::select! {
+                biased;
+                _ = client.call::<_, ()>("hang", &()) => {}
+                _ = client.call::<_, i64>("add", &(1i64, 1i64)) => crate::elastic::die(),
+            }
         });
     }
     run(async {
-        let (scene, server) = (Scene::new(), server().fan_in(2).bind("127.0.0.1:0").await.unwrap());
+        let (scene, server) = (
+            Scene::new(),
+            server()
+                .handle("hang", async |()| Ok(std::future::pending::<u8>().await))
+                .fan_in(2)
+                .bind("127.0.0.1:0")
+                .await
+                .unwrap(),
+        );
         let _job =
             scene.start(scene.run("-n 1").args(this_test()).env("SERVER", server.address().to_string()));
         worker(&server, "sound").await.stop().await.unwrap();

@@ -25,10 +25,13 @@ impl Meeting {
 
     /// A rank has called `shrink`.
     pub(super) fn shrink(&mut self, rank: usize) {
-        // A member that has closed the world breaks it only when it is missed.
-        if let Some((_, left)) = self.groups.get(&self.root()).and_then(Group::first_impossible_call)
-            && self.may_survive(&left)
-        {
+        // A member that has closed the world, or exited, breaks it only when it is missed.
+        let closed =
+            self.groups.get(&self.root()).and_then(Group::first_impossible_call).map(|(_, left)| left);
+        let survivors = self.survivors();
+        let gone = self.members.iter().find(|member| !survivors.contains(member));
+        let left = closed.or(gone.map(|&rank| Fault::Left { ranks: vec![rank], after: 0 }));
+        if let Some(left) = left.filter(|left| self.may_survive(left)) {
             self.fail(left);
         }
         let refusal = |kind, message: &str| Details { kind, ranks: Vec::new(), message: message.into() };
@@ -87,7 +90,11 @@ impl Meeting {
     fn welcome(&mut self, members: Vec<usize>) {
         (self.generation, self.failed, self.gathering) = (self.generation + 1, false, Duration::ZERO);
         self.ranks.iter_mut().for_each(|presence| presence.applying = false);
-        self.members = members.clone();
+        // A rank may outlive its own panic, or its wrapper script may.
+        let lingering = std::mem::replace(&mut self.members, members.clone())
+            .into_iter()
+            .filter(|&rank| self.ranks[rank].lost && self.ranks[rank].ending.is_none());
+        self.actions.extend(lingering.map(|rank| Action::Notify(Notice::Silent(rank))));
         self.groups.insert(self.root(), Group::new(members.clone()));
         let mut roster = Roster(vec![None; self.rules.size]);
         members.iter().for_each(|&rank| roster.0[rank] = self.roster.0[rank].clone());

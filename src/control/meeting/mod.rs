@@ -56,7 +56,7 @@ pub(crate) enum Notice {
         message: String,
         culprits: Vec<usize>,
     },
-    /// This rank has stopped sending heartbeats, and should be ended.
+    /// This rank has been declared lost while its process may live, and should be ended.
     Silent(usize),
     /// The job goes on with these ranks.
     Shrunk(Vec<usize>),

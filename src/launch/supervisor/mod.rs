@@ -136,6 +136,12 @@ impl Supervisor<'_> {
             Event::InputTaken => _ = self.input.as_ref().map(|input| input.send(())),
             Event::Pmi { rank, deed } if rank < self.pids.len() => self.on_pmi(rank, deed),
             Event::Ended { rank, ending } => self.on_end(rank, ending),
+            // A host that is about to be shut down takes only its own ranks with it.
+            Event::Interrupted { host, signal }
+                if self.phase == Phase::Running && self.job.min_ranks.is_some() =>
+            {
+                self.order(Some(host), Command::Signal(signal));
+            }
             Event::Interrupted { host, signal } if self.phase < Phase::Stopping => {
                 self.interrupt(Cause::Signal(signal, Some(self.name(host).into())), signal);
             }
