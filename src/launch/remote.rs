@@ -119,8 +119,16 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
 
 /// An error says whether it may pass.
 async fn call(parent: &[(String, u16)], secret: &Secret, host: usize) -> Result<TcpStream, (String, bool)> {
-    match timeout(CALL, net::dial_any(parent, secret, Purpose::Agent { index: host as u32 })).await {
-        Ok(called) => called.map_err(|refusal| (refusal.to_string(), matches!(refusal, Refusal::Io(_)))),
+    let call = async {
+        let mut stream = net::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
+        // The parent may have answered at several addresses. This says which connection we keep.
+        tokio::io::AsyncWriteExt::write_u8(&mut stream, 0).await?;
+        Ok(stream)
+    };
+    match timeout(CALL, call).await {
+        Ok(called) => {
+            called.map_err(|refusal: Refusal| (refusal.to_string(), matches!(refusal, Refusal::Io(_))))
+        }
         Err(_) => Err((format!("no answer in {}", seconds(CALL)), true)),
     }
 }

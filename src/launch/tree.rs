@@ -6,6 +6,7 @@
 use std::{collections::HashMap, net::TcpListener, ops::Range, time::Duration};
 
 use tokio::{
+    io::AsyncReadExt,
     net::TcpStream,
     sync::{
         mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
@@ -139,8 +140,21 @@ fn open_door(setup: &Setup) -> Result<TcpListener> {
 }
 
 async fn admit(mut door: Door, mut expected: HashMap<usize, Option<oneshot::Sender<TcpStream>>>) {
+    // An agent calls all our addresses at once, and writes a byte on the one connection that it keeps.
+    let mut callers = JoinSet::new();
     loop {
-        let (mut stream, Purpose::Agent { index }) = door.next().await else { continue };
+        let (mut stream, index) = tokio::select! {
+            (mut stream, purpose) = door.next() => {
+                if let Purpose::Agent { index } = purpose {
+                    callers.spawn(async move { stream.read_u8().await.map(|_| (stream, index)) });
+                }
+                continue;
+            }
+            Some(caller) = callers.join_next() => match caller {
+                Ok(Ok(kept)) => kept,
+                _ => continue,
+            },
+        };
         let refusal = match expected.get_mut(&(index as usize)).map(Option::take) {
             Some(Some(branch)) => {
                 let _ = branch.send(stream);
