@@ -102,21 +102,29 @@ pub(super) enum Caller {
 }
 
 /// Gives a link that a peer has opened to its world. One for a world that is closed, or of an
-/// earlier generation, is dropped.
-pub(super) async fn answer(shared: Arc<Shared>, caller: Caller, purpose: Purpose) -> Option<()> {
-    let Purpose::Link(id) = purpose else { return None };
+/// earlier generation, is dropped. The only error is a lack of descriptors: the peer deals with any other.
+pub(super) async fn answer(shared: Arc<Shared>, caller: Caller, purpose: Purpose) -> io::Result<()> {
+    let Purpose::Link(id) = purpose else { return Ok(()) };
+    let Some(inbox) = addressee(&shared, id).await else { return Ok(()) };
+    let link = async {
+        match caller {
+            Caller::Tcp(stream) => tcp_link(&shared, stream),
+            Caller::Local(socket) => attach::accept(socket, inbox.ring(id.lane, false)?).await.map(Link::Shm),
+        }
+    };
+    match link.await {
+        Ok(link) => inbox.post_link(id.lane, id.from as usize, Ok(link)),
+        Err(cause) if sys::is_out_of_descriptors(&cause) => return Err(cause),
+        Err(cause) => tracing::debug!(target: "rankwise", "cannot answer rank {}: {cause}", id.from),
+    }
+    Ok(())
+}
+
+async fn addressee(shared: &Shared, id: LinkId) -> Option<Arc<Inbox>> {
     if id.to as usize != shared.rank {
         return None;
     }
     // The peer's welcome may have come before ours.
     shared.generation.subscribe().wait_for(|&ours| ours >= id.generation).await.ok()?;
-    let inbox = shared.inbox(WorldId { generation: id.generation, number: id.world })?;
-    let link = match caller {
-        Caller::Tcp(stream) => tcp_link(&shared, stream).ok()?,
-        Caller::Local(socket) => {
-            Link::Shm(attach::accept(socket, inbox.ring(id.lane, false).ok()?).await.ok()?)
-        }
-    };
-    inbox.post_link(id.lane, id.from as usize, Ok(link));
-    Some(())
+    shared.inbox(WorldId { generation: id.generation, number: id.world })
 }

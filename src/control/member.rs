@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     net::IpAddr,
+    ops::RangeInclusive,
     sync::{Arc, Mutex, Once, Weak, mpsc as blocking},
     thread,
     time::Duration,
@@ -21,7 +22,13 @@ use super::{
     roster::{Card, Roster},
     session,
 };
-use crate::{Config, Error, ErrorKind, Result, config::Secret, observe::gauge::Panel, sys, sys::lock};
+use crate::{
+    Config, Error, ErrorKind, Result,
+    config::Secret,
+    observe::gauge::Panel,
+    sys::{self, lock},
+    transport::shm::attach,
+};
 
 /// The longest that a caller waits for the control thread to put its last words into a socket.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -104,9 +111,7 @@ impl Member {
     pub async fn join(config: &Config) -> Result<Option<(Self, Admission)>> {
         let mut config = config.clone();
         let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
-        // The control thread's own, a ring, a bell and the opening's links; rank 0 may have a line to everyone too.
-        let lines = if identity.hosts_meeting() { identity.size + 1 } else { 0 };
-        sys::require_descriptors(12 + (identity.size - 1).min(16) + lines)?;
+        sys::require_descriptors(descriptors(&identity))?;
 
         let (commands, queue) = mpsc::unbounded_channel();
         let (welcome, welcomed) = oneshot::channel();
@@ -152,6 +157,22 @@ impl Member {
         let _ = self.line.commands.send(Command::Leave(Some(serving)));
         let _ = served.await;
     }
+}
+
+/// The descriptors that a rank needs to start, and the most that the collectives of its first world can take.
+fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
+    /// A poller and its copy, a waker, and a socket pair for signals with a copy of one end.
+    const RUNTIME: usize = 6;
+    /// Lines to the meeting point and the store, two doors, a ring and a bell.
+    const STANDING: usize = 6;
+    /// Links open when first needed, so a large job may start without room for all.
+    const FIRST_LINKS: usize = 16;
+    // Two listeners, and every rank's line.
+    let meeting = if identity.hosts_meeting() { 2 + identity.size } else { 0 };
+    // Files in passing leave room for `accept` too, which needs a free descriptor even to find nobody there.
+    let own = RUNTIME + STANDING + attach::PASSING + meeting;
+    let links = identity.size - 1;
+    own + links.min(FIRST_LINKS)..=own + links
 }
 
 /// The caller's `tracing` subscriber, for a thread of ours: it may be set for the caller's thread only.

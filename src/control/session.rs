@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     future::pending,
+    io,
     sync::{Arc, Mutex, Once, atomic::Ordering, mpsc as blocking},
     time::Duration,
 };
@@ -12,6 +13,7 @@ use tokio::{
     net::tcp::{OwnedReadHalf, OwnedWriteHalf},
     runtime::Handle,
     sync::{mpsc, oneshot, watch},
+    task::JoinSet,
     time::{MissedTickBehavior, sleep, timeout},
 };
 
@@ -135,6 +137,7 @@ impl Session {
     ) {
         let mut clock = tokio::time::interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut answers = JoinSet::new();
         let waiting = loop {
             let knock = async {
                 tokio::select! {
@@ -163,11 +166,11 @@ impl Session {
                     None => break None,
                 },
                 knock = knock => match knock {
-                    Ok((caller, purpose)) => drop(tokio::spawn(dialling::answer(self.shared.clone(), caller, purpose))),
-                    Err(cause) => {
-                        let why = format!("cannot accept a link: {}", sys::explain(&cause));
-                        self.report(&Report::Failed(Fault::Unable { rank: self.shared.rank, why })).await;
-                    }
+                    Ok((caller, purpose)) => drop(answers.spawn(dialling::answer(self.shared.clone(), caller, purpose))),
+                    Err(cause) => self.cannot_accept(&cause).await,
+                },
+                Some(answered) = answers.join_next() => if let Ok(Err(cause)) = answered {
+                    self.cannot_accept(&cause).await;
                 },
                 _ = clock.tick(), if self.connected => {
                     self.shared.panel.glance();
@@ -185,6 +188,16 @@ impl Session {
         self.report(&Report::Goodbye).await;
         drop((tcp, local));
         self.end_meeting(waiting.is_some(), commands).await;
+    }
+
+    /// Fails the job in this rank's name. The peer sees only a link that closes, and user code may be busy.
+    async fn cannot_accept(&mut self, cause: &io::Error) {
+        let why = format!("cannot accept a link: {}", sys::explain(cause));
+        let fault = Fault::Unable { rank: self.shared.rank, why };
+        if !self.connected {
+            self.shared.fail(&fault);
+        }
+        self.report(&Report::Failed(fault)).await;
     }
 
     async fn apply(&mut self, welcome: Welcome) {

@@ -116,7 +116,7 @@ impl Ranks {
 
     fn prepare(&mut self, start: Start) -> Result<()> {
         let count = start.ranks.len();
-        sys::require_descriptors(3 * count + 20)?;
+        sys::require_descriptors(descriptors(count)..=descriptors(count))?;
         let domains = match self.recipe.bind {
             Bind::None => Vec::new(),
             bind => process::domains(bind.name()).map_err(|cause| Error::io("bind ranks", cause))?,
@@ -319,6 +319,16 @@ impl Ranks {
         self.ranks.clear();
         self.cleared.send_replace(true);
     }
+}
+
+/// The descriptors that an agent needs for `count` ranks.
+pub(super) fn descriptors(count: usize) -> usize {
+    /// The guard's lifeline, the cache's listener and uplink, PMI's slot, and rank 0's input.
+    const STANDING: usize = 5;
+    /// While a rank starts: its ends of three streams and of PMI, and a pair that tells of a failed `exec`.
+    const STARTING: usize = 6;
+    // Each rank has two streams, PMI, and a line to the cache.
+    STANDING + STARTING + 4 * count
 }
 
 /// The consecutive domains of the rank at `position` of `count`. Neighbours share one if there are too few.

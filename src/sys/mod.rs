@@ -5,6 +5,7 @@
 
 use std::{
     io,
+    ops::RangeInclusive,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -64,18 +65,18 @@ pub(crate) fn explain(error: &io::Error) -> String {
     }
 }
 
-/// Fails unless this process can open `more` descriptors.
-pub(crate) fn require_descriptors(more: usize) -> Result<()> {
+/// Fails unless this process can open the least of `more` descriptors, and then asks for the most.
+pub(crate) fn require_descriptors(more: RangeInclusive<usize>) -> Result<()> {
     let Some(limit) = getrlimit(Resource::Nofile).current else { return Ok(()) };
     let open = match std::fs::read_dir("/dev/fd") {
         Ok(entries) => entries.count().saturating_sub(1),
         Err(cause) if is_out_of_descriptors(&cause) => limit as usize,
         Err(_) => 0,
     };
-    let need = open + more;
-    if need as u64 <= limit {
+    if (open + more.start()) as u64 <= limit {
         return Ok(());
     }
+    let need = open + more.end();
     let message = format!(
         "too few file descriptors: the limit is {limit}, and this job needs {need}; raise it with `ulimit -n`"
     );

@@ -64,34 +64,85 @@ fn tiny_or_read_only_dev_shm_does_not_matter() {
     });
 }
 
+/// Sets a limit of 200 descriptors, and takes all that are free.
+fn hoard() -> Vec<File> {
+    os::limit(Resource::Nofile, 200);
+    Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()))
+}
+
+fn stated_need(message: &str) -> usize {
+    let need = message.split_once("needs ").and_then(|(_, rest)| rest.split_once(';')?.0.parse().ok());
+    need.expect(message)
+}
+
 #[test]
 fn too_few_descriptors_give_the_limit_and_the_need() {
     let part = part(|me| {
+        // The first to fail has the launcher end the others, which must be ready for that.
+        me.wait_for("go");
         os::limit(Resource::Nofile, me.variant.parse().unwrap());
         let mut world = me.init()?;
         world.sum(100_000)?;
         world.close()
     });
     each(Setup::pairs(), |setup| {
-        let need = |limit: usize| {
+        let under = |limit: usize| {
             let mut job = part.job(setup, 6).variant(limit).start();
-            let failure = job.failure(0);
+            job.all_heard("pid");
+            job.open("go");
+            job
+        };
+        let need = |limit: usize| {
+            let failure = under(limit).failure(0);
             failure.is(Io, &[], &[&format!("the limit is {limit}, and this job needs "), "ulimit -n"]);
-            failure.message.split("needs ").nth(1).unwrap().split(';').next().unwrap().parse().unwrap()
+            stated_need(&failure.message)
         };
         let stated: usize = need(8);
         assert_eq!(need(stated - 1), stated);
-        part.job(setup, 6).variant(stated).env("RANKWISE_TIMEOUT", 20).start().succeeds();
+        under(stated).succeeds();
+    });
+}
+
+#[test]
+fn launcher_runs_with_just_the_descriptors_that_it_asks_for() {
+    let under = |limit: usize| {
+        let script = format!("ulimit -n {limit}; exec \"$0\" bench -n 12 --ops barrier");
+        let mut shell = Command::new("timeout");
+        shell.args(["90", "sh", "-c", &script, env!("CARGO_BIN_EXE_rankwise")]).output().unwrap()
+    };
+    let refusal = String::from_utf8(under(20).stderr).unwrap();
+    let ended = under(stated_need(&refusal));
+    assert!(ended.status.success(), "{ended:?}");
+}
+
+#[test]
+fn rank_with_room_for_a_socket_but_not_for_the_shared_memory_is_named() {
+    let part = part(|me| {
+        let mut world = me.init()?;
+        world.barrier()?;
+        // Its last two descriptors do for a socket and a look for the next caller, but not for two files.
+        let _hoard = (me.rank == 1).then(|| hoard().split_off(2));
+        world.barrier()?;
+        if me.rank == 1 {
+            // The others hear of it although this rank is in no call.
+            me.wait_for("told");
+        }
+        let mut world = rankwise::blocking::World::from(world.into_async());
+        if me.rank == 0 {
+            world.send(&[0u8], 1, 0)?;
+        }
+        world.barrier()
+    });
+    each(Setup::pairs().filter(|setup| !setup.tcp), |setup| {
+        let mut job = part.job(setup, 3).start();
+        job.fails(&[1], Io, &[1], &["cannot accept a link", "the limit is 200 file descriptors"]);
+        job.open("told");
     });
 }
 
 #[test]
 fn descriptors_that_the_program_uses_up_give_an_error_and_no_spinning() {
     let part = part(|me| {
-        let hoard = || {
-            os::limit(Resource::Nofile, 200);
-            Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()))
-        };
         let _early = (me.variant == "init").then(hoard);
         let mut world = me.init()?;
         world.barrier()?;

@@ -19,6 +19,7 @@ use crate::{
         outcome::{Cause, Outcome},
         pmi::Exchange,
         protocol::{Recipe, Setup},
+        ranks,
         signals::Signals,
         site::Site,
         spawn::Tether,
@@ -58,6 +59,18 @@ pub(in crate::launch) async fn supervise_spawned(job: &Job, layout: Layout, teth
     Ok(run(job, layout, 0, &mut lasting, Some(tether)).await?.0)
 }
 
+/// The descriptors that the supervisor and its own host's agent need together.
+fn descriptors(job: &Job, layout: &Layout) -> usize {
+    /// Listeners for ranks, observers and agents, an observer, a trace, and room for an `accept`.
+    const STANDING: usize = 6;
+    /// A host's link, its cache's line, and its ssh: two pipes and a handle.
+    const PER_HOST: usize = 5;
+    let size = layout.seats.len();
+    let logs = if job.output_dir.is_some() { size } else { 0 };
+    let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
+    STANDING + size + logs + PER_HOST * layout.hosts.len() + ranks::descriptors(local)
+}
+
 /// Returns the attempt's status, and whether another is due.
 async fn run(
     job: &Job,
@@ -69,9 +82,8 @@ async fn run(
     let Lasting { limit, ref mut signals, ref mut time_limit } = *lasting;
     let config = Config::from_env()?;
     let size = layout.seats.len();
-    let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
-    let logs = if job.output_dir.is_some() { size } else { 0 };
-    sys::require_descriptors(size + 3 * local + logs + 3 * layout.hosts.len() + 28)?;
+    let need = descriptors(job, &layout);
+    sys::require_descriptors(need..=need)?;
 
     let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
     let (id, parent, store) = match &tether {

@@ -2,12 +2,16 @@
 //!
 //! The dialler sends a new mailbox and its ring; the other rank answers with its ring; the dialler
 //! confirms. A failure at any point closes the socket before either has used the link.
+//!
+//! No file that is sent or received stays open across an `await`. So however many links open side by
+//! side, they hold at most [`PASSING`] such files, and none waits for another.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
+    time::Duration,
 };
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
@@ -22,38 +26,63 @@ use super::{
 };
 use crate::sys;
 
+/// The most descriptors that one thread's attaching holds at once, beside sockets and its own rings.
+pub(crate) const PASSING: usize = 2;
+
+/// How long a send waits for the user's other descriptors in flight to arrive.
+const CONGESTION: Duration = Duration::from_secs(60);
+
 pub(crate) async fn offer(mut socket: UnixStream, ring: Arc<RingFile>) -> io::Result<ShmLink> {
-    let file = sys::shared_file(MailboxMemory::SIZE)?;
-    let mailbox = MailboxMemory::map(&file, true)?;
-    pass(&socket, &[file.as_fd(), ring.as_fd()]).await?;
-    drop(file);
-    let [theirs] = take(&socket).await?;
-    let theirs = RingReader::map(theirs)?;
+    let send = || {
+        let file = sys::shared_file(MailboxMemory::SIZE)?;
+        let mailbox = MailboxMemory::map(&file, true)?;
+        pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
+    };
+    let mailbox = when_clear(&socket, send).await?;
+    let theirs = take(&socket, |[ring]| RingReader::map(ring)).await?;
     socket.write_u8(0).await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
 }
 
 pub(crate) async fn accept(mut socket: UnixStream, ring: Arc<RingFile>) -> io::Result<ShmLink> {
-    let [mailbox, theirs] = take(&socket).await?;
-    let (mailbox, theirs) = (MailboxMemory::map(mailbox, false)?, RingReader::map(theirs)?);
-    pass(&socket, &[ring.as_fd()]).await?;
+    let map =
+        |[mailbox, ring]: [OwnedFd; 2]| Ok((MailboxMemory::map(mailbox, false)?, RingReader::map(ring)?));
+    let (mailbox, theirs) = take(&socket, map).await?;
+    when_clear(&socket, || pass(&socket, &[ring.as_fd()])).await?;
     socket.read_u8().await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
 }
 
-async fn pass(socket: &UnixStream, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let send = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(files));
-        Ok(rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, sys::SEND).map(drop)?)
-    };
-    socket.async_io(Interest::WRITABLE, send).await
+/// Runs `send` once the socket has room. Linux counts the descriptors that all of a user's processes have
+/// in flight against the sender's limit, so among many ranks it may take several tries.
+async fn when_clear<T>(socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let (mut pause, mut waited) = (Duration::from_millis(1), Duration::ZERO);
+    loop {
+        match socket.async_io(Interest::WRITABLE, &send).await {
+            Err(cause) if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && waited < CONGESTION => {
+                tokio::time::sleep(pause).await;
+                waited += pause;
+                pause = (2 * pause).min(Duration::from_secs(1));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
-async fn take<const N: usize>(socket: &UnixStream) -> io::Result<[OwnedFd; N]> {
+fn pass(socket: &UnixStream, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(PASSING))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(files));
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, sys::SEND).map(drop)?)
+}
+
+/// Receives `N` files, and closes them as soon as `map` has seen them.
+async fn take<const N: usize, T>(
+    socket: &UnixStream,
+    map: impl Fn([OwnedFd; N]) -> io::Result<T>,
+) -> io::Result<T> {
     let receive = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(PASSING))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let got =
             rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, sys::RECEIVE_FDS)?;
@@ -65,7 +94,7 @@ async fn take<const N: usize>(socket: &UnixStream) -> io::Result<[OwnedFd; N]> {
             _ => Vec::new(),
         };
         // The kernel drops the descriptors for which the receiver has no room.
-        files.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
+        map(files.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?)
     };
     socket.async_io(Interest::READABLE, receive).await
 }
