@@ -8,7 +8,7 @@ use crate::{Error, Result, text::escape};
 pub(crate) const MAX_RANKS: usize = 65_536;
 
 /// How ranks reach each other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// Shared memory within a host, TCP between hosts.
@@ -40,10 +40,11 @@ impl FromStr for Transport {
 /// use rankwise::{Config, Transport, blocking::World};
 ///
 /// let config = Config::new().transport(Transport::Tcp).timeout(Duration::from_secs(60));
-/// World::init_with(config)?.close()
-/// # ?; Ok::<(), rankwise::Error>(())
+/// World::init_with(config)?.close()?;
+/// # Ok::<(), rankwise::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Config {
     pub(crate) rank: Option<usize>,
     pub(crate) size: Option<usize>,
@@ -136,20 +137,17 @@ impl Config {
     }
 
     /// This process's rank (`RANKWISE_RANK`).
-    #[must_use]
     pub fn rank(self, rank: usize) -> Self {
         Self { rank: Some(rank), ..self.overriding("RANKWISE_RANK") }
     }
 
     /// The number of ranks in the job (`RANKWISE_SIZE`).
-    #[must_use]
     pub fn size(self, size: usize) -> Self {
         Self { size: Some(size), ..self.overriding("RANKWISE_SIZE") }
     }
 
     /// Where the job meets, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens there, unless it is
     /// the address that our launcher gave.
-    #[must_use]
     pub fn addr(mut self, addr: impl Into<String>) -> Self {
         let addr = Some(addr.into());
         if addr != self.addr {
@@ -159,27 +157,23 @@ impl Config {
     }
 
     /// What every member of the job must know (`RANKWISE_SECRET`). A job needs one to listen beyond loopback.
-    #[must_use]
     pub fn secret(self, secret: impl Into<String>) -> Self {
         let secret = Some(secret.into()).filter(|secret| !secret.is_empty()).map(Secret::new);
         Self { secret, ..self.overriding("RANKWISE_SECRET") }
     }
 
     /// How to reach other ranks (`RANKWISE_TRANSPORT`).
-    #[must_use]
     pub fn transport(self, transport: Transport) -> Self {
         Self { transport, ..self.overriding("RANKWISE_TRANSPORT") }
     }
 
     /// How long a call may wait without progress for a rank that is alive (`RANKWISE_TIMEOUT`, 1800 s).
-    #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self.overriding("RANKWISE_TIMEOUT") }
     }
 
     /// How long a rank may send no heartbeat before it counts as lost (`RANKWISE_DEAD_AFTER`, 30 s).
     /// Zero means never, for debuggers.
-    #[must_use]
     pub fn dead_after(self, limit: Duration) -> Self {
         Self { dead_after: (!limit.is_zero()).then_some(limit), ..self.overriding("RANKWISE_DEAD_AFTER") }
     }

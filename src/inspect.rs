@@ -1,5 +1,5 @@
 //! `rankwise status` and `rankwise profile`. These functions serve the binary only,
-//! and may change with it.
+//! and may change in any release.
 
 use std::{fmt::Display, io, path::Path};
 

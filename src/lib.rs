@@ -14,6 +14,15 @@
 //!     world.close().await
 //! }
 //! ```
+//!
+//! [`service`] has named handlers for parameter servers. The `federated` feature adds a module of that name, with a
+//! server and a client for XGBoost's protocol.
+//!
+//! # Compatibility
+//!
+//! What these pages show is kept from release to release. Hidden items, which serve the `rankwise` binary, are not,
+//! and neither is the wording of errors: match on [`Error::kind`]. The only other crates in this API are `serde`
+//! and [`half`].
 
 #![deny(unsafe_code)]
 

@@ -26,15 +26,15 @@ pub struct ClientConfig {
     rank: usize,
     size: usize,
     tls: Option<Tls>,
-    connect_timeout: Duration,
+    retry: Duration,
     timeout: Duration,
 }
 
 impl ClientConfig {
     /// Site `rank` of `size`, whose server is at `address`: `host:port` or `[IPv6]:port`.
     pub fn new(address: impl Into<String>, rank: usize, size: usize) -> Self {
-        let (connect_timeout, timeout) = (Duration::from_secs(60), Duration::from_secs(3600));
-        Self { address: address.into(), rank, size, tls: None, connect_timeout, timeout }
+        let (retry, timeout) = (Duration::from_secs(60), Duration::from_secs(3600));
+        Self { address: address.into(), rank, size, tls: None, retry, timeout }
     }
 
     /// Uses mutual TLS. Without it the connection is plaintext.
@@ -43,8 +43,8 @@ impl ClientConfig {
     }
 
     /// How long to keep trying a server that is not up yet (60 s).
-    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self { connect_timeout, ..self }
+    pub fn retry_for(self, retry: Duration) -> Self {
+        Self { retry, ..self }
     }
 
     /// How long a call may take (3600 s). Keep it above the server's, whose error says who is missing.
@@ -108,11 +108,9 @@ impl Client {
                 sleep(Duration::from_millis(100)).await;
             }
         };
-        let Ok(channel) = timeout(config.connect_timeout, dial).await else {
-            let message = format!(
-                "cannot reach the server at {address} within {}: {why}",
-                seconds(config.connect_timeout)
-            );
+        let Ok(channel) = timeout(config.retry, dial).await else {
+            let message =
+                format!("cannot reach the server at {address} within {}: {why}", seconds(config.retry));
             return Err(Error::new(ErrorKind::Timeout, message));
         };
         Ok(Self { config, grpc: Grpc::new(channel?).max_decoding_message_size(MAX_MESSAGE), next: Ok(0) })

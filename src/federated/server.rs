@@ -103,6 +103,7 @@ impl fmt::Debug for ServerConfig {
 ///
 /// It has threads of its own, and serves one run after another until it is stopped or dropped.
 #[derive(Debug)]
+#[must_use = "dropping a server stops it"]
 pub struct Server {
     address: SocketAddr,
     stop: watch::Sender<()>,
@@ -166,16 +167,18 @@ impl Server {
         self.stop.send_replace(());
     }
 
-    /// Waits until the server has stopped and closed its port, for at most `limit`. Cancel safe.
+    /// Waits until the server has stopped and closed its port, for at most `timeout`. Cancel safe.
     ///
-    /// The error is [`ErrorKind::Io`] if the server is still running then. Otherwise the result says
-    /// how its latest run went: the error is the one that the sites got.
-    pub async fn wait(&self, limit: Duration) -> Result<()> {
+    /// # Errors
+    ///
+    /// What the sites got, if the latest run failed. [`ErrorKind::Io`] if the server is still running, so
+    /// that [`ErrorKind::Timeout`] always means a missing site.
+    pub async fn wait(&self, timeout: Duration) -> Result<()> {
         let mut ending = self.ending.clone();
-        let trouble = match timeout(limit, ending.wait_for(Option::is_some)).await {
+        let trouble = match tokio::time::timeout(timeout, ending.wait_for(Option::is_some)).await {
             Ok(Ok(result)) => return result.clone().unwrap_or(Ok(())),
             Ok(Err(_)) => "panicked".into(),
-            Err(_) => format!("is still running after {}", seconds(limit)),
+            Err(_) => format!("is still running after {}", seconds(timeout)),
         };
         Err(Error::new(ErrorKind::Io, format!("the federated server at {} {trouble}", self.address)))
     }

@@ -31,18 +31,18 @@ impl Program {
         self
     }
 
-    /// The number of ranks. A program that has its hosts to itself may leave it out, and then fills every slot.
+    /// The number of ranks (`-n`). A program that has its hosts to itself may leave it out, and then fills every slot.
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks: Some(ranks), ..self }
     }
 
-    /// Sets a variable in its ranks.
+    /// Sets a variable in its ranks (`-x`).
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.env.push((name.into(), value.into()));
         self
     }
 
-    /// Its working directory on every host. The default is the launcher's.
+    /// Its working directory on every host (`--wdir`). The default is the launcher's.
     pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { dir: Some(dir.into()), ..self }
     }
@@ -59,7 +59,7 @@ impl Program {
 }
 
 /// The unit in which a host's CPUs are shared out among its ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Bind {
     /// Ranks run wherever the launcher may.
@@ -109,7 +109,7 @@ pub(super) enum Hosts {
     },
 }
 
-/// A job to launch. Each setting is the flag of `rankwise run` with a like name.
+/// A job to launch. Each setting is the flag of `rankwise run` with the same name, unless it names another.
 ///
 /// ```no_run
 /// use rankwise::launch::{Job, Program};
@@ -161,11 +161,12 @@ impl Job {
 
     /// Runs as node `this` of `count`, each of which runs the same job with the same
     /// `RANKWISE_SECRET`. Node 0 listens at `addr` (`host:port`), and supervises.
+    /// The flags are `--nnodes`, `--node-rank` and `--addr`.
     pub fn nodes(self, count: usize, this: usize, addr: impl Into<String>) -> Self {
         Self { hosts: Hosts::Nodes { count, this, addr: addr.into() }, ..self }
     }
 
-    /// The slots of each host that states none.
+    /// The slots of each host that states none (`--ppn`).
     pub fn per_host(self, slots: usize) -> Self {
         Self { per_host: Some(slots), ..self }
     }
@@ -186,12 +187,12 @@ impl Job {
     }
 
     /// The only ports that the job listens on.
-    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
         Self { ports: Some(ports), ..self }
     }
 
     /// Gives each rank its own share of its host's CPUs.
-    pub fn bind(self, bind: Bind) -> Self {
+    pub fn bind_to(self, bind: Bind) -> Self {
         Self { bind, ..self }
     }
 
@@ -230,9 +231,10 @@ impl Job {
         Self { output_dir: Some(dir.into()), ..self }
     }
 
-    /// The host of each rank, in rank order. Starts nothing.
+    /// The host of each rank, in rank order (`--dry-run`). Starts nothing.
     ///
     /// # Errors
+    ///
     /// If the hosts cannot be read, or the ranks do not fit them.
     pub fn placement(&self) -> Result<Vec<String>> {
         Ok(Layout::of(self)?.typed.into_iter().flat_map(|(name, ranks)| vec![name; ranks]).collect())
@@ -244,6 +246,7 @@ impl Job {
     /// replaces its handling of signals for good.
     ///
     /// # Errors
+    ///
     /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
     pub fn run(&self) -> Result<i32> {
         let layout = Layout::of(self)?;

@@ -50,6 +50,7 @@ use crate::{Error, Result};
 /// ```
 ///
 /// # Errors
+///
 /// If the job cannot be set up: `n` is 0, say, or a `RANKWISE_*` variable is malformed.
 pub fn replicate(n: usize) -> Result<()> {
     if crate::control::is_rank() {

@@ -36,7 +36,8 @@ use crate::{
 /// How long one attempt to call the launcher may take.
 const CALL: Duration = Duration::from_secs(15);
 
-/// The far end of ssh, for a launcher of `version`. This is `rankwise agent`.
+/// The far end of ssh, for a launcher of `version`. This is `rankwise agent`: it serves the binary only,
+/// and may change in any release.
 pub fn serve_as_agent(version: &str) -> Result<i32> {
     if version != VERSION {
         let theirs = escape(version);

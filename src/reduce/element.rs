@@ -7,7 +7,8 @@ use half::{bf16, f16};
 /// A number that collectives can carry and reduce.
 ///
 /// These are `i8` to `i64`, `u8` to `u64`, `usize`, `f32`, `f64`, [`half::f16`] and
-/// [`half::bf16`]. The trait is sealed: other crates cannot add to the list.
+/// [`half::bf16`]. The trait is sealed: other crates cannot add to the list, and what they
+/// can reach through `Sealed` may change in any release.
 pub trait Element: Sealed + Copy + Default + fmt::Debug + PartialOrd + Send + Sync + 'static {}
 
 /// The private half of [`Element`].

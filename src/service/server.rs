@@ -42,6 +42,7 @@ pub struct Server {
 
 /// A server that is ready. Dropping it ends it at once, with its calls.
 #[derive(Debug)]
+#[must_use = "dropping a server ends it"]
 pub struct Running {
     address: SocketAddr,
     stopping: watch::Sender<bool>,
@@ -124,7 +125,7 @@ impl Server {
     /// Listens at `host:port`, where port 0 picks one, and returns when the server is ready.
     ///
     /// A host's own name often resolves to loopback alone; the server then listens on every interface.
-    pub async fn bind(self, endpoint: &str) -> Result<Running> {
+    pub async fn bind(self, address: &str) -> Result<Running> {
         let config = self.config.checked()?;
         let mut handlers = HashMap::new();
         for (name, handler) in self.handlers {
@@ -135,7 +136,7 @@ impl Server {
                 )));
             }
         }
-        let listener = listen(endpoint, &config, self.retry).await?;
+        let listener = listen(address, &config, self.retry).await?;
         let address = listener.local_addr().map_err(|cause| Error::io("listen", cause))?;
         let stopping = watch::Sender::new(false);
         let (workers, calls) = (watch::Sender::new(Workers::default()), Mutex::new(Calls::new()));
@@ -179,6 +180,7 @@ impl Running {
     /// Waits until the server has stopped and its calls have finished.
     ///
     /// # Errors
+    ///
     /// `RankLost` names the workers that hung up without saying stop. `Timeout` means that the fan-in is not
     /// complete, and no worker has been connected for `RANKWISE_TIMEOUT`.
     pub async fn wait(mut self) -> Result<()> {

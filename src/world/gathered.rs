@@ -1,7 +1,7 @@
 //! The result of a gather whose parts differ in length.
 
 /// One part from each rank, joined in rank order.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gathered<T> {
     data: Vec<T>,
     counts: Vec<usize>,

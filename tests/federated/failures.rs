@@ -135,7 +135,7 @@ async fn a_client_waits_for_a_server_that_starts_late() {
     holder.set_reuseaddr(true).unwrap();
     holder.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = holder.local_addr().unwrap();
-    let error = Client::connect(config(address, 0, 1).connect_timeout(MOMENT)).await.unwrap_err();
+    let error = Client::connect(config(address, 0, 1).retry_for(MOMENT)).await.unwrap_err();
     assert_says(error, &format!("cannot reach the server at {address} within 0.1 s"));
 
     let (client, _server) = tokio::join!(site(address, 0, 1), async {

@@ -211,7 +211,7 @@ fn a_busy_port_and_a_late_server_are_retried() {
         let (server, client, ()) =
             tokio::join!(server().retry_for(300 * soon).bind(&address), Client::connect(&address), leave);
         assert_eq!(client.unwrap().call::<_, i64>("add", &(1i64, 1i64)).await.unwrap(), 2);
-        server.unwrap();
+        drop(server.unwrap());
     });
 }
 

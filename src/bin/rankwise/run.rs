@@ -108,7 +108,7 @@ struct Part {
 }
 
 pub fn run(options: Options) -> rankwise::Result<i32> {
-    let mut job = Job::new().bind(options.bind_to).tag_output(options.tag_output);
+    let mut job = Job::new().bind_to(options.bind_to).tag_output(options.tag_output);
     job = programs(options.first).into_iter().fold(job, Job::program);
     job = options.hosts.into_iter().fold(job, Job::hosts);
     job = options.hostfile.into_iter().fold(job, Job::hostfile);
@@ -116,7 +116,7 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.ssh.into_iter().fold(job, Job::ssh);
     job = options.agent.into_iter().fold(job, Job::agent);
     job = options.interface.into_iter().fold(job, Job::interface);
-    job = options.port_range.into_iter().fold(job, Job::ports);
+    job = options.port_range.into_iter().fold(job, Job::port_range);
     job = options.timeout.into_iter().fold(job, Job::timeout);
     job = options.min_ranks.into_iter().fold(job, Job::min_ranks).max_restarts(options.max_restarts);
     job = options.profile.into_iter().fold(job, Job::profile);
