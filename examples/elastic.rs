@@ -23,7 +23,6 @@ use digits::{Random, Sample, model};
 const BATCH: usize = 64;
 const STEPS: u64 = 460;
 const LEARNING_RATE: f32 = 0.2;
-const MOMENTUM: f32 = 0.9;
 
 /// Trains the digits model while ranks are killed.
 #[derive(Parser)]
@@ -56,10 +55,7 @@ fn take_step(
     );
     world.allreduce(&mut gradient, Op::Sum)?;
     let rate = LEARNING_RATE * (1.0 - step as f32 / STEPS as f32);
-    for ((weight, velocity), gradient) in weights.iter_mut().zip(velocity).zip(gradient) {
-        *velocity = MOMENTUM * *velocity + gradient / BATCH as f32;
-        *weight -= rate * *velocity;
-    }
+    model::descend(weights, velocity, &gradient, BATCH, rate);
     Ok(())
 }
 

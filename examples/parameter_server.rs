@@ -6,7 +6,7 @@
 //!
 //! Workers do not wait for each other: each pushes a gradient, and gets the weights as they then are.
 
-mod digits;
+pub mod digits;
 
 use std::sync::{Arc, Mutex};
 

@@ -16,7 +16,6 @@ use digits::{Random, model};
 
 const BATCH: usize = 64;
 const LEARNING_RATE: f32 = 0.2;
-const MOMENTUM: f32 = 0.9;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let epochs = std::env::args().nth(1).map_or(Ok(20), |epochs| epochs.parse::<usize>())?;
@@ -43,12 +42,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for batch in train.chunks(BATCH) {
             loss += model::gradient(&weights, digits::shard(batch, rank, size), &mut gradient);
             world.reduce_scatterv(&gradient, &counts, &mut our_gradient, Op::Sum)?;
-            for ((weight, velocity), gradient) in
-                weights[start..].iter_mut().zip(&mut our_velocity).zip(&our_gradient)
-            {
-                *velocity = MOMENTUM * *velocity + gradient / batch.len() as f32;
-                *weight -= rate * *velocity;
-            }
+            model::descend(&mut weights[start..], &mut our_velocity, &our_gradient, batch.len(), rate);
             world.allgatherv_in_place(&mut weights, &counts)?;
         }
         let loss = world.allreduce_one(loss, Op::Sum)? / train.len() as f32;

@@ -20,7 +20,6 @@ use digits::{Random, model};
 
 const BATCH: usize = 64;
 const LEARNING_RATE: f32 = 0.2;
-const MOMENTUM: f32 = 0.9;
 
 /// Trains a small network to read handwritten digits, data-parallel.
 #[derive(Parser)]
@@ -61,10 +60,7 @@ fn train(args: &Args) -> rankwise::Result<()> {
             loss += model::gradient(&weights, digits::shard(batch, rank, size), &mut gradient);
             // Shares can differ in length, so this is a sum over images, not a mean over ranks.
             world.allreduce(&mut gradient, Op::Sum)?;
-            for ((weight, velocity), gradient) in weights.iter_mut().zip(&mut velocity).zip(&gradient) {
-                *velocity = MOMENTUM * *velocity + gradient / batch.len() as f32;
-                *weight -= rate * *velocity;
-            }
+            model::descend(&mut weights, &mut velocity, &gradient, batch.len(), rate);
         }
         let loss = world.allreduce_one(loss, Op::Sum)? / train.len() as f32;
         if rank == 0 {

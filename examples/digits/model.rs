@@ -48,6 +48,15 @@ pub fn gradient(weights: &[f32], samples: &[Sample], gradient: &mut [f32]) -> f3
     total
 }
 
+/// One step of descent with momentum, for a `gradient` that is a sum over `images`.
+pub fn descend(weights: &mut [f32], velocity: &mut [f32], gradient: &[f32], images: usize, rate: f32) {
+    const MOMENTUM: f32 = 0.9;
+    for ((weight, velocity), gradient) in weights.iter_mut().zip(velocity).zip(gradient) {
+        *velocity = MOMENTUM * *velocity + gradient / images as f32;
+        *weight -= rate * *velocity;
+    }
+}
+
 /// One layer's outputs.
 pub fn forward<const N: usize>(layer: &[f32], inputs: &[f32]) -> [f32; N] {
     let mut outputs = [0.0; N];
