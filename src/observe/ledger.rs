@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Reading,
+    Activity, Reading,
     profile::{Profile, Row},
     status::{Member, Status},
     window::{Answer, Question},
@@ -62,6 +62,7 @@ impl Ledger {
             .saturating_add(reading.dropped)
             .saturating_add((reading.records.len() - kept) as u64);
         entry.reading.records.extend(reading.records.drain(..kept));
+        reading.activities.iter_mut().for_each(Activity::name_aside);
         (entry.reading.activities, entry.reading.bytes) = (reading.activities, reading.bytes);
     }
 

@@ -45,6 +45,28 @@ pub(crate) struct Activity {
     pub lasted: Duration,
 }
 
+/// A wait for the meeting point. It is in no world, so its gauge has this number for one, and lasts as long as it does.
+#[derive(Clone, Copy)]
+pub(crate) enum Aside {
+    Shrink = 1,
+    Fence,
+    Get,
+}
+
+impl Activity {
+    fn is(&self, aside: Aside) -> bool {
+        self.world == aside as u64
+    }
+
+    /// Names the call, if this is an [`Aside`].
+    fn name_aside(&mut self) {
+        let names = [(Aside::Shrink, "shrink"), (Aside::Fence, "fence"), (Aside::Get, "get")];
+        if let Some((_, name)) = names.into_iter().find(|(aside, _)| self.is(*aside)) {
+            self.call = Some(name.into());
+        }
+    }
+}
+
 /// All that a process has to tell.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Reading {

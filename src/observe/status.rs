@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, Reading};
+use super::{Activity, Aside, Reading};
 use crate::text::{escape, list};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,9 +90,10 @@ impl Status {
             Vec::from_iter(activities.iter().filter(|(_, activity)| behind(activity)).map(|(rank, _)| *rank));
         awaited.extend(calls().filter_map(|activity| activity.peer));
         let anyone_waits = ranks.iter().any(|member| matches!(member.state, State::Calling | State::Joining));
+        let shrinking = calls().any(|activity| activity.is(Aside::Shrink));
         let holds_up = |member: &&Member| match member.state {
             State::Absent | State::Silent => anyone_waits,
-            State::Computing => awaited.contains(&member.rank),
+            State::Computing => shrinking || awaited.contains(&member.rank),
             State::Joining | State::Calling | State::Ended => false,
         };
         let holding_up = ranks.iter().filter(holds_up).map(|member| member.rank).collect();

@@ -3,7 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
-use crate::{Error, ErrorKind, Result, control::meeting::NOT_ELASTIC};
+use crate::{Error, ErrorKind, Result, control::meeting::NOT_ELASTIC, observe::Aside};
 
 impl World {
     /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
@@ -27,6 +27,7 @@ impl World {
             ));
         }
         let member = self.seat.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
+        let _shown = self.show(Aside::Shrink, None);
         let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
         self.application = None;
         let seat = super::Seat::admitted(member, admission?, self.seat.tenancy.clone())?;

@@ -11,6 +11,7 @@ use crate::{
         store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
         tenancy::{Tenancy, within},
     },
+    observe::Aside,
     text::seconds,
 };
 
@@ -154,6 +155,11 @@ impl World {
             Err(failure) => return Ok(Err(failure)),
         };
         let awaited = if let Ask::Get(name) = &ask { Some(name.rank) } else { None };
+        let _shown = match &ask {
+            Ask::Get(name) => self.show(Aside::Get, awaited.filter(|_| !name.in_parent)),
+            Ask::Fence(_) => self.show(Aside::Fence, None),
+            _ => None,
+        };
         let answer = seat.tenancy.store.ask(ask);
         // In a job of one, no call waits.
         let Some(member) = &seat.member else { return Ok(answer.await) };

@@ -13,6 +13,7 @@ use crate::{
         member::Application,
         seat::Seat,
     },
+    observe::{Aside, gauge::Gauge},
     text::MAX_TEXT,
     transport::wait::{Mode, give_turn},
 };
@@ -227,6 +228,13 @@ impl World {
             Fault::Unable { rank: self.seat.job_rank(), why: error.to_string() },
             &Call::new(Kind::Start),
         )
+    }
+
+    /// Shows `rankwise status` a wait for the meeting point, and for `peer`, until the result is dropped.
+    fn show(&self, aside: Aside, peer: Option<usize>) -> Option<Arc<Gauge>> {
+        let gauge = self.seat.member.as_ref()?.shared.panel.gauge(aside as u64, peer.is_none());
+        peer.inspect(|&job_rank| gauge.wait_for(job_rank));
+        Some(gauge)
     }
 
     fn set_mode(&mut self, mode: Mode) {
