@@ -8,7 +8,6 @@ use std::{
     cell::Cell,
     ffi::OsStr,
     fs::{self, File},
-    os::unix::process::ExitStatusExt,
     path::PathBuf,
     process::{Child, Command, Stdio},
     thread::sleep,
@@ -18,22 +17,11 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+pub use crate::common::{Ended, eventually, exit_status};
+
 pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
 
 const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// Polls until `check` gives something.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    loop {
-        if let Some(found) = check() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "waited too long for {what}");
-        sleep(Duration::from_millis(10));
-    }
-}
 
 pub struct Cluster {
     switch: Child,
@@ -196,14 +184,6 @@ pub struct Running<'a> {
     number: usize,
 }
 
-#[derive(Debug)]
-pub struct Ended {
-    /// Negative for a signal.
-    pub status: i32,
-    pub out: String,
-    pub err: String,
-}
-
 impl Running<'_> {
     pub fn signal(&self, number: Signal) {
         signal(child_of(self.child.id()), number);
@@ -211,8 +191,7 @@ impl Running<'_> {
 
     #[track_caller]
     pub fn wait(mut self) -> Ended {
-        let status = eventually("a command to end", || self.child.try_wait().unwrap());
-        let status = status.code().unwrap_or_else(|| -status.signal().unwrap());
+        let status = exit_status(&mut self.child);
         Ended { status, out: self.stream("out"), err: self.stream("err") }
     }
 
@@ -226,13 +205,6 @@ impl Drop for Running<'_> {
         if std::thread::panicking() {
             eprintln!("command {} said:\n{}{}", self.number, self.stream("out"), self.stream("err"));
         }
-    }
-}
-
-impl Ended {
-    #[track_caller]
-    pub fn expect(&self, status: i32, said: &[&str]) {
-        assert!(self.status == status && said.iter().all(|words| self.err.contains(words)), "{self:#?}");
     }
 }
 

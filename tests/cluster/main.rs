@@ -2,6 +2,8 @@
 //! All of it is second tier: `cargo test --test cluster -- --ignored`, as root.
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+#[path = "../common/mod.rs"]
+pub mod common;
 mod endings;
 mod harness;
 mod mpich;

@@ -19,13 +19,10 @@ fn with_program(hosts: usize) -> Cluster {
 #[track_caller]
 fn expect_ranks(cluster: &Cluster, options: &str, places: &[(usize, usize, &str)]) {
     let ended = cluster.start(&mut cluster.run("a", options)).wait();
-    ended.expect(0, &[]);
-    let mut lines = Vec::from_iter(ended.out.lines());
-    lines.sort();
     let expected = places.iter().enumerate().map(|(rank, (program, neighbours, host))| {
         format!("rank {rank}/{} of program {program} is one of {neighbours} on {host}, 0 wrong", places.len())
     });
-    assert_eq!(lines, Vec::from_iter(expected));
+    assert_eq!(ended.lines(), Vec::from_iter(expected));
     cluster.assert_clean();
 }
 

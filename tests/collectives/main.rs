@@ -5,6 +5,8 @@ mod blocks;
 mod buckets;
 #[path = "../command/mod.rs"]
 mod command;
+#[path = "../common/mod.rs"]
+pub mod common;
 mod everyone;
 mod groups;
 #[cfg(target_os = "linux")]

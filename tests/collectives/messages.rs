@@ -78,7 +78,8 @@ fn a_message_outlives_its_sender() {
         if world.rank() == 0 {
             return world.send(&message, 1, 0).unwrap();
         }
-        sleep(Duration::from_millis(400));
+        // This ends when rank 0 has gone.
+        assert_eq!(world.get(0, "never").unwrap_err().kind(), ErrorKind::RankLeft);
         let mut got = vec![0; 5000];
         world.recv(&mut got, 0, 0).unwrap();
         assert_same(&got, &message, "last words");
@@ -189,17 +190,17 @@ fn a_dropped_recv_and_a_bad_peer_break_the_world() {
     on_ranks(&[2], |mut world| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let mut group = World::from(world.duplicate().unwrap());
-        let dropped = runtime.spawn(async move {
-            if group.rank() == 0 {
-                tokio::time::timeout(Duration::from_millis(20), group.recv(&mut [0u8], 1, 0))
-                    .await
-                    .unwrap_err();
-            } else {
-                sleep(Duration::from_millis(1500));
-            }
-            group.barrier().await
-        });
-        assert_error(runtime.block_on(dropped).unwrap().unwrap_err(), ErrorKind::Cancelled, &[0], &["recv"]);
+        if group.rank() == 0 {
+            let dropped = runtime.spawn(async move {
+                let moment = Duration::from_millis(20);
+                tokio::time::timeout(moment, group.recv(&mut [0u8], 1, 0)).await.unwrap_err();
+                group
+            });
+            group = runtime.block_on(dropped).unwrap();
+        }
+        // If rank 1 went on while rank 0 still waited in `recv`, that would be a deadlock.
+        world.barrier().unwrap();
+        assert_error(runtime.block_on(group.barrier()).unwrap_err(), ErrorKind::Cancelled, &[0], &["recv"]);
 
         let error = if world.rank() == 0 { world.send(&[0u8], 2, 0) } else { world.recv(&mut [0u8], 0, 0) };
         assert_error(error.unwrap_err(), ErrorKind::InvalidArgument, &[0], &["the receiver is 2"]);

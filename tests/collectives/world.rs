@@ -1,6 +1,7 @@
 //! The world itself: its getters, its two faces, its spans and its addresses.
 
 use std::{
+    net::{IpAddr, Ipv6Addr},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -9,6 +10,7 @@ use rankwise::{Config, Op, Transport, World, blocking};
 use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::{
+    common::reserve_port,
     job::on_ranks,
     model::{assert_same, data, reduced},
 };
@@ -70,16 +72,10 @@ fn nobody_leaves_a_barrier_before_the_last_arrives() {
 
 #[tokio::test]
 async fn ranks_on_one_thread_meet_at_rank_0_over_ipv4_and_ipv6() {
-    for host in ["127.0.0.1", "[::1]"] {
-        // A bound socket that does not listen keeps the port ours, and still lets rank 0 bind it.
-        let addr: std::net::SocketAddr = format!("{host}:0").parse().unwrap();
-        let holder =
-            socket2::Socket::new(socket2::Domain::for_address(addr), socket2::Type::STREAM, None).unwrap();
-        holder.set_reuse_address(true).unwrap();
-        holder.bind(&addr.into()).unwrap();
-        let addr = holder.local_addr().unwrap().as_socket().unwrap().to_string();
+    for ip in [IpAddr::from([127, 0, 0, 1]), Ipv6Addr::LOCALHOST.into()] {
+        let (_reserved, addr) = reserve_port(ip);
         let rank = async |rank: usize| {
-            let config = Config::new().rank(rank).size(2).addr(&addr).transport(Transport::Tcp);
+            let config = Config::new().rank(rank).size(2).addr(addr.to_string()).transport(Transport::Tcp);
             let mut world = World::init_with(config).await?;
             let all = world.allgather(&[rank + 10]).await?;
             world.close().await.map(|()| all)

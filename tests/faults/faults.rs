@@ -5,7 +5,7 @@ use std::process::{self, Command};
 use rankwise::{ErrorKind::*, Op};
 use rustix::process::Signal;
 
-use crate::harness::{Me, Part, Relay, Setup, World, cross, each, os, part, sleep_ms, until};
+use crate::harness::{Me, Part, Relay, Setup, World, cross, each, os, part, sleep_ms};
 
 #[test]
 fn rank_killed_in_mid_transfer_is_named_by_every_survivor() {
@@ -99,12 +99,7 @@ fn rank_that_dies_or_freezes_inside_init_is_named() {
     let cases = [(0, Signal::KILL), (1, Signal::KILL), (0, Signal::STOP), (1, Signal::STOP)];
     each(cross(Setup::pairs().filter(|setup| setup.tcp), &cases), |(setup, (victim, signal))| {
         let mut job = part.job(setup, 4).env("RANKWISE_DEAD_AFTER", 3).start();
-        // A rank opens its door just before it asks to join.
-        for rank in 0..3 {
-            let (pid, doors) = (job.pid(rank), if rank == 0 && !setup.launched { 2 } else { 1 });
-            until("the rank listens", || os::listeners(pid).len() == doors);
-        }
-        sleep_ms(1000);
+        job.joining(&[0, 1, 2]);
         job.signal(victim, signal);
         job.fails(&[victim, 3], RankLost, &[victim], &["during init"]);
     });

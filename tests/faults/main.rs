@@ -3,6 +3,8 @@
 #![cfg(target_os = "linux")]
 
 mod chaos;
+#[path = "../common/mod.rs"]
+pub mod common;
 mod faults;
 mod harness;
 mod mistakes;

@@ -129,6 +129,7 @@ fn call_that_is_dropped_or_forgotten_midway_breaks_the_world_for_all() {
             match &*me.variant {
                 "timeout" => drop(tokio::time::timeout(moment, call).await.unwrap_err()),
                 "select" => tokio::select! {
+                    biased;
                     _ = call => unreachable!(),
                     () = tokio::time::sleep(moment) => {}
                 },
@@ -235,12 +236,13 @@ fn processes_that_contradict_each_other_are_all_refused() {
     ];
     each(cases, |(env, cause)| {
         let mut job = part.job(Setup::BY_HAND, 4).empty();
-        job.add(1, &[]);
+        (0..2).for_each(|rank| job.add(rank, &[]));
+        job.joining(&[0, 1]);
+        let contradicted = os::now();
         job.add(2, &env);
-        job.heard(1, "pid");
-        job.heard(2, "pid");
-        job.add(0, &[]);
         job.fails(&[3], Config, &[], &[cause]);
+        // Rank 0 stays a moment, to tell latecomers too.
+        assert!(job.heard(0, "end").at - contradicted >= Duration::from_millis(500));
     });
 }
 

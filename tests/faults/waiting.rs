@@ -11,9 +11,8 @@ use crate::harness::{Setup, cross, each, os, part, sleep_ms};
 fn ranks_that_never_arrive_are_named_with_the_call_and_the_time() {
     let part = part(|me| {
         let late = [2, 5].contains(&me.rank);
-        if late && me.variant == "init" {
-            me.wait_for("never");
-        }
+        // Starting 64 processes must not count against the limit.
+        me.wait_for(if late && me.variant == "init" { "never" } else { "go" });
         let mut world = me.init()?;
         if late {
             me.wait_for("never");
@@ -22,6 +21,8 @@ fn ranks_that_never_arrive_are_named_with_the_call_and_the_time() {
     });
     each(cross(Setup::pairs(), &["init", "allreduce #1"]), |(setup, call)| {
         let mut job = part.job(setup, 8).variant(call).env("RANKWISE_TIMEOUT", 5).start();
+        job.all_heard("pid");
+        job.open("go");
         job.fails(
             &[2, 5],
             Timeout,

@@ -7,6 +7,7 @@ use rankwise::{ErrorKind, Op, half::bf16};
 use tokio::time::{sleep, timeout};
 
 use crate::calls::every_call;
+use crate::common::reserve_port;
 use crate::harness::{DEADLINE, assert_says, config, server, site, sites};
 
 const MOMENT: Duration = Duration::from_millis(100);
@@ -130,11 +131,7 @@ async fn a_call_and_a_wait_each_have_a_deadline() {
 
 #[tokio::test]
 async fn a_client_waits_for_a_server_that_starts_late() {
-    // Bound but not listening, so that connections are refused and nobody else gets the port.
-    let holder = tokio::net::TcpSocket::new_v4().unwrap();
-    holder.set_reuseaddr(true).unwrap();
-    holder.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let address = holder.local_addr().unwrap();
+    let (_reserved, address) = reserve_port([127, 0, 0, 1]);
     let error = Client::connect(config(address, 0, 1).retry_for(MOMENT)).await.unwrap_err();
     assert_says(error, &format!("cannot reach the server at {address} within 0.1 s"));
 

@@ -10,7 +10,7 @@ use rankwise::federated::{Client, ClientConfig, Server, ServerConfig, Tls};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{NamedTempFile, TempDir};
 
-pub const DEADLINE: Duration = Duration::from_secs(120);
+pub use crate::common::DEADLINE;
 
 pub fn server(ranks: usize) -> Server {
     Server::start(ServerConfig::new(ranks).timeout(DEADLINE)).unwrap()

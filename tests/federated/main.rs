@@ -2,6 +2,8 @@
 
 mod calls;
 mod command;
+#[path = "../common/mod.rs"]
+pub mod common;
 mod failures;
 mod harness;
 mod tls;

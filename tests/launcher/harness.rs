@@ -4,26 +4,13 @@ use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    thread::sleep,
-    time::{Duration, Instant},
 };
 
 use tempfile::TempDir;
 
-pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
+pub use crate::common::{Ended, eventually, exit_status, reserve_port};
 
-/// Polls until `check` gives something.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    loop {
-        if let Some(found) = check() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "waited too long for {what}");
-        sleep(Duration::from_millis(5));
-    }
-}
+pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
 
 /// A scratch directory to run in.
 pub struct Scene(TempDir);
@@ -89,14 +76,6 @@ pub struct Running<'a> {
     pub child: Child,
 }
 
-#[derive(Debug)]
-pub struct Ended {
-    /// Negative for a signal.
-    pub status: i32,
-    pub out: String,
-    pub err: String,
-}
-
 impl Running<'_> {
     pub fn signal(&self, number: i32) {
         signal(self.child.id(), number);
@@ -104,9 +83,7 @@ impl Running<'_> {
 
     #[track_caller]
     pub fn wait(mut self) -> Ended {
-        use std::os::unix::process::ExitStatusExt;
-        let status = eventually("the launcher to end", || self.child.try_wait().unwrap());
-        let status = status.code().unwrap_or_else(|| -status.signal().unwrap());
+        let status = exit_status(&mut self.child);
         Ended { status, out: self.scene.read("out"), err: self.scene.read("err") }
     }
 }
@@ -115,22 +92,6 @@ impl Drop for Running<'_> {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-    }
-}
-
-impl Ended {
-    /// The sorted output lines of a job that must have succeeded.
-    #[track_caller]
-    pub fn lines(&self) -> Vec<&str> {
-        assert_eq!(self.status, 0, "{}", self.err);
-        let mut lines = Vec::from_iter(self.out.lines());
-        lines.sort();
-        lines
-    }
-
-    #[track_caller]
-    pub fn expect(&self, status: i32, said: &[&str]) {
-        assert!(self.status == status && said.iter().all(|words| self.err.contains(words)), "{self:?}");
     }
 }
 
@@ -153,6 +114,11 @@ pub fn is_stopped(pid: u32) -> bool {
 pub fn assert_gone(pids: &[u32]) {
     let is_gone = |pid: &u32| status_field(*pid, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
     eventually("processes to end", || pids.iter().all(is_gone).then_some(()));
+}
+
+/// Waits for a file that the test or another rank makes.
+pub fn await_file(name: &str) {
+    eventually(name, || fs::exists(name).unwrap().then_some(()));
 }
 
 /// The words that run the calling test again, in another process.

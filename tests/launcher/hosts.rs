@@ -1,6 +1,6 @@
 //! Agents: started by a stand-in for ssh, or by hand.
 
-use std::{ffi::OsStr, fs, os::unix::ffi::OsStrExt, process::Command};
+use std::{ffi::OsStr, fs, net::SocketAddr, os::unix::ffi::OsStrExt, process::Command};
 
 use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 
@@ -165,29 +165,20 @@ fn agents_end_their_ranks_when_the_launcher_falls_silent() {
     job.wait().expect(1, &["was lost"]);
 }
 
-/// A port that stays ours: it is bound for reuse, but nothing listens.
-fn reserve_port() -> (socket2::Socket, u16) {
-    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    socket.set_reuse_address(true).unwrap();
-    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
-    (socket, port)
-}
-
-fn node<'a>(scene: &'a Scene, port: u16, options: &str, secret: &str, script: &str) -> Running<'a> {
-    let mut command = scene.run(&format!("--addr 127.0.0.1:{port} {options} sh -c"));
+fn node<'a>(scene: &'a Scene, addr: SocketAddr, options: &str, secret: &str, script: &str) -> Running<'a> {
+    let mut command = scene.run(&format!("--addr {addr} {options} sh -c"));
     scene.start(command.arg(script).env("RANKWISE_SECRET", secret))
 }
 
 #[test]
 fn nodes_start_in_any_order_and_share_the_status() {
-    let (_reserved, port) = reserve_port();
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
     let scenes = [(); 3].map(|()| Scene::new());
     let jobs = [2, 0, 1].map(|number| {
         std::thread::sleep(std::time::Duration::from_millis(100));
         let script =
             format!("echo {number} $RANKWISE_RANK/$RANKWISE_SIZE; test $RANKWISE_RANK != 3 || exit 6");
-        node(&scenes[number], port, &format!("--nnodes 3 --node-rank {number} -n 4"), "secret", &script)
+        node(&scenes[number], addr, &format!("--nnodes 3 --node-rank {number} -n 4"), "secret", &script)
     });
     let ended = jobs.map(Running::wait);
     ended.iter().for_each(|ended| ended.expect(6, &["rank 3 ("]));
@@ -198,12 +189,12 @@ fn nodes_start_in_any_order_and_share_the_status() {
 
 #[test]
 fn a_wrong_node_is_told_why() {
-    let (_reserved, port) = reserve_port();
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
     let (first, other) = (Scene::new(), Scene::new());
-    let root = node(&first, port, "--nnodes 2 --node-rank 0", "secret", "true");
-    node(&other, port, "--nnodes 2 --node-rank 1", "wrong", "true").wait().expect(2, &["secrets differ"]);
-    node(&other, port, "--nnodes 3 --node-rank 2", "secret", "true").wait().expect(2, &["no node 2"]);
-    node(&other, port, "--nnodes 2 --node-rank 1 --ppn 2", "secret", "true")
+    let root = node(&first, addr, "--nnodes 2 --node-rank 0", "secret", "true");
+    node(&other, addr, "--nnodes 2 --node-rank 1", "wrong", "true").wait().expect(2, &["secrets differ"]);
+    node(&other, addr, "--nnodes 3 --node-rank 2", "secret", "true").wait().expect(2, &["no node 2"]);
+    node(&other, addr, "--nnodes 2 --node-rank 1 --ppn 2", "secret", "true")
         .wait()
         .expect(2, &["node 1 expects"]);
     root.wait().expect(2, &["node 1 expects"]);
@@ -211,8 +202,8 @@ fn a_wrong_node_is_told_why() {
 
 #[test]
 fn the_meeting_point_keeps_to_the_port_range() {
-    let (_reserved, port) = reserve_port();
-    let scene = Scene::new();
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
+    let (scene, port) = (Scene::new(), addr.port());
     let range = format!("-n 1 --port-range {port}-{port}");
     let ended = scene.script(&range, "echo $RANKWISE_ADDR $RANKWISE_PORT_RANGE").wait();
     assert_eq!(ended.lines(), [format!("127.0.0.1:{port} {port}-{port}")]);

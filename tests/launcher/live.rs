@@ -1,6 +1,6 @@
 //! `rankwise status` and `rankwise profile`, on running jobs and services.
 
-use std::{fs, thread::sleep, time::Duration};
+use std::{thread::sleep, time::Duration};
 
 use rankwise::{
     Op,
@@ -9,7 +9,9 @@ use rankwise::{
 };
 use serde_json::{Value, json};
 
-use crate::harness::{Ended, RANKWISE, Scene, eventually, in_rank, is_stopped, signal, this_test};
+use crate::harness::{
+    Ended, RANKWISE, Scene, await_file, eventually, in_rank, is_stopped, signal, this_test,
+};
 
 fn rankwise(words: &str, secret: &str) -> Ended {
     let scene = Scene::new();
@@ -21,10 +23,6 @@ fn rankwise(words: &str, secret: &str) -> Ended {
 fn status_when(target: impl std::fmt::Display, check: impl Fn(&Value) -> bool) -> Value {
     let status = || serde_json::from_str::<Value>(&rankwise(&format!("status --json {target}"), "").out).ok();
     eventually("a status", || status().map(|all| all[0].clone()).filter(&check))
-}
-
-fn gate(name: &str) {
-    eventually(name, || fs::exists(name).unwrap().then_some(()));
 }
 
 fn calls(trace: &str, name: &str) -> Vec<Value> {
@@ -40,7 +38,7 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
         match world.rank() {
             1 => world.recv(&mut [0u8; 3], 2, 0).unwrap(),
             2 => {
-                gate("go");
+                await_file("go");
                 world.send(&[0u8; 3], 1, 0).unwrap();
             }
             _ => {}
@@ -90,6 +88,42 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
 }
 
 #[test]
+fn status_shows_waits_in_the_store_and_in_shrink() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        match world.rank() {
+            0 => drop(world.get(2, "key").unwrap()),
+            2 => {
+                await_file("put");
+                world.put("key", b"").unwrap();
+            }
+            _ => {}
+        }
+        let fenced = world.fence(Duration::MAX);
+        if world.rank() == 2 {
+            crate::elastic::die();
+        }
+        fenced.and_then(|()| world.barrier()).unwrap_err();
+        if world.rank() == 1 {
+            await_file("shrink");
+        }
+        return assert_eq!(world.shrink().unwrap(), [2]);
+    }
+    let scene = Scene::new();
+    let job = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test()));
+    for (calls, holding_up, gate) in
+        [(json!(["get", "fence", null]), 2, "put"), (json!(["shrink", null, null]), 1, "shrink")]
+    {
+        status_when(job.child.id(), |status| {
+            Value::from_iter((0..3).map(|rank| status["ranks"][rank]["call"].clone())) == calls
+                && status["holding_up"] == json!([holding_up])
+        });
+        scene.write(gate, "");
+    }
+    job.wait().expect(0, &[]);
+}
+
+#[test]
 fn a_whole_run_is_traced_and_its_straggler_named() {
     if in_rank() {
         let mut world = World::init().unwrap();
@@ -130,9 +164,9 @@ fn recording_is_switched_on_and_off_in_a_running_job() {
     if in_rank() {
         let mut world = World::init().unwrap();
         world.barrier().unwrap();
-        gate("recording");
+        await_file("recording");
         world.allgather(&[1u8]).unwrap();
-        gate("stopped");
+        await_file("stopped");
         return world.barrier().unwrap();
     }
     let scene = Scene::new();

@@ -80,7 +80,7 @@ fn the_culprit_gives_the_status_although_it_exits_last() {
         let mut world = World::init().unwrap();
         if world.rank() == 1 {
             drop(world);
-            eventually("another rank to fail", || std::fs::exists("failed").unwrap().then_some(()));
+            await_file("failed");
             sleep(Duration::from_millis(100));
             exit(9);
         }

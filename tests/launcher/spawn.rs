@@ -225,7 +225,7 @@ fn children_die_with_the_parents_job_however_that_ends() {
     if env::var_os("PARENT").is_some() {
         let job = remote(&env::current_dir().unwrap()).program(shell(STUBBORN).hosts("localhost,a"));
         std::mem::forget(World::init().unwrap().spawn(&job).unwrap());
-        return crate::store::await_file("return");
+        return await_file("return");
     }
     for (launched, killed) in [(true, true), (true, false), (false, true), (false, false)] {
         let (scene, [binary, args @ ..]) = (Scene::new(), this_test());

@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fs,
-    net::TcpListener,
     process::exit,
     thread::sleep,
     time::{Duration, Instant},
@@ -20,10 +19,6 @@ pub fn expect(error: Error, kind: ErrorKind, ranks: &[usize], words: &str) {
     assert!(error.kind() == kind && error.ranks() == ranks && error.to_string().contains(words), "{error:?}");
 }
 
-pub fn await_file(name: &str) {
-    eventually(name, || fs::exists(name).unwrap().then_some(()));
-}
-
 /// The lines that start with `> `, of a job that must have succeeded.
 #[track_caller]
 pub fn said(ended: &Ended) -> Vec<&str> {
@@ -32,13 +27,13 @@ pub fn said(ended: &Ended) -> Vec<&str> {
 
 /// `size` copies of the calling test, with no launcher. Returns what each said.
 fn by_hand(size: usize) -> Vec<String> {
-    let addr = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
     let (scenes, [binary, args @ ..]) = (Vec::from_iter((0..size).map(|_| Scene::new())), this_test());
     let ranks = Vec::from_iter(scenes.iter().enumerate().map(|(rank, scene)| {
         let place = [
             ("RANKWISE_RANK", rank.to_string()),
             ("RANKWISE_SIZE", size.to_string()),
-            ("RANKWISE_ADDR", addr.clone()),
+            ("RANKWISE_ADDR", addr.to_string()),
         ];
         scene.start(scene.command(&binary).args(&args).envs(place))
     }));

@@ -196,6 +196,18 @@ impl Job {
         });
     }
 
+    /// Waits until the meeting point has admitted `ranks`, which are still inside `init`.
+    #[track_caller]
+    pub fn joining(&self, ranks: &[usize]) {
+        let mut status = Command::new(env!("CARGO_BIN_EXE_rankwise"));
+        status.args(["status", &self.roots()[0].to_string()]);
+        until("the ranks have asked to join", || {
+            let table = String::from_utf8(status.output().unwrap().stdout).unwrap();
+            let rows = table.lines().filter(|row| row.ends_with("  init"));
+            rows.map(|row| row.split_whitespace().next().unwrap().parse()).eq(ranks.iter().copied().map(Ok))
+        });
+    }
+
     /// The `tracing` warnings of a rank that has ended.
     pub fn warnings(&mut self, rank: usize) -> Vec<String> {
         self.heard(rank, "end");

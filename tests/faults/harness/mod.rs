@@ -14,8 +14,8 @@ pub use job::Job;
 pub use rank::{Me, Part, World, part};
 pub use relay::Relay;
 
-/// The longest that a test waits for anything. A wait that needs more is a hang.
-pub const DEADLINE: Duration = Duration::from_secs(90);
+pub use crate::common::DEADLINE;
+
 /// What "at once" may take on a noisy machine. The chaos driver measures the real figures.
 pub const PROMPT: Duration = Duration::from_secs(8);
 
@@ -70,9 +70,5 @@ pub fn sleep_ms(time: u64) {
 /// Polls until `done`.
 #[track_caller]
 pub fn until(what: &str, mut done: impl FnMut() -> bool) {
-    let began = os::now();
-    while !done() {
-        assert!(os::now() - began < DEADLINE, "gave up waiting until {what}");
-        sleep_ms(3);
-    }
+    crate::common::eventually(what, || done().then_some(()));
 }
