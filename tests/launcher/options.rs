@@ -104,6 +104,14 @@ fn bad_options_are_refused_with_the_cause() {
 }
 
 #[test]
+#[cfg(not(feature = "federated"))]
+fn a_build_without_the_federated_server_says_how_to_get_it() {
+    let scene = Scene::new();
+    let ended = scene.start(scene.command(RANKWISE).args(["federated", "--ranks", "2"])).wait();
+    ended.expect(2, &["--features federated"]);
+}
+
+#[test]
 fn completions_know_the_flags() {
     let scene = Scene::new();
     for shell in ["bash", "zsh", "fish"] {

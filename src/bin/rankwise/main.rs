@@ -35,6 +35,13 @@ enum Command {
     /// Serve XGBoost's federated collectives to sites that cannot reach each other
     #[cfg(feature = "federated")]
     Federated(federated::Args),
+    /// Says how to get this command, whatever its arguments
+    #[cfg(not(feature = "federated"))]
+    #[command(hide = true, disable_help_flag = true)]
+    Federated {
+        #[arg(allow_hyphen_values = true)]
+        _words: Vec<std::ffi::OsString>,
+    },
     /// Print a script that completes this command in a shell
     Completions {
         /// The shell
@@ -57,6 +64,11 @@ fn main() -> ExitCode {
         Command::Profile(profile) => profile.run().map(|text| print(text.as_bytes())),
         #[cfg(feature = "federated")]
         Command::Federated(args) => Ok(federated::run(args).unwrap_or_else(|error| complain(&*error).into())),
+        #[cfg(not(feature = "federated"))]
+        Command::Federated { .. } => Ok(complain(&io::Error::other(
+            "this build has no federated server; install with `--features federated`",
+        ))
+        .into()),
         Command::Agent { version } => rankwise::launch::serve_as_agent(&version),
         Command::Completions { shell } => {
             let mut script = Vec::new();
