@@ -6,7 +6,7 @@ use loom::{
     sync::{Arc, Condvar, Mutex, atomic},
     thread,
 };
-use mailbox::{Mailbox, Side, Sides, Words};
+use mailbox::{Mailbox, Side, Sides, Tray, Way, Words};
 
 #[expect(clippy::modulo_one)]
 #[path = "../src/transport/shm/mailbox.rs"]
@@ -19,8 +19,9 @@ const DEPTH: usize = 1;
 struct Memory {
     sides: [Side; 2],
     bells: [(Mutex<bool>, Condvar); 2],
-    /// Stands for the ring: plain memory, on which loom reports any race.
-    payload: UnsafeCell<u64>,
+    /// Payloads: plain memory, on which loom reports any race.
+    rings: [UnsafeCell<u64>; 2],
+    trays: [UnsafeCell<u64>; 2],
 }
 
 /// One rank, which uses its mailbox as a link does.
@@ -57,23 +58,53 @@ impl End {
         self.with(Mailbox::wake);
     }
 
-    fn send(&mut self, number: u64) {
-        while !self.with(Mailbox::has_room) {
+    /// Posts in a tray if `by_tray` and it holds one.
+    fn try_post(&mut self, number: u64, by_tray: bool) -> bool {
+        let way = self.mailbox.tray().filter(|_| by_tray).map_or(Way::Queue, Way::Tray);
+        let free = way != Way::Queue || self.with(Mailbox::has_room);
+        if free {
+            // SAFETY: loom fails the model if this races.
+            self.payload(way, self.side).with_mut(|payload| unsafe { *payload = number });
+            self.with(|mailbox, sides| mailbox.post(sides, way, frame(number)));
+        }
+        free
+    }
+
+    fn try_take(&mut self, number: u64) -> bool {
+        let Some((way, words)) = self.with(|mailbox, sides| mailbox.peek(sides)) else { return false };
+        assert_eq!(words, frame(number));
+        // SAFETY: as above.
+        assert_eq!(self.payload(way, 1 - self.side).with(|payload| unsafe { *payload }), number);
+        self.with(|mailbox, sides| mailbox.release(sides, way));
+        true
+    }
+
+    fn payload(&self, way: Way, sender: usize) -> &UnsafeCell<u64> {
+        match way {
+            Way::Queue => &self.memory.rings[sender],
+            Way::Tray(tray) => &self.memory.trays[self.side ^ usize::from(tray == Tray::Theirs)],
+        }
+    }
+
+    fn send(&mut self, number: u64, by_tray: bool) {
+        while !self.try_post(number, by_tray) {
             self.sleep(false, true);
         }
-        self.with(|mailbox, sides| mailbox.post(sides, frame(number)));
         self.flush();
     }
 
     fn receive(&mut self, number: u64) {
-        loop {
-            match self.with(|mailbox, sides| mailbox.peek(sides)) {
-                Some(words) => break assert_eq!(words, frame(number)),
-                None => self.sleep(true, false),
-            }
+        while !self.try_take(number) {
+            self.sleep(true, false);
         }
-        self.with(Mailbox::release);
         self.flush();
+    }
+}
+
+/// Never sleeps, so no fence hides a weak ordering.
+fn spin(mut done: impl FnMut() -> bool) {
+    while !done() {
+        thread::yield_now();
     }
 }
 
@@ -95,56 +126,56 @@ fn model(preemptions: Option<usize>, one: fn(End), other: fn(End)) {
     });
 }
 
-/// Neither side sleeps, so no fence hides a weak ordering.
 #[test]
 fn slot_and_payload_are_whole_when_seen_and_reused_only_when_released() {
     model(
         None,
         |mut end| {
-            for number in 1..=2 {
-                while !end.with(Mailbox::has_room) {
-                    thread::yield_now();
-                }
-                // SAFETY: loom fails the model if this races.
-                end.memory.payload.with_mut(|payload| unsafe { *payload = number });
-                end.with(|mailbox, sides| mailbox.post(sides, frame(number)));
-                assert_eq!(end.mailbox.posted(), number);
-            }
+            (1..=2).for_each(|number| spin(|| end.try_post(number, false)));
+            assert_eq!(end.mailbox.queued(), 2);
         },
-        |mut end| {
-            for number in 1..=2 {
-                loop {
-                    match end.with(|mailbox, sides| mailbox.peek(sides)) {
-                        Some(words) => break assert_eq!(words, frame(number)),
-                        None => thread::yield_now(),
-                    }
-                }
-                // SAFETY: as above.
-                assert_eq!(end.memory.payload.with(|payload| unsafe { *payload }), number);
-                end.with(Mailbox::release);
-            }
-        },
+        |mut end| (1..=2).for_each(|number| spin(|| end.try_take(number))),
     );
 }
 
 #[test]
+fn tray_is_written_only_by_the_rank_that_holds_it() {
+    fn exchange(mut end: End) {
+        for round in 0..3 {
+            assert!(end.try_post(10 * round + end.side as u64, true));
+            spin(|| end.try_take(10 * round + 1 - end.side as u64));
+        }
+        assert_eq!(end.mailbox.queued(), 0);
+    }
+    model(Some(2), exchange, exchange);
+}
+
+#[test]
+fn frames_keep_their_order_whichever_way_they_go() {
+    let take = |mut end: End| (1..=2).for_each(|number| spin(|| end.try_take(number)));
+    model(None, |mut end| assert!(end.try_post(1, true) && end.try_post(2, false)), take);
+    model(None, |mut end| assert!(end.try_post(1, false) && end.try_post(2, true)), take);
+}
+
+#[test]
 fn reader_that_sleeps_is_woken_by_a_post() {
-    model(None, |mut end| end.send(1), |mut end| end.receive(1));
+    model(None, |mut end| end.send(1, false), |mut end| end.receive(1));
+    model(None, |mut end| end.send(1, true), |mut end| end.receive(1));
 }
 
 #[test]
 fn writer_and_reader_wake_each_other_through_several_sleeps() {
     model(
         Some(3),
-        |mut end| (1..=2).for_each(|n| end.send(n)),
-        |mut end| (1..=2).for_each(|n| end.receive(n)),
+        |mut end| (1..=2).for_each(|number| end.send(number, false)),
+        |mut end| (1..=2).for_each(|number| end.receive(number)),
     );
 }
 
 #[test]
 fn ranks_that_exchange_frames_never_both_sleep() {
     fn exchange(mut end: End) {
-        end.send(1);
+        end.send(1, true);
         end.receive(1);
     }
     model(None, exchange, exchange);

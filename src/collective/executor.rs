@@ -229,7 +229,7 @@ impl Wiring {
         let mut moved = false;
         while let Some(send) = round.sends.get(*sent) {
             if *sent == 0 || round.sends[*sent - 1].from != send.from {
-                links.next_payload();
+                links.next_payload(round.sends.get(*sent + 1).is_some_and(|next| next.from == send.from));
             }
             let step = links.send(send.peer, &Header::data(label, send.from.len), memory.read(send.from))?;
             moved |= step != Step::Stuck;

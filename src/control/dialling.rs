@@ -22,12 +22,18 @@ use crate::{
 const TRIES: u32 = 12;
 
 /// Opens a link to the rank with card `peer`, and leaves it, or the reason for failing, in `inbox`.
-pub(super) async fn dial(shared: Arc<Shared>, inbox: Arc<Inbox>, id: LinkId, peer: Card) {
-    let link = open(&shared, &inbox, id, &peer).await;
+pub(super) async fn dial(shared: Arc<Shared>, inbox: Arc<Inbox>, id: LinkId, peer: Card, tray_size: usize) {
+    let link = open(&shared, &inbox, id, &peer, tray_size).await;
     inbox.post_link(id.lane, id.to as usize, link);
 }
 
-async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result<Link, String> {
+async fn open(
+    shared: &Shared,
+    inbox: &Inbox,
+    id: LinkId,
+    peer: &Card,
+    tray_size: usize,
+) -> Result<Link, String> {
     let purpose = Purpose::Link(id);
     if let Some(name) = peer.local.as_ref().filter(|_| shared.card.shares_memory_with(peer)) {
         let attempt = async {
@@ -36,7 +42,7 @@ async fn open(shared: &Shared, inbox: &Inbox, id: LinkId, peer: &Card) -> Result
                 let mut socket = UnixStream::connect(name).await?;
                 handshake::dial(&mut socket, &shared.secret, purpose).await.map(|()| socket)
             });
-            Ok::<_, Refusal>(attach::offer(socket.await?, ring).await?)
+            Ok::<_, Refusal>(attach::offer(socket.await?, ring, tray_size).await?)
         };
         match attempt.await {
             Ok(link) => return Ok(Link::Shm(link)),

@@ -166,7 +166,7 @@ fn open_doors(
     if config.transport != Transport::Tcp {
         // An abstract name leaves no file, and only processes in this network namespace can reach it.
         let name = format!("\0rankwise-{}", sys::random_hex()?);
-        match sys::shared_file(MailboxMemory::SIZE).and_then(|_| UnixListener::bind(&name)) {
+        match sys::shared_file(MailboxMemory::size(0)).and_then(|_| UnixListener::bind(&name)) {
             Ok(listener) => (local, card.local) = (Some(Door::new(listener, secret.clone())), Some(name)),
             Err(cause) if config.transport == Transport::Shm => {
                 return Err(Error::io("use shared memory", cause));

@@ -10,7 +10,7 @@ use super::{
     call::{Call, digest},
     dialling,
     fault::{Death, Fault},
-    inbox::Inbox,
+    inbox::{COLLECTIVES, Inbox},
     member::{Admission, Member},
     message::{Report, WorldId, WorldKey},
     roster::{Card, Names, Roster},
@@ -20,6 +20,7 @@ use crate::{
     Config, Error, ErrorKind, Result, Transport,
     observe::gauge::Gauge,
     sys::{ForkGuard, lock},
+    transport::shm,
     transport::{handshake::LinkId, links::Link},
 };
 
@@ -238,7 +239,10 @@ impl Seat {
         let WorldId { generation, number: world } = self.key.id;
         let id =
             LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
-        let dial = dialling::dial(member.shared.clone(), self.inbox.clone(), id, self.card(peer).clone());
+        // Messages go one way on a link, so a tray would not come back.
+        let tray_size = if lane == COLLECTIVES { shm::tray_size(self.local_ranks().count() - 1) } else { 0 };
+        let dial =
+            dialling::dial(member.shared.clone(), self.inbox.clone(), id, self.card(peer).clone(), tray_size);
         member.shared.runtime.spawn(dial);
     }
 }

@@ -119,7 +119,7 @@ impl Outbound {
 
     /// Writes up to a segment, and returns whether anything moved. `borrowed` is the buffer of the call in progress.
     pub fn write(&mut self, links: &mut Links, link: usize, borrowed: &[u8]) -> Result<bool, Broken> {
-        links.next_payload();
+        links.next_payload(false);
         if let Some(answer) = self.answers.front().filter(|_| !self.mid_frame) {
             let step = links.send(link, answer, &[])?;
             if step == Step::Done {

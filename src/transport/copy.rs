@@ -15,48 +15,69 @@ pub(crate) enum Cache {
 
 #[inline]
 pub(crate) fn copy(to: &mut [u8], from: &[u8], cache: Cache) {
-    // Only AMD's CPUs have SSE4a.
     #[cfg(target_arch = "x86_64")]
-    if from.len() >= 2048
-        && is_x86_feature_detected!("avx")
-        && (cache == Cache::Bypass || is_x86_feature_detected!("sse4a"))
-    {
-        // SAFETY: the CPU has AVX.
-        return unsafe { by_lines(to, from, cache) };
+    if from.len() >= 2048 {
+        return x86::copy(to, from, cache);
     }
     let _ = cache;
     to.copy_from_slice(from);
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-fn by_lines(to: &mut [u8], from: &[u8], cache: Cache) {
+mod x86 {
     use std::arch::{asm, x86_64::*};
 
-    assert_eq!(to.len(), from.len());
-    let start = to.as_ptr().align_offset(64).min(to.len());
-    let end = start + (to.len() - start) / 64 * 64;
-    to[..start].copy_from_slice(&from[..start]);
-    for (to, from) in to[start..end].chunks_exact_mut(64).zip(from[start..end].chunks_exact(64)) {
-        let (to, from) = (to.as_mut_ptr().cast::<__m256i>(), from.as_ptr().cast::<__m256i>());
-        // SAFETY: both chunks hold two vectors, and `to` is aligned. The empty `asm` only stops the
-        // compiler from turning the loop back into `memcpy`.
+    use super::Cache;
+
+    const LINE: usize = 64;
+
+    pub fn copy(to: &mut [u8], from: &[u8], cache: Cache) {
+        // Only AMD's CPUs have SSE4a.
+        if !is_x86_feature_detected!("avx") || cache == Cache::Keep && !is_x86_feature_detected!("sse4a") {
+            return to.copy_from_slice(from);
+        }
+        // SAFETY: the CPU has AVX.
         unsafe {
-            let (mut low, mut high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-            asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(pure, nomem, nostack, preserves_flags));
-            if cache == Cache::Bypass {
-                _mm256_stream_si256(to, low);
-                _mm256_stream_si256(to.add(1), high);
-            } else {
-                _mm256_store_si256(to, low);
-                _mm256_store_si256(to.add(1), high);
+            match cache {
+                Cache::Keep => by_lines::<4, false>(to, from),
+                Cache::Bypass => by_lines::<1, true>(to, from),
             }
         }
     }
-    if cache == Cache::Bypass {
-        _mm_sfence();
+
+    /// Walks that many `PARTS` of the buffers side by side. The prefetcher follows each part on its own,
+    /// so more lines are on their way at once, from memory or from another core's cache.
+    #[target_feature(enable = "avx")]
+    fn by_lines<const PARTS: usize, const BYPASS: bool>(to: &mut [u8], from: &[u8]) {
+        assert_eq!(to.len(), from.len());
+        let start = to.as_ptr().align_offset(LINE).min(to.len());
+        let part = (to.len() - start) / (PARTS * LINE) * LINE;
+        let end = start + PARTS * part;
+        to[..start].copy_from_slice(&from[..start]);
+        for line in (start..start + part).step_by(LINE) {
+            for at in (0..PARTS).map(|index| line + index * part) {
+                // SAFETY: the line ends by `end` in both buffers, and is aligned in `to`. The empty `asm` only
+                // stops the compiler from turning the loop back into `memcpy`.
+                unsafe {
+                    let (to, from) =
+                        (to.as_mut_ptr().add(at).cast::<__m256i>(), from.as_ptr().add(at).cast::<__m256i>());
+                    let (mut low, mut high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
+                    asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(pure, nomem, nostack, preserves_flags));
+                    if BYPASS {
+                        _mm256_stream_si256(to, low);
+                        _mm256_stream_si256(to.add(1), high);
+                    } else {
+                        _mm256_store_si256(to, low);
+                        _mm256_store_si256(to.add(1), high);
+                    }
+                }
+            }
+        }
+        if BYPASS {
+            _mm_sfence();
+        }
+        to[end..].copy_from_slice(&from[end..]);
     }
-    to[end..].copy_from_slice(&from[end..]);
 }
 
 #[cfg(test)]

@@ -38,6 +38,8 @@ pub(crate) struct Links {
     rings: Vec<Ring>,
     /// Where the payload of the last send lies in the ring.
     staged: Option<u64>,
+    /// Whether that payload goes to several peers.
+    shared: bool,
     /// The peer whose reading a stuck send needs, if that is not the send's own peer.
     in_the_way: Option<usize>,
     /// Shared-memory peers for whom we have posted or released since the last [`flush`](Self::flush).
@@ -52,6 +54,7 @@ impl Links {
             links,
             rings: Vec::new(),
             staged: None,
+            shared: false,
             in_the_way: None,
             touched: Vec::new(),
             pool: Vec::new(),
@@ -71,10 +74,10 @@ impl Links {
         self.links[peer] = Some(Box::new(link));
     }
 
-    /// Says that the next send has another payload than the last. Until then, sends share one copy in the ring.
+    /// Says that the next send has another payload than the last. The sends of a `shared` one use one copy in the ring.
     #[inline]
-    pub fn next_payload(&mut self) {
-        self.staged = None;
+    pub fn next_payload(&mut self, shared: bool) {
+        (self.staged, self.shared) = (None, shared);
     }
 
     /// Sends a frame. One send must be done before the next begins.
@@ -85,21 +88,25 @@ impl Links {
             None => Ok(Step::Stuck),
             Some(Link::Tcp(link)) => link.send(header, payload).map_err(on(peer)),
             Some(Link::Shm(link)) => {
-                if !link.has_room() {
-                    link.stuck().map_err(on(peer))
-                } else if payload.len() <= INLINE {
-                    link.post_inline(header, payload);
-                    self.touched.push(peer);
-                    Ok(Step::Done)
-                } else {
-                    self.send_through_ring(peer, header, payload)
+                if payload.len() <= INLINE {
+                    if !link.post_inline(header, payload) {
+                        return link.stuck().map_err(on(peer));
+                    }
+                } else if self.shared || !link.post_in_tray(header, payload) {
+                    return self.send_through_ring(peer, header, payload);
                 }
+                self.touched.push(peer);
+                Ok(Step::Done)
             }
         }
     }
 
     fn send_through_ring(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        let ring = &mut self.rings[shm(&mut self.links, peer).ring];
+        let link = shm(&mut self.links, peer);
+        if !link.has_room() {
+            return link.stuck().map_err(on(peer));
+        }
+        let ring = &mut self.rings[link.ring];
         let repaid = |loan: &Loan| shm(&mut self.links, loan.peer).has_released(loan.count);
         let position = match self.staged.map_or_else(|| ring.stage(payload, repaid), Ok) {
             Ok(position) => position,
@@ -145,8 +152,9 @@ impl Links {
                 let step = link.hold(expected).map_err(on(peer))?;
                 if step == Step::Done {
                     copy(payload, link.held(payload.len()), cache);
-                    link.release();
-                    self.touched.push(peer);
+                    if link.release() {
+                        self.touched.push(peer);
+                    }
                 }
                 Ok(step)
             }
@@ -178,8 +186,9 @@ impl Links {
             None => {}
             Some(Link::Tcp(link)) => link.release(&mut self.pool),
             Some(Link::Shm(link)) => {
-                link.release();
-                self.touched.push(peer);
+                if link.release() {
+                    self.touched.push(peer);
+                }
             }
         }
     }

@@ -32,9 +32,13 @@ pub(crate) const PASSING: usize = 2;
 /// How long a send waits for the user's other descriptors in flight to arrive.
 const CONGESTION: Duration = Duration::from_secs(60);
 
-pub(crate) async fn offer(mut socket: UnixStream, ring: Arc<RingFile>) -> io::Result<ShmLink> {
+pub(crate) async fn offer(
+    mut socket: UnixStream,
+    ring: Arc<RingFile>,
+    tray_size: usize,
+) -> io::Result<ShmLink> {
     let send = || {
-        let file = sys::shared_file(MailboxMemory::SIZE)?;
+        let file = sys::shared_file(MailboxMemory::size(tray_size))?;
         let mailbox = MailboxMemory::map(&file, true)?;
         pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
     };

@@ -1,37 +1,66 @@
-//! A queue of cache lines in each direction between two ranks, and the protocol for sleeping on it.
+//! How frames pass between two ranks, a cache line each, and the protocol for sleeping on them.
 //!
-//! A slot's first word carries its sequence number, so a reader finds a frame, its header and a
-//! small payload with one cache miss. Every word has one writer. This file has no `unsafe`, and takes
-//! its atomics and `DEPTH` from the parent module, so that loom can check it as it stands.
+//! There are two ways. Each rank has a *queue* of slots that it alone writes. And the two share two
+//! *trays*, which go back and forth: whoever has read a tray holds it, and sends its own next frame in it.
+//! The lines of a tray that was just read are already in the sender's cache, whereas those of a queue must
+//! first be won back from the reader. So an exchange by trays moves each line once instead of twice. A
+//! rank that holds no tray, because its peer has had nothing to say, uses its queue.
+//!
+//! A slot's first word carries a stamp, so a reader finds a frame, its header and a small payload with
+//! one cache miss. This file has no `unsafe`, and takes its atomics and `DEPTH` from the parent module,
+//! so that loom can check it as it stands.
 
 use super::{
     DEPTH,
     atomic::{AtomicU64, Ordering, fence},
 };
 
-/// What a slot carries. The top byte of the first word is the mailbox's own.
+/// What a slot carries. The top two bytes of the first word are the mailbox's own.
 pub type Words = [u64; 8];
 
-const STAMP_SHIFT: u32 = 56;
+const STAMP_SHIFT: u32 = 48;
 
 #[derive(Default)]
 #[repr(C, align(64))]
 struct Slot([AtomicU64; 8]);
 
-/// A word on its own pair of cache lines, since CPUs fetch lines in pairs.
+impl Slot {
+    #[inline]
+    fn write(&self, words: Words, stamp: u64) {
+        for (cell, word) in self.0.iter().zip(words).skip(1) {
+            cell.store(word, Ordering::Relaxed);
+        }
+        self.0[0].store(words[0] | stamp << STAMP_SHIFT, Ordering::Release);
+    }
+
+    #[inline]
+    fn bears(&self, stamp: u64) -> bool {
+        self.0[0].load(Ordering::Acquire) >> STAMP_SHIFT == stamp
+    }
+
+    #[inline]
+    fn read(&self) -> Words {
+        let mut words = self.0.each_ref().map(|cell| cell.load(Ordering::Relaxed));
+        words[0] &= (1 << STAMP_SHIFT) - 1;
+        words
+    }
+}
+
+/// On its own pair of cache lines, since CPUs fetch lines in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Lone(AtomicU64);
+struct Lone<T>(T);
 
-/// All that one rank writes. It starts as zeroes.
+/// What one rank writes, and the tray that it holds at first. It starts as zeroes.
 #[derive(Default)]
 #[repr(C)]
 pub struct Side {
-    slots: [Slot; DEPTH],
-    /// How many of the other side's slots this rank has finished with.
-    released: Lone,
+    queue: [Slot; DEPTH],
+    tray: Lone<Slot>,
+    /// How many slots of the other side's queue this rank has finished with.
+    released: Lone<AtomicU64>,
     /// Odd while this rank sleeps, and different for each sleep.
-    nap: Lone,
+    nap: Lone<AtomicU64>,
 }
 
 /// The two sides, as one rank sees them.
@@ -41,11 +70,49 @@ pub struct Sides<'a> {
     pub theirs: &'a Side,
 }
 
+impl<'a> Sides<'a> {
+    #[inline]
+    fn tray(self, tray: Tray) -> &'a Slot {
+        &if tray == Tray::Ours { self.ours } else { self.theirs }.tray.0
+    }
+}
+
+/// A tray, named for the side that held it first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tray {
+    Ours,
+    Theirs,
+}
+
+/// How a frame travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Queue,
+    Tray(Tray),
+}
+
+/// The frames so far in one direction.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    queue: u64,
+    trays: u64,
+}
+
+impl Counts {
+    /// The stamps of the next frame, in the queue or in a tray. The high byte tells it from what was in
+    /// that slot before, and the low byte keeps it behind the frames that went the other way.
+    #[inline]
+    fn stamps(self) -> (u64, u64) {
+        let stamp = |same: u64, other: u64| ((same + 1) & 0xff) << 8 | other & 0xff;
+        (stamp(self.queue, self.trays), stamp(self.trays, self.queue))
+    }
+}
+
 /// One rank's private state.
 #[derive(Default)]
 pub struct Mailbox {
-    posted: u64,
-    released: u64,
+    posted: Counts,
+    released: Counts,
     /// The peer's `released`, as last read. It is read only when room runs out, to spare a cache miss.
     peer_released: u64,
     nap: u64,
@@ -53,18 +120,13 @@ pub struct Mailbox {
     rung: u64,
 }
 
-/// Tells slot number `index` from the one that was in its place before.
-fn stamp(index: u64) -> u64 {
-    (index + 1) & 0xff
-}
-
 impl Mailbox {
-    /// How many slots were ever posted.
-    pub fn posted(&self) -> u64 {
-        self.posted
+    /// How many slots of the queue were ever posted.
+    pub fn queued(&self) -> u64 {
+        self.posted.queue
     }
 
-    /// Whether the peer has finished with the first `count` slots, and with whatever they point to.
+    /// Whether the peer has finished with the queue's first `count` slots, and with whatever they point to.
     #[inline]
     pub fn has_released(&mut self, sides: Sides<'_>, count: u64) -> bool {
         if self.peer_released < count {
@@ -73,39 +135,57 @@ impl Mailbox {
         self.peer_released >= count
     }
 
+    /// Whether the queue has a free slot.
     #[inline]
     pub fn has_room(&mut self, sides: Sides<'_>) -> bool {
-        self.has_released(sides, (self.posted + 1).saturating_sub(DEPTH as u64))
+        self.has_released(sides, (self.posted.queue + 1).saturating_sub(DEPTH as u64))
     }
 
-    /// Publishes a slot. There must be room.
+    /// The tray that we have held longest, if we hold any.
     #[inline]
-    pub fn post(&mut self, sides: Sides<'_>, words: Words) {
-        let slot = &sides.ours.slots[self.posted as usize % DEPTH].0;
-        for at in 1..words.len() {
-            slot[at].store(words[at], Ordering::Relaxed);
+    pub fn tray(&self) -> Option<Tray> {
+        let next = if self.posted.trays.is_multiple_of(2) { Tray::Ours } else { Tray::Theirs };
+        (self.posted.trays <= self.released.trays).then_some(next)
+    }
+
+    /// Publishes a frame: in the queue, which must have room, or in the [`tray`](Self::tray).
+    #[inline]
+    pub fn post(&mut self, sides: Sides<'_>, way: Way, words: Words) {
+        let (in_queue, in_tray) = self.posted.stamps();
+        match way {
+            Way::Queue => {
+                sides.ours.queue[self.posted.queue as usize % DEPTH].write(words, in_queue);
+                self.posted.queue += 1;
+            }
+            Way::Tray(tray) => {
+                sides.tray(tray).write(words, in_tray);
+                self.posted.trays += 1;
+            }
         }
-        slot[0].store(words[0] | stamp(self.posted) << STAMP_SHIFT, Ordering::Release);
-        self.posted += 1;
     }
 
-    /// The oldest slot not yet released.
+    /// The oldest frame not yet released.
     #[inline]
-    pub fn peek(&self, sides: Sides<'_>) -> Option<Words> {
-        let slot = &sides.theirs.slots[self.released as usize % DEPTH].0;
-        let first = slot[0].load(Ordering::Acquire);
-        (first >> STAMP_SHIFT == stamp(self.released)).then(|| {
-            std::array::from_fn(|at| match at {
-                0 => first & ((1 << STAMP_SHIFT) - 1),
-                _ => slot[at].load(Ordering::Relaxed),
-            })
-        })
+    pub fn peek(&self, sides: Sides<'_>) -> Option<(Way, Words)> {
+        let (in_queue, in_tray) = self.released.stamps();
+        let tray = if self.released.trays.is_multiple_of(2) { Tray::Theirs } else { Tray::Ours };
+        let slot = &sides.theirs.queue[self.released.queue as usize % DEPTH];
+        if sides.tray(tray).bears(in_tray) {
+            Some((Way::Tray(tray), sides.tray(tray).read()))
+        } else {
+            slot.bears(in_queue).then(|| (Way::Queue, slot.read()))
+        }
     }
 
+    /// Finishes with the frame that [`peek`](Self::peek) found. Its tray is now ours, or its slot is free.
     #[inline]
-    pub fn release(&mut self, sides: Sides<'_>) {
-        self.released += 1;
-        sides.ours.released.0.store(self.released, Ordering::Release);
+    pub fn release(&mut self, sides: Sides<'_>, way: Way) {
+        if way == Way::Queue {
+            self.released.queue += 1;
+            sides.ours.released.0.store(self.released.queue, Ordering::Release);
+        } else {
+            self.released.trays += 1;
+        }
     }
 
     /// Announces a sleep, then looks again. Returns whether the peer has posted (if `frame`) or has

@@ -10,30 +10,63 @@ use std::{
 };
 
 use super::{
-    RING,
-    mailbox::{Side, Sides},
+    ALIGN, RING,
+    mailbox::{Side, Sides, Tray},
 };
 use crate::sys::{self, Mapping};
 
-/// The mailbox of one link.
+/// The mailbox of one link, and after it the payload of each tray.
 pub(crate) struct MailboxMemory {
     mapping: Mapping,
     ours: usize,
+    tray_size: usize,
 }
 
 impl MailboxMemory {
-    pub const SIZE: usize = size_of::<[Side; 2]>();
+    const HEAD: usize = size_of::<[Side; 2]>();
 
-    /// The rank that dialled writes one side, and the rank that answered the other.
+    /// The size of the file, for trays of at least `tray_size` bytes.
+    pub fn size(tray_size: usize) -> usize {
+        Self::HEAD + 2 * tray_size.next_multiple_of(ALIGN)
+    }
+
+    /// The rank that dialled has one side, and the rank that answered the other.
     pub fn map(file: impl AsFd, dialled: bool) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::shared(file, Self::SIZE, true)?, ours: dialled.into() })
+        let tray_size =
+            ((rustix::fs::fstat(&file)?.st_size as usize).saturating_sub(Self::HEAD) / 2).min(RING);
+        Ok(Self {
+            mapping: Mapping::shared(file, Self::size(tray_size), true)?,
+            ours: dialled.into(),
+            tray_size,
+        })
     }
 
     #[inline]
     pub fn sides(&self) -> Sides<'_> {
-        // SAFETY: the mapping is page-aligned and of this size, and a `Side` is nothing but atomics.
+        // SAFETY: the mapping is page-aligned and long enough, and a `Side` is nothing but atomics.
         let both = unsafe { &*self.mapping.start().cast::<[Side; 2]>() };
         Sides { ours: &both[self.ours & 1], theirs: &both[!self.ours & 1] }
+    }
+
+    /// The payload of a tray that has come to us, unless trays are shorter than `len`.
+    #[inline]
+    pub fn tray(&self, tray: Tray, len: usize) -> Option<&[u8]> {
+        // SAFETY: the range is inside the mapping. The peer leaves it alone until we post that tray,
+        // which takes `&mut` of the link that this borrows.
+        self.tray_start(tray, len).map(|start| unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// Room in a tray that we hold.
+    #[inline]
+    pub fn tray_mut(&mut self, tray: Tray, len: usize) -> Option<&mut [u8]> {
+        // SAFETY: as above.
+        self.tray_start(tray, len).map(|start| unsafe { std::slice::from_raw_parts_mut(start, len) })
+    }
+
+    #[inline]
+    fn tray_start(&self, tray: Tray, len: usize) -> Option<*mut u8> {
+        let side = self.ours ^ usize::from(tray == Tray::Theirs);
+        (len <= self.tray_size).then(|| self.mapping.start().wrapping_add(Self::HEAD + side * self.tray_size))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Frames through shared memory.
 //!
-//! Each link has a [`mailbox`] for headers and payloads of up to 32 bytes. Larger payloads go into
-//! the sender's [`ring`], which all its neighbours map, and are read or reduced from there. The
-//! link's Unix socket is the doorbell, and its closing tells of the peer's end.
+//! Each link has a [`mailbox`] for headers and payloads of up to 32 bytes. A larger payload for one peer
+//! goes in one of that link's trays. If the sender holds none, or has several peers for the payload, it
+//! goes into the sender's [`ring`], which all its neighbours map. Either way it is read or reduced from
+//! there. The link's Unix socket is the doorbell, and its closing tells of the peer's end.
 
 use std::{
     io,
@@ -17,12 +18,13 @@ use std::{
 use rustix::{io::Errno, net::RecvFlags};
 
 use self::{
-    mailbox::{Mailbox, Words},
+    mailbox::{Mailbox, Way},
     memory::{MailboxMemory, RingFile, RingReader},
     ring::Ring,
 };
 use super::{
     Break, Step, Want,
+    copy::{Cache, copy},
     frame::{Header, Kind},
 };
 use crate::sys;
@@ -32,7 +34,7 @@ pub(crate) mod mailbox;
 pub(crate) mod memory;
 pub(crate) mod ring;
 
-/// Slots in each direction of a mailbox.
+/// Slots in each queue of a mailbox.
 const DEPTH: usize = 32;
 /// The bytes in the ring of a world's collectives. No ring is larger, and each is a power of two.
 pub(crate) const RING: usize = 1 << 20;
@@ -40,6 +42,11 @@ pub(crate) const RING: usize = 1 << 20;
 pub(crate) const ALIGN: usize = 64;
 /// The largest payload that travels in its slot.
 pub(crate) const INLINE: usize = 32;
+
+/// The bytes in each tray of a rank with that many `neighbours`: together they are at most a ring.
+pub(crate) fn tray_size(neighbours: usize) -> usize {
+    RING / neighbours.max(4).next_power_of_two()
+}
 
 pub(crate) struct ShmLink {
     socket: UnixStream,
@@ -49,7 +56,8 @@ pub(crate) struct ShmLink {
     /// Its number among the rings of the [`Links`](super::links::Links) that this link is in.
     pub(super) ring: usize,
     their_ring: RingReader,
-    /// The second half of the slot being held: the payload, or its offset in the peer's ring.
+    /// How the frame being held came, and the second half of its slot: the payload, or its offset in the peer's ring.
+    way: Way,
     held: [u64; 4],
     /// The socket has closed, so what is in the mailbox is all that will ever come.
     closed: bool,
@@ -68,6 +76,7 @@ impl ShmLink {
             mailbox: Mailbox::default(),
             our_ring,
             their_ring,
+            way: Way::Queue,
             held: [0; 4],
             closed: false,
             ring: 0,
@@ -89,37 +98,48 @@ impl ShmLink {
         self.mailbox.has_released(self.memory.sides(), count)
     }
 
-    /// Posts a frame of at most [`INLINE`] bytes. There must be room.
+    /// Posts a frame of at most [`INLINE`] bytes, unless there is no room.
     #[inline(always)]
-    pub fn post_inline(&mut self, header: &Header, payload: &[u8]) {
+    pub fn post_inline(&mut self, header: &Header, payload: &[u8]) -> bool {
         let mut body = [0u64; 4];
         if !payload.is_empty() {
             bytemuck::bytes_of_mut(&mut body)[..payload.len()].copy_from_slice(payload);
         }
-        self.post(header, body);
+        let way = self.mailbox.tray().map(Way::Tray).or_else(|| self.has_room().then_some(Way::Queue));
+        way.map(|way| self.post(way, header, body)).is_some()
     }
 
-    /// Posts a frame whose payload is in our ring, and returns how many have been posted. There must be room.
+    /// Posts a longer frame, if we hold a tray that it fits.
+    #[inline]
+    pub fn post_in_tray(&mut self, header: &Header, payload: &[u8]) -> bool {
+        let Some(tray) = self.mailbox.tray() else { return false };
+        let Some(room) = self.memory.tray_mut(tray, payload.len()) else { return false };
+        copy(room, payload, Cache::Keep);
+        self.post(Way::Tray(tray), header, [0; 4]);
+        true
+    }
+
+    /// Posts a frame whose payload is in our ring, and returns how many have been queued. There must be room.
     #[inline]
     pub fn post_staged(&mut self, header: &Header, offset: usize) -> u64 {
-        self.post(header, [offset as u64, 0, 0, 0]);
-        self.mailbox.posted()
+        self.post(Way::Queue, header, [offset as u64, 0, 0, 0]);
+        self.mailbox.queued()
     }
 
-    #[inline]
-    fn post(&mut self, header: &Header, [d, e, f, g]: [u64; 4]) {
+    #[inline(always)]
+    fn post(&mut self, way: Way, header: &Header, [d, e, f, g]: [u64; 4]) {
         let [a, b, c] = header.label;
         let first = u64::from(header.len) | u64::from(header.kind.0) << 32;
-        self.mailbox.post(self.memory.sides(), [first, a, b, c, d, e, f, g]);
+        self.mailbox.post(self.memory.sides(), way, [first, a, b, c, d, e, f, g]);
     }
 
     /// The next frame's header, if it has come.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>, Break> {
-        let Some::<Words>([first, a, b, c, body @ ..]) = self.mailbox.peek(self.memory.sides()) else {
+        let Some((way, [first, a, b, c, body @ ..])) = self.mailbox.peek(self.memory.sides()) else {
             return self.stuck().map(|_| None);
         };
-        self.held = body;
+        (self.way, self.held) = (way, body);
         Ok(Some(Header { len: first as u32, kind: Kind((first >> 32) as u32), label: [a, b, c] }))
     }
 
@@ -141,12 +161,17 @@ impl ShmLink {
 
     #[inline]
     fn payload(&self, len: usize) -> Option<&[u8]> {
-        bytemuck::bytes_of(&self.held).get(..len).or_else(|| self.their_ring.slice(self.held[0], len))
+        bytemuck::bytes_of(&self.held).get(..len).or_else(|| match self.way {
+            Way::Tray(tray) => self.memory.tray(tray, len),
+            Way::Queue => self.their_ring.slice(self.held[0], len),
+        })
     }
 
+    /// Returns whether the peer may be waiting for this.
     #[inline]
-    pub fn release(&mut self) {
-        self.mailbox.release(self.memory.sides());
+    pub fn release(&mut self) -> bool {
+        self.mailbox.release(self.memory.sides(), self.way);
+        self.way == Way::Queue
     }
 
     /// What to say when the peer has not done its part: wait, unless it never will.
@@ -179,7 +204,7 @@ impl ShmLink {
 
     /// Tells the peer that nothing more will come, after `last` if there is room for it.
     pub fn hang_up(&mut self, last: Option<&Header>) {
-        if let Some(header) = last.filter(|_| self.has_room()) {
+        if let Some(header) = last {
             self.post_inline(header, &[]);
         }
         let _ = self.socket.shutdown(Shutdown::Write);
