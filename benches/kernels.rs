@@ -47,8 +47,12 @@ fn main() {
         fold(&mut criterion, Op::Sum, count, f16::ONE);
         fold(&mut criterion, Op::Sum, count, bf16::ONE);
     }
+    for op in [Op::Mean, Op::Max] {
+        fold(&mut criterion, op, 2, 1.0f32);
+        fold(&mut criterion, op, 2, f16::ONE);
+        fold(&mut criterion, op, 2, bf16::ONE);
+    }
     fold(&mut criterion, Op::Mean, 3, 1.0f32);
-    fold(&mut criterion, Op::Max, 2, 1.0f32);
     fold(&mut criterion, Op::Sum, 2, 1.0f64);
     fold(&mut criterion, Op::Sum, 2, 1i32);
     fold(&mut criterion, Op::BitXor, 2, 1u64);

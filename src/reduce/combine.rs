@@ -1,15 +1,17 @@
 //! The arithmetic on one pair of values, written so that it compiles to vector instructions.
 
+use std::marker::PhantomData;
+
 /// An operator on values of type `T`.
 pub(super) trait Combine<T> {
-    /// Whether two inputs get an unrolled loop of their own, at some cost in compile time.
-    const FAVOURED: bool = false;
+    /// Whether this is a sum of floats. Gradients are, so it gets more loops, at a cost in compile time.
+    const FLOAT_SUM: bool = false;
 
     fn combine(a: T, b: T) -> T;
 
     /// Makes the last step of a mean. Only sums of floats have one.
     #[inline(always)]
-    fn finish<const LANES: usize>(values: [T; LANES], _divisor: usize) -> [T; LANES] {
+    fn finish<const LANES: usize>(values: [T; LANES], _divisor: u32) -> [T; LANES] {
         values
     }
 }
@@ -58,7 +60,7 @@ combine!(Max for f32 f64: |a, b| -Min::combine(-a, -b));
 macro_rules! floats {
     ($($type:ident: $bits:ident),*) => {$(
         impl Combine<$type> for Sum {
-            const FAVOURED: bool = true;
+            const FLOAT_SUM: bool = true;
 
             #[inline(always)]
             fn combine(a: $type, b: $type) -> $type {
@@ -66,13 +68,13 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn finish<const LANES: usize>(mut sums: [$type; LANES], divisor: usize) -> [$type; LANES] {
+            fn finish<const LANES: usize>(mut sums: [$type; LANES], divisor: u32) -> [$type; LANES] {
                 if divisor == 1 {
                     return sums;
                 }
                 if divisor & (divisor - 1) == 0 {
                     // The reciprocal of a power of two is exact, so this gives a division's bits.
-                    let exponent = $type::MIN_POSITIVE.to_bits() * divisor.trailing_zeros() as $bits;
+                    let exponent = $type::MIN_POSITIVE.to_bits() * $bits::from(divisor.trailing_zeros());
                     let reciprocal = $type::from_bits($type::to_bits(1.0) - exponent);
                     each_lane!(lane < LANES => sums[lane] *= reciprocal);
                 } else {
@@ -96,3 +98,28 @@ macro_rules! floats {
 }
 
 floats!(f32: u32, f64: u64);
+
+/// `Min` or `Max` on the bits of a 16-bit float whose infinity is `INFINITY`.
+///
+/// The result is one of the operands or a NaN, so nothing needs widening or rounding. As integers,
+/// floats are in order unless both are negative, when the order is reversed.
+pub(super) struct OnBits<C, const INFINITY: u16>(PhantomData<C>);
+
+impl<const INFINITY: u16> Combine<i16> for OnBits<Min, INFINITY> {
+    #[inline(always)]
+    fn combine(a: i16, b: i16) -> i16 {
+        // With a negative operand the least has the greatest unsigned bits, as has a negative NaN.
+        let greatest: u16 = Max::combine(a as u16, b as u16);
+        let negative = greatest & (greatest as i16 >> 15) as u16;
+        let least = Max::combine(Min::combine(a, b) as u16, negative) as i16;
+        let positive_nan = Max::combine(a, b) > INFINITY as i16;
+        least | -(positive_nan as i16)
+    }
+}
+
+impl<const INFINITY: u16> Combine<i16> for OnBits<Max, INFINITY> {
+    #[inline(always)]
+    fn combine(a: i16, b: i16) -> i16 {
+        OnBits::<Min, INFINITY>::combine(a ^ i16::MIN, b ^ i16::MIN) ^ i16::MIN
+    }
+}

@@ -5,6 +5,13 @@
 
 #![allow(unsafe_code)]
 
+/// Whether this thread is in the default mode.
+#[inline]
+pub(super) fn is_default() -> bool {
+    let found = register::read();
+    found == register::with_defaults(found)
+}
+
 /// Keeps this thread in the default mode until dropped.
 ///
 /// The compiler does not order arithmetic against a change of mode. It does order memory accesses,
@@ -42,6 +49,7 @@ impl Drop for DefaultMode {
 #[cfg(target_arch = "x86_64")]
 pub(super) mod register {
     use std::arch::asm;
+    use std::mem::MaybeUninit;
 
     pub type Bits = u32;
 
@@ -53,10 +61,12 @@ pub(super) mod register {
 
     #[inline]
     pub fn read() -> Bits {
-        let mut bits = 0;
-        // SAFETY: stores four bytes in `bits`.
-        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut bits, options(nostack, preserves_flags)) };
-        bits
+        let mut bits = MaybeUninit::uninit();
+        // SAFETY: the instruction fills the four bytes of `bits`.
+        unsafe {
+            asm!("stmxcsr [{}]", in(reg) bits.as_mut_ptr(), options(nostack, preserves_flags));
+            bits.assume_init()
+        }
     }
 
     /// # Safety

@@ -52,7 +52,7 @@ impl Format for F16 {
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
         // SAFETY: the caller vouches for the room and the CPU.
-        unsafe { I::widen_f16(Plain::load::<I, LANES>(from)) }
+        unsafe { I::keep_order(I::widen_f16(Plain::load::<I, LANES>(from))) }
     }
 
     #[inline(always)]
@@ -64,59 +64,85 @@ impl Format for F16 {
 
 /// The upper half of an `f32`.
 ///
-/// A kernel that both reads and writes this format is free to order the lanes, and sets `PAIRED`.
-/// Elements are then taken two to a 32-bit word, so that a shift and a mask replace every shuffle:
-/// the words' lower halves fill the first lanes and their upper halves the rest.
-pub(super) struct Bf16<const PAIRED: bool>;
+/// In rounding, a NaN needs no case of its own. It came from a `bf16` or from the CPU, so its lower
+/// half is zero and nothing carries.
+pub(super) struct Bf16;
 
-/// Rounds the upper half of `value` to nearest even; the lower half of the result means nothing.
-///
-/// A NaN needs no case of its own. It came from a `bf16` or from the CPU, so its lower half is zero
-/// and nothing carries.
-#[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
-    let bits = value.to_bits();
-    bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
-}
-
-impl<const PAIRED: bool> Format for Bf16<PAIRED> {
+impl Format for Bf16 {
     type Stored = u16;
     type Value = f32;
 
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
         let mut values = [0.0; LANES];
-        if const { PAIRED && LANES.is_multiple_of(2) } {
-            each_lane!(pair < LANES / 2 => {
-                // SAFETY: the caller vouches for `LANES / 2` words.
-                let word = unsafe { from.cast::<u32>().add(pair).read_unaligned() };
-                values[pair] = f32::from_bits(word << 16);
-                values[LANES / 2 + pair] = f32::from_bits(word & 0xffff_0000);
-            });
-        } else {
-            each_lane!(lane < LANES => {
-                // SAFETY: the caller vouches for the room.
-                let stored = unsafe { from.add(lane).read_unaligned() };
-                values[lane] = f32::from_bits((stored as u32) << 16);
-            });
+        // SAFETY: the caller vouches for the room and the CPU.
+        unsafe {
+            each_lane!(lane < LANES => values[lane] = f32::from_bits((from.add(lane).read_unaligned() as u32) << 16));
+            I::keep_order(values)
         }
-        values
     }
 
     #[inline(always)]
     unsafe fn store<I: Isa, const LANES: usize>(to: *mut u16, values: [f32; LANES]) {
-        if const { PAIRED && LANES.is_multiple_of(2) } {
+        each_lane!(lane < LANES => {
+            let bits = values[lane].to_bits();
+            let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
+            // SAFETY: the caller vouches for the room.
+            unsafe { to.add(lane).write_unaligned(rounded as u16) };
+        });
+    }
+}
+
+/// [`Bf16`] for a kernel that both reads and writes it, and so is free to order the lanes.
+///
+/// Elements are taken two to a 32-bit word, so that a shift and a mask replace every shuffle: the
+/// words' lower halves fill the first lanes and their upper halves the rest.
+pub(super) struct PairedBf16;
+
+const UPPER: u32 = 0xffff_0000;
+
+impl Format for PairedBf16 {
+    type Stored = u16;
+    type Value = f32;
+
+    #[inline(always)]
+    unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
+        if const { LANES % 2 == 1 } {
+            // SAFETY: the conditions are the caller's.
+            return unsafe { Bf16::load::<I, LANES>(from) };
+        }
+        let mut values = [0.0; LANES];
+        each_lane!(pair < LANES / 2 => {
+            // SAFETY: the caller vouches for `LANES / 2` words.
+            let word = unsafe { from.cast::<u32>().add(pair).read_unaligned() };
+            values[pair] = f32::from_bits(word << 16);
+            values[LANES / 2 + pair] = f32::from_bits(word & UPPER);
+        });
+        values
+    }
+
+    /// Rounds in 16-bit lanes, of which a vector holds twice as many.
+    #[inline(always)]
+    unsafe fn store<I: Isa, const LANES: usize>(to: *mut u16, values: [f32; LANES]) {
+        if const { LANES % 2 == 1 } {
+            // SAFETY: the conditions are the caller's.
+            return unsafe { Bf16::store::<I, LANES>(to, values) };
+        }
+        let (mut kept, mut dropped) = ([0u16; LANES], [0u16; LANES]);
+        // SAFETY: each array holds `LANES / 2` words; the caller vouches for the room and the CPU.
+        unsafe {
             each_lane!(pair < LANES / 2 => {
-                let lower = round_to_bf16(values[pair]) >> 16;
-                let upper = round_to_bf16(values[LANES / 2 + pair]) & 0xffff_0000;
-                // SAFETY: the caller vouches for `LANES / 2` words.
-                unsafe { to.cast::<u32>().add(pair).write_unaligned(upper | lower) };
+                let (lower, upper) = (values[pair].to_bits(), values[LANES / 2 + pair].to_bits());
+                (&raw mut kept).cast::<u32>().add(pair).write_unaligned(upper & UPPER | lower >> 16);
+                (&raw mut dropped).cast::<u32>().add(pair).write_unaligned(upper << 16 | lower & !UPPER);
             });
-        } else {
+            let (mut kept, dropped) = (I::keep_order(kept), I::keep_order(dropped));
             each_lane!(lane < LANES => {
-                // SAFETY: the caller vouches for the room.
-                unsafe { to.add(lane).write_unaligned((round_to_bf16(values[lane]) >> 16) as u16) };
+                // An odd value goes up from half-way, and an even one from just beyond.
+                let carry = dropped[lane].saturating_sub(!kept[lane] & 1) >> 15;
+                kept[lane] = kept[lane].wrapping_add(carry);
             });
+            Plain::store::<I, LANES>(to, kept);
         }
     }
 }

@@ -2,23 +2,23 @@
 
 #![allow(unsafe_code)]
 
-use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-
-use super::combine::Combine;
-#[cfg(target_arch = "x86_64")]
-use super::combine::each_lane;
-use super::format::Format;
-use super::kernel::{self, Node};
+use super::convert;
+use super::kernel::Body;
 
 /// An instruction set. Its functions may be called only on a CPU that supports it.
 pub(super) trait Isa {
-    /// A [`Kernel`](kernel::Kernel).
-    unsafe fn run<In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
-    where
-        In: Format,
-        Out: Format<Value = In::Value>,
-        C: Combine<In::Value>;
+    /// The instruction set for all kernels but sums of floats. The rest do too little arithmetic, or
+    /// are too rare, to repay the time that a third copy takes to compile.
+    type Lesser: Isa;
+
+    /// Whether so few CPUs stop at this set that it gets only the simplest loops.
+    const COMPACT: bool;
+
+    /// A [`Kernel`](super::kernel::Kernel).
+    unsafe fn any<B: Body>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32);
+
+    /// A [`PairKernel`](super::kernel::PairKernel).
+    unsafe fn pair<B: Body>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32);
 
     unsafe fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES];
 
@@ -36,32 +36,37 @@ pub(super) trait Isa {
 }
 
 macro_rules! isa {
-    ($(#[doc = $doc:literal])* $name:ident, $widen:path, $narrow:path $(, $vector:ident in $class:ident, $features:literal)?) => {
+    ($(#[doc = $doc:literal])* $name:ident, lesser: $lesser:ident, compact: $compact:expr, $convert:ident $(, $vector:ident in $class:ident, $features:literal)?) => {
         $(#[doc = $doc])*
         pub(super) struct $name;
 
         impl Isa for $name {
+            type Lesser = $lesser;
+            const COMPACT: bool = $compact;
+
+            #[inline(never)]
             $(#[target_feature(enable = $features)])?
-            unsafe fn run<In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
-            where
-                In: Format,
-                Out: Format<Value = In::Value>,
-                C: Combine<In::Value>,
-            {
+            unsafe fn any<B: Body>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32) {
                 // SAFETY: the conditions are the caller's.
-                unsafe { kernel::run::<Self, In, Out, C, LANES>(node, bytes) }
+                unsafe { B::any::<Self>(inputs, out, bytes, divisor) }
+            }
+
+            $(#[target_feature(enable = $features)])?
+            unsafe fn pair<B: Body>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32) {
+                // SAFETY: the conditions are the caller's.
+                unsafe { B::pair::<Self>(a, b, out, bytes, divisor) }
             }
 
             #[inline]
             $(#[target_feature(enable = $features)])?
             unsafe fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
-                $widen(stored)
+                convert::$convert::widen(stored)
             }
 
             #[inline]
             $(#[target_feature(enable = $features)])?
             unsafe fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
-                $narrow(values)
+                convert::$convert::narrow(values)
             }
 
             $(
@@ -72,7 +77,7 @@ macro_rules! isa {
                     let vectors = values.as_mut_ptr().cast::<$vector>();
                     // SAFETY: only whole vectors within `values` are read, and written back unchanged.
                     unsafe {
-                        each_lane!(index < const { size_of::<[T; LANES]>() / size_of::<$vector>() } => {
+                        super::combine::each_lane!(index < const { size_of::<[T; LANES]>() / size_of::<$vector>() } => {
                             let mut vector = vectors.add(index).read_unaligned();
                             asm!("/* {} */", inout($class) vector, options(pure, nomem, nostack, preserves_flags));
                             vectors.add(index).write_unaligned(vector);
@@ -87,12 +92,12 @@ macro_rules! isa {
 
 isa!(
     /// What every CPU of the target has: SSE2 on x86-64, NEON on AArch64.
-    Baseline, widen_f16, narrow_f16
+    Baseline, lesser: Baseline, compact: cfg!(target_arch = "x86_64"), portable
 );
 #[cfg(target_arch = "x86_64")]
-isa!(Avx2, f16c::widen, f16c::narrow, __m256 in ymm_reg, "avx2,f16c");
+isa!(Avx2, lesser: Avx2, compact: false, f16c, __m256 in ymm_reg, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-isa!(Avx512, f16c::widen, f16c::narrow, __m512 in zmm_reg, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+isa!(Avx512, lesser: Avx2, compact: false, f16c, __m512 in zmm_reg, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
 #[cfg(target_arch = "x86_64")]
 impl Avx2 {
@@ -112,61 +117,15 @@ impl Avx512 {
     }
 }
 
-#[inline(never)]
-fn widen_f16<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
-    let mut values = [0.0; LANES];
-    stored.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values);
-    values
-}
-
-#[inline(never)]
-fn narrow_f16<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
-    let mut stored = [0; LANES];
-    stored.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&values);
-    stored
-}
-
-/// Half-precision conversion in hardware, of one lane or of a multiple of eight.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use std::arch::x86_64::*;
-
-    use super::each_lane;
-
-    #[inline]
-    #[target_feature(enable = "avx2,f16c")]
-    pub(super) fn widen<const LANES: usize>(stored: [u16; LANES]) -> [f32; LANES] {
-        const { assert!(LANES == 1 || LANES.is_multiple_of(8)) };
-        if LANES == 1 {
-            return [_mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(stored[0].into()))); LANES];
-        }
-        let mut values = [0.0; LANES];
-        // SAFETY: both arrays hold `LANES / 8` groups of eight.
-        unsafe {
-            each_lane!(group < LANES / 8 => {
-                let halves = _mm_loadu_si128(stored.as_ptr().add(8 * group).cast());
-                _mm256_storeu_ps(values.as_mut_ptr().add(8 * group), _mm256_cvtph_ps(halves));
-            });
-        }
-        values
+/// Hints that the cache line at `address`, which need not be valid, will soon be read.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
-
-    #[inline]
-    #[target_feature(enable = "avx2,f16c")]
-    pub(super) fn narrow<const LANES: usize>(values: [f32; LANES]) -> [u16; LANES] {
-        const { assert!(LANES == 1 || LANES.is_multiple_of(8)) };
-        if LANES == 1 {
-            return [_mm_cvtsi128_si32(_mm_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm_set_ss(values[0])))
-                as u16; LANES];
-        }
-        let mut stored = [0; LANES];
-        // SAFETY: both arrays hold `LANES / 8` groups of eight.
-        unsafe {
-            each_lane!(group < LANES / 8 => {
-                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(values.as_ptr().add(8 * group)));
-                _mm_storeu_si128(stored.as_mut_ptr().add(8 * group).cast(), halves);
-            });
-        }
-        stored
-    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }

@@ -1,114 +1,137 @@
-//! The one loop that combines buffers.
+//! The loops that combine buffers.
 
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
+use std::marker::PhantomData;
 
-use super::combine::{Combine, each_lane};
+use super::combine::Combine;
 use super::format::Format;
-use super::isa::Isa;
+use super::isa::{Isa, prefetch};
+use super::node::{FAN_IN, Node};
 
-/// The most inputs that a kernel combines: two levels of the tree.
-pub(super) const FAN_IN: usize = 4;
+const CACHE_LINE: usize = 64;
 
-/// One node of the tree: `out = ((a ∘ b) ∘ (c ∘ d)) / divisor`, less the inputs beyond `count`.
-#[derive(Clone, Copy)]
-pub(super) struct Node {
-    pub inputs: [*const u8; FAN_IN],
-    /// From 1 to [`FAN_IN`].
-    pub count: usize,
-    pub out: *mut u8,
-    /// 1, except in the last step of a mean.
-    pub divisor: usize,
-}
+/// How many bytes of each of two inputs are asked for before they are needed.
+///
+/// One input is usually in another core's cache. Conversions fill the CPU's queues, and keep it from
+/// running ahead to the next loads: an exchange of 512 bytes of `bf16` took a third longer without this.
+const AHEAD: usize = 1024;
 
-/// Computes a node whose output has the given number of bytes.
+/// Computes one node of the tree: combines 1 to [`FAN_IN`] inputs into the `bytes` at `out`, and
+/// divides by `divisor`, which is 1 except in the last step of a mean.
 ///
 /// # Safety
 ///
 /// The CPU must support the kernel's instructions. The output must be writable, and each input must
 /// hold as many values as it does. An input either is the output, with values of the same width,
 /// or does not overlap it. Nothing needs to be aligned.
-pub(super) type Kernel = unsafe fn(&Node, usize);
+pub(super) type Kernel = unsafe fn(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32);
 
-/// The body of every [`Kernel`], with the same conditions.
-///
-/// The number of inputs is a branch in the loop rather than a type parameter: it is always
-/// predicted, and there is a quarter of the code to compile.
-#[inline(always)]
-pub(super) unsafe fn run<I, In, Out, C, const LANES: usize>(node: &Node, bytes: usize)
+/// A [`Kernel`] for two inputs, with the same conditions. All its arguments travel in registers.
+pub(super) type PairKernel = unsafe fn(*const u8, *const u8, out: *mut u8, bytes: usize, divisor: u32);
+
+/// The bodies of the two kernels, for an [`Isa`] to compile. Their conditions are a [`Kernel`]'s.
+pub(super) trait Body {
+    unsafe fn any<I: Isa>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32);
+
+    unsafe fn pair<I: Isa>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32);
+}
+
+/// Reads `In`, combines with `C` and writes `Out`: `LONG` values to a step while it can, then
+/// `SHORT`, then one. A long step reads at most a cache line of each input.
+pub(super) struct Loop<In, Out, C, const LONG: usize, const SHORT: usize>(PhantomData<(In, Out, C)>);
+
+impl<In, Out, C, const LONG: usize, const SHORT: usize> Body for Loop<In, Out, C, LONG, SHORT>
 where
-    I: Isa,
     In: Format,
     Out: Format<Value = In::Value>,
     C: Combine<In::Value>,
 {
-    let node = *node;
-    let len = bytes / size_of::<Out::Stored>();
-    let mut at = 0;
-    // A step reads all its inputs before it writes, so it becomes vector instructions even though
-    // the output may be an input. `black_box` keeps the compiler from also vectorising across steps.
-    if const { C::FAVOURED } && node.count == 2 {
-        let pair = Node { count: 2, ..node };
-        while len - at >= 2 * LANES {
-            // SAFETY: `at + 2 * LANES <= len`; the caller vouches for the rest.
-            unsafe {
-                step::<I, In, Out, C, LANES>(&pair, at);
-                step::<I, In, Out, C, LANES>(&pair, at + LANES);
+    #[inline(always)]
+    unsafe fn any<I: Isa>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32) {
+        let node = Node::<I, In, Out, C, FAN_IN>::new(inputs, out, divisor);
+        let (mut at, len) = (0, bytes / size_of::<Out::Stored>());
+        // SAFETY: the buffers hold `len` values; the caller vouches for the rest.
+        unsafe {
+            if const { !I::COMPACT && C::FLOAT_SUM } {
+                // With the count a constant, the pointers stay in registers.
+                at = match *inputs {
+                    [a, b, c] => {
+                        Node::<I, In, Out, C, 4>::new(&[a, b, c], out, divisor).steps::<LONG>(at, len)
+                    }
+                    [a, b, c, d] => {
+                        Node::<I, In, Out, C, 4>::new(&[a, b, c, d], out, divisor).steps::<LONG>(at, len)
+                    }
+                    _ => node.steps::<LONG>(at, len),
+                };
+            } else if const { !I::COMPACT } {
+                at = node.steps::<LONG>(at, len);
             }
-            at += 2 * LANES;
-            black_box(());
+            if const { I::COMPACT || C::FLOAT_SUM } {
+                at = node.steps::<SHORT>(at, len);
+            }
+            node.steps::<1>(at, len);
         }
     }
-    while len - at >= LANES {
-        // SAFETY: `at + LANES <= len`; the caller vouches for the rest.
-        unsafe { step::<I, In, Out, C, LANES>(&node, at) };
-        at += LANES;
-        black_box(());
-    }
-    while at < len {
-        // SAFETY: `at < len`; the caller vouches for the rest.
-        unsafe { step::<I, In, Out, C, 1>(&node, at) };
-        at += 1;
-        black_box(());
+
+    #[inline(always)]
+    unsafe fn pair<I: Isa>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32) {
+        // SAFETY: the conditions are the caller's.
+        unsafe {
+            if const { !I::COMPACT } {
+                if const { !C::FLOAT_SUM } || divisor == 1 {
+                    return Self::sweep_pair::<I>([a, b], out, bytes, 1);
+                }
+                if const { C::FLOAT_SUM } && divisor == 2 {
+                    return Self::sweep_pair::<I>([a, b], out, bytes, 2);
+                }
+            }
+            I::any::<Self>(&[a, b], out, bytes, divisor);
+        }
     }
 }
 
-/// Computes the `LANES` values from position `at`, which must lie within the node's buffers.
-#[inline(always)]
-unsafe fn step<I, In, Out, C, const LANES: usize>(node: &Node, at: usize)
+impl<In, Out, C, const LONG: usize, const SHORT: usize> Loop<In, Out, C, LONG, SHORT>
 where
-    I: Isa,
     In: Format,
     Out: Format<Value = In::Value>,
     C: Combine<In::Value>,
 {
-    let [a, b, c, d] = node.inputs;
-    // SAFETY: only the first `count` inputs are read; the caller vouches for those and the output.
-    unsafe {
-        let mut left = In::load::<I, LANES>(a.cast::<In::Stored>().add(at));
-        if node.count > 1 {
-            left = combine::<I, _, C, LANES>(left, In::load::<I, LANES>(b.cast::<In::Stored>().add(at)));
-        }
-        if node.count > 2 {
-            let mut right = In::load::<I, LANES>(c.cast::<In::Stored>().add(at));
-            if node.count > 3 {
-                right =
-                    combine::<I, _, C, LANES>(right, In::load::<I, LANES>(d.cast::<In::Stored>().add(at)));
+    /// A [`PairKernel`], compiled once for each constant `divisor`.
+    #[inline(always)]
+    unsafe fn sweep_pair<I: Isa>(inputs: [*const u8; 2], out: *mut u8, bytes: usize, divisor: u32) {
+        let node = Node::<I, In, Out, C, 2>::new(&inputs, out, divisor);
+        let (in_width, out_width) = (size_of::<In::Stored>(), size_of::<Out::Stored>());
+        let (mut at, len) = (0, bytes / out_width);
+        let ask = |offset| {
+            prefetch(inputs[0].wrapping_add(offset));
+            prefetch(inputs[1].wrapping_add(offset));
+        };
+        // SAFETY: the buffers hold `len` values, which is more than the steps that align the output
+        // cover, and the loop's condition leaves `LONG` of them. The caller vouches for the rest.
+        unsafe {
+            if len >= LONG {
+                if len * in_width >= 4 * CACHE_LINE {
+                    for line in 0..AHEAD.min(len * in_width).div_ceil(CACHE_LINE) {
+                        ask(line * CACHE_LINE);
+                        black_box(());
+                    }
+                    // A store across two cache lines costs double, and a `Vec` is aligned to 16 bytes.
+                    at = node.steps::<SHORT>(at, out.addr().wrapping_neg() % CACHE_LINE / out_width);
+                }
+                // Memory past the end is not asked for, since a peer may be about to write there.
+                let ask_until = len.saturating_sub(AHEAD / in_width);
+                while at <= len - LONG {
+                    if at < ask_until {
+                        ask(at * in_width + AHEAD);
+                    }
+                    node.step::<LONG>(at);
+                    at += LONG;
+                }
             }
-            left = combine::<I, _, C, LANES>(left, right);
+            at = node.steps::<SHORT>(at, len);
+            node.steps::<1>(at, len);
         }
-        Out::store::<I, LANES>(node.out.cast::<Out::Stored>().add(at), C::finish(left, node.divisor));
     }
-}
-
-/// Combines lane by lane, on a CPU that supports `I`.
-#[inline(always)]
-unsafe fn combine<I: Isa, T: Copy, C: Combine<T>, const LANES: usize>(
-    mut a: [T; LANES],
-    b: [T; LANES],
-) -> [T; LANES] {
-    each_lane!(lane < LANES => a[lane] = C::combine(a[lane], b[lane]));
-    // SAFETY: the caller vouches for the CPU.
-    unsafe { I::keep_order(a) }
 }

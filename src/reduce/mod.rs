@@ -1,16 +1,18 @@
 //! Element types, operators, and the kernels that combine buffers.
 //!
-//! [`Reducer::fold`] is the only arithmetic in the library. It walks the tree (`reducer`), four
-//! inputs to a node, and runs one loop (`kernel`) at each node. That loop is generic over how values
-//! are stored (`format`), how two combine (`combine`) and the CPU's instructions (`isa`); `table`
-//! lists its instances.
+//! [`Reducer::fold`] is the only arithmetic in the library. It walks the tree (`reducer`), eight
+//! inputs to a node, and runs a loop (`kernel`) that computes each a few values at a step (`node`).
+//! A step is generic over how values are stored (`format`, `convert`), how two combine (`combine`)
+//! and the CPU's instructions (`isa`); `table` lists the instances.
 
 mod combine;
+mod convert;
 mod element;
 mod float_mode;
 mod format;
 mod isa;
 mod kernel;
+mod node;
 mod op;
 mod reducer;
 mod table;

@@ -1,6 +1,6 @@
 //! Combining any number of buffers in tree order.
 //!
-//! A kernel takes four inputs, which is two levels of the pairwise tree. More inputs are combined a
+//! A kernel takes eight inputs, which is three levels of the pairwise tree. More inputs are combined a
 //! tile at a time, through partial results on the stack, so memory is still read only once.
 
 #![allow(unsafe_code)]
@@ -9,12 +9,12 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
-use super::float_mode::DefaultMode;
-use super::kernel::{FAN_IN, Node};
-use super::table::{Entry, Table};
+use super::float_mode::{self, DefaultMode};
+use super::node::FAN_IN;
+use super::table::{Entry, Kernels, Table};
 use super::{ElementType, Op};
 
-/// Bytes of partial results in a tile. A node's four tiles fit well inside the first-level cache.
+/// Bytes of partial results in a tile. A node's tiles fit inside the first-level cache.
 const TILE: usize = 2048;
 
 #[repr(align(64))]
@@ -34,7 +34,7 @@ pub(crate) struct Stage {
 pub(crate) struct Reducer {
     entry: &'static Entry,
     /// What the last stage divides by.
-    divisor: usize,
+    divisor: u32,
 }
 
 impl Reducer {
@@ -51,13 +51,13 @@ impl Reducer {
         op: Op,
         ranks: usize,
     ) -> Option<Self> {
-        Some(Self { entry: table.get(element, op)?, divisor: if op == Op::Mean { ranks } else { 1 } })
+        Some(Self { entry: table.get(element, op)?, divisor: if op == Op::Mean { ranks as u32 } else { 1 } })
     }
 
     /// Combines `input(0)` to `input(count - 1)` into `out`, in tree order.
     ///
-    /// An input of `None` stands for what `out` holds now. Nothing needs to be aligned. With more
-    /// than four inputs, `input` is asked again for each tile, so it should be cheap.
+    /// An input of `None` stands for what `out` holds now. Nothing needs to be aligned. `input` may be
+    /// asked again for each tile, so it should be cheap.
     ///
     /// # Panics
     ///
@@ -70,53 +70,67 @@ impl Reducer {
         stage: Stage,
         out: &mut [u8],
     ) {
-        assert!(count > 0, "a fold needs an input");
-        let len = out.len() >> self.log_width(stage.last);
-        assert!(len << self.log_width(stage.last) == out.len(), "a fold's output ends inside a value");
-        let in_bytes = len << self.log_width(stage.first);
-        let (out_bytes, out) = (out.len(), out.as_mut_ptr());
-        let leaf = move |index| {
-            let (start, bytes) =
-                input(index).map_or((out.cast_const(), out_bytes), |input| (input.as_ptr(), input.len()));
-            assert!(bytes == in_bytes, "a fold's input and output differ in length");
-            start
-        };
-
-        let _mode = self.entry.is_float.then(DefaultMode::enter);
-        // SAFETY: `leaf` checks that each input holds `len` values. Since `out` is borrowed mutably,
-        // an input either is `out` itself or does not overlap it.
+        if !(2..=FAN_IN).contains(&count) || self.entry.is_float && !float_mode::is_default() {
+            return self.fold_tiled(count, input, stage, out);
+        }
+        let leaves @ Leaves { out, out_bytes, .. } = self.leaves(stage, out);
+        let leaf = |index| leaves.start(input(index));
+        // SAFETY: a table holds only what the CPU supports, and `leaves` vouches for the buffers.
         unsafe {
-            if count <= FAN_IN {
-                self.node(count, leaf, stage, out, out_bytes);
+            if count == 2 {
+                (self.kernels(stage).pair)(leaf(0), leaf(1), out, out_bytes, self.divisor(stage));
             } else {
-                self.tiled(count, leaf, stage, out, len);
+                self.node(count, leaf, stage, out, out_bytes);
             }
         }
+    }
+
+    /// [`fold`](Self::fold) for any number of inputs and any floating-point mode, a tile at a time.
+    #[inline(never)]
+    fn fold_tiled<'a>(
+        self,
+        count: usize,
+        input: &dyn Fn(usize) -> Option<&'a [u8]>,
+        stage: Stage,
+        out: &mut [u8],
+    ) {
+        assert!(count > 0, "a fold needs an input");
+        let leaves = self.leaves(stage, out);
+        let (from, to) = (self.log_width(stage.first), self.log_width(stage.last));
+        let (len, tile) = (leaves.out_bytes >> to, TILE >> self.log_width(false));
+        let _mode = self.entry.is_float.then(DefaultMode::enter);
+        // Even with no values, the inputs' lengths are checked.
+        for at in (0..len.max(1)).step_by(tile) {
+            let leaf = |index| leaves.start(input(index)).wrapping_add(at << from);
+            let out = leaves.out.wrapping_add(at << to);
+            // SAFETY: the tile ends within `len`, and `leaves` vouches for the buffers.
+            unsafe { self.subtree(0..count, &leaf, stage, out, tile.min(len - at)) };
+        }
+    }
+
+    #[inline(always)]
+    fn leaves(&self, stage: Stage, out: &mut [u8]) -> Leaves {
+        let (from, to) = (self.log_width(stage.first), self.log_width(stage.last));
+        debug_assert!(out.len().is_multiple_of(1 << to), "a fold's output ends inside a value");
+        // Where the widths are the same so are the lengths, since bit operators work on bytes.
+        let bytes = if from == to { out.len() } else { out.len() >> to << from };
+        Leaves { bytes, out_bytes: out.len(), out: out.as_mut_ptr() }
+    }
+
+    #[inline]
+    fn kernels(&self, stage: Stage) -> &'static Kernels {
+        &self.entry.kernels[usize::from(stage.first)][usize::from(stage.last)]
+    }
+
+    #[inline]
+    fn divisor(&self, stage: Stage) -> u32 {
+        if stage.last { self.divisor } else { 1 }
     }
 
     /// The base-2 logarithm of the bytes in an element, or else in a partial result.
     #[inline]
     fn log_width(&self, element: bool) -> u8 {
         self.entry.log_widths[usize::from(element)]
-    }
-
-    /// Combines many leaves. They and `out` must hold `len` values and meet a kernel's conditions.
-    #[inline(never)]
-    unsafe fn tiled(
-        &self,
-        count: usize,
-        leaf: impl Fn(usize) -> *const u8,
-        stage: Stage,
-        out: *mut u8,
-        len: usize,
-    ) {
-        let tile = TILE >> self.log_width(false);
-        for at in (0..len).step_by(tile) {
-            let leaf = |index| leaf(index).wrapping_add(at << self.log_width(stage.first));
-            let out = out.wrapping_add(at << self.log_width(stage.last));
-            // SAFETY: the tile ends within `len`; the caller vouches for the rest.
-            unsafe { self.subtree(0..count, &leaf, stage, out, tile.min(len - at)) };
-        }
     }
 
     /// Combines one tile of `leaves`, writing `out` only after all of them have been read.
@@ -137,14 +151,14 @@ impl Reducer {
             // SAFETY: the conditions are the caller's.
             return unsafe { self.node(leaves.len(), |index| leaf(leaves.start + index), stage, out, bytes) };
         }
-        // Every child but the last is a full subtree: the largest power of four that leaves a rest.
+        // Every child but the last is a full subtree: the largest power of eight that leaves a rest.
         let span = FAN_IN.pow((leaves.len() - 1).ilog(FAN_IN));
         let mut tiles = Tiles([[MaybeUninit::uninit(); TILE]; FAN_IN]);
         let tiles = tiles.0.as_mut_ptr();
         let child = |index: usize| {
             let start = leaves.start + index * span;
             let tile = tiles.wrapping_add(index).cast::<u8>();
-            // SAFETY: each of the at most four children has its own tile, with room for `values`.
+            // SAFETY: each of the at most eight children has its own tile, with room for `values`.
             unsafe {
                 self.subtree(
                     start..leaves.end.min(start + span),
@@ -170,14 +184,34 @@ impl Reducer {
         out: *mut u8,
         bytes: usize,
     ) {
-        let divisor = if stage.last { self.divisor } else { 1 };
-        let mut node = Node { inputs: [ptr::null(); FAN_IN], count, out, divisor };
-        for index in 0..count {
-            node.inputs[index] = input(index);
+        let mut inputs = [ptr::null(); FAN_IN];
+        let inputs = &mut inputs[..count];
+        for (index, start) in inputs.iter_mut().enumerate() {
+            *start = input(index);
         }
-        let kernel = self.entry.kernels[usize::from(stage.first)][usize::from(stage.last)];
         // SAFETY: a table holds only what the CPU supports; the caller vouches for the buffers.
-        unsafe { kernel(&node, bytes) }
+        unsafe { (self.kernels(stage).any)(inputs, out, bytes, self.divisor(stage)) }
+    }
+}
+
+/// Turns a fold's inputs into pointers that meet a kernel's conditions.
+///
+/// Since the output is borrowed mutably, an input either is the output or does not overlap it.
+#[derive(Clone, Copy)]
+struct Leaves {
+    /// The length of each input.
+    bytes: usize,
+    out: *mut u8,
+    out_bytes: usize,
+}
+
+impl Leaves {
+    #[inline(always)]
+    fn start(&self, input: Option<&[u8]>) -> *const u8 {
+        let (start, bytes) =
+            input.map_or((self.out.cast_const(), self.out_bytes), |input| (input.as_ptr(), input.len()));
+        assert!(bytes == self.bytes, "a fold's input and output differ in length");
+        start
     }
 }
 

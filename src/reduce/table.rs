@@ -2,17 +2,32 @@
 
 use std::sync::LazyLock;
 
-use super::combine::{And, Max, Min, Or, Prod, Sum, Xor};
-use super::format::{Bf16, F16, Plain};
+use half::{bf16, f16};
+
+use super::combine::{And, Max, Min, OnBits, Or, Prod, Sum, Xor};
+use super::format::{Bf16, F16, Format, PairedBf16, Plain};
 use super::isa::{self, Isa};
-use super::kernel::Kernel;
+use super::kernel::{Body, Kernel, Loop, PairKernel};
 use super::{ElementType, Op};
+
+/// One stage of one operator on one type.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Kernels {
+    pub any: Kernel,
+    pub pair: PairKernel,
+}
+
+impl Kernels {
+    const fn of<I: Isa, B: Body>() -> Self {
+        Self { any: I::any::<B>, pair: I::pair::<B> }
+    }
+}
 
 /// All that a fold needs to know of one operator on one type.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry {
     /// By whether the stage is the first, then by whether it is the last.
-    pub kernels: [[Kernel; 2]; 2],
+    pub kernels: [[Kernels; 2]; 2],
     /// The base-2 logarithms of the bytes in a partial result and in an element.
     pub log_widths: [u8; 2],
     pub is_float: bool,
@@ -74,55 +89,71 @@ const fn entry<I: Isa>(element: ElementType, op: Op) -> Option<Entry> {
     }
 }
 
-/// The kernel for an operator that `element` supports. The numbers are lanes to a step.
-const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -> Kernel {
+/// The kernels for an operator that `element` supports.
+const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -> Kernels {
     use ElementType as E;
 
+    // A long step reads one cache line of each input. A short step covers 16 bytes of elements.
+    macro_rules! kernels {
+        ($isa:ty, $op:ty, $in:ty => $out:ty) => {{
+            const IN: usize = size_of::<<$in as Format>::Stored>();
+            const OUT: usize = size_of::<<$out as Format>::Stored>();
+            Kernels::of::<$isa, Loop<$in, $out, $op, { 64 / IN }, { 16 / if IN < OUT { IN } else { OUT } }>>()
+        }};
+        ($op:ty, $type:ty) => {
+            kernels!(I::Lesser, $op, Plain<$type> => Plain<$type>)
+        };
+    }
     macro_rules! integer {
-        ($unsigned:ty, $ordered:ty, $lanes:literal) => {
+        ($unsigned:ty, $ordered:ty) => {
             match op {
                 // Sums and products have the same bits whatever the sign; bit operators, whatever the width.
-                Op::Sum | Op::Mean => I::run::<Plain<$unsigned>, Plain<$unsigned>, Sum, $lanes>,
-                Op::Prod => I::run::<Plain<$unsigned>, Plain<$unsigned>, Prod, $lanes>,
-                Op::Min => I::run::<Plain<$ordered>, Plain<$ordered>, Min, $lanes>,
-                Op::Max => I::run::<Plain<$ordered>, Plain<$ordered>, Max, $lanes>,
-                Op::BitAnd => I::run::<Plain<u8>, Plain<u8>, And, 64>,
-                Op::BitOr => I::run::<Plain<u8>, Plain<u8>, Or, 64>,
-                Op::BitXor => I::run::<Plain<u8>, Plain<u8>, Xor, 64>,
+                Op::Sum | Op::Mean => kernels!(Sum, $unsigned),
+                Op::Prod => kernels!(Prod, $unsigned),
+                Op::Min => kernels!(Min, $ordered),
+                Op::Max => kernels!(Max, $ordered),
+                Op::BitAnd => kernels!(And, u8),
+                Op::BitOr => kernels!(Or, u8),
+                Op::BitXor => kernels!(Xor, u8),
             }
         };
     }
     macro_rules! float {
-        ($in:ty, $out:ty, $lanes:literal) => {
+        ($in:ty => $out:ty) => {
+            float!($in => $out, kernels!(I::Lesser, Min, $in => $out), kernels!(I::Lesser, Max, $in => $out))
+        };
+        ($half:ident as $format:ty) => {{
+            const INFINITY: u16 = $half::INFINITY.to_bits();
+            float!($format => $format, kernels!(OnBits<Min, INFINITY>, i16), kernels!(OnBits<Max, INFINITY>, i16))
+        }};
+        ($in:ty => $out:ty, $min:expr, $max:expr) => {
             match op {
-                Op::Sum | Op::Mean => I::run::<$in, $out, Sum, $lanes>,
-                Op::Prod => I::run::<$in, $out, Prod, $lanes>,
-                Op::Min => I::run::<$in, $out, Min, $lanes>,
-                Op::Max => I::run::<$in, $out, Max, $lanes>,
-                Op::BitAnd | Op::BitOr | Op::BitXor => {
-                    unreachable!()
-                }
+                Op::Sum | Op::Mean => kernels!(I, Sum, $in => $out),
+                Op::Prod => kernels!(I::Lesser, Prod, $in => $out),
+                Op::Min => $min,
+                Op::Max => $max,
+                Op::BitAnd | Op::BitOr | Op::BitXor => unreachable!(),
             }
         };
     }
 
     match (element, first, last) {
-        (E::I8, ..) => integer!(u8, i8, 64),
-        (E::I16, ..) => integer!(u16, i16, 32),
-        (E::I32, ..) => integer!(u32, i32, 16),
-        (E::I64, ..) => integer!(u64, i64, 8),
-        (E::U8, ..) => integer!(u8, u8, 64),
-        (E::U16, ..) => integer!(u16, u16, 32),
-        (E::U32, ..) => integer!(u32, u32, 16),
-        (E::Usize, ..) if usize::BITS == 32 => integer!(u32, u32, 16),
-        (E::U64 | E::Usize, ..) => integer!(u64, u64, 8),
-        (E::F64, ..) => float!(Plain<f64>, Plain<f64>, 8),
-        (E::F32, ..) | (E::F16 | E::Bf16, false, false) => float!(Plain<f32>, Plain<f32>, 16),
-        (E::F16, true, true) => float!(F16, F16, 16),
-        (E::F16, true, false) => float!(F16, Plain<f32>, 16),
-        (E::F16, false, true) => float!(Plain<f32>, F16, 16),
-        (E::Bf16, true, true) => float!(Bf16<true>, Bf16<true>, 32),
-        (E::Bf16, true, false) => float!(Bf16<false>, Plain<f32>, 16),
-        (E::Bf16, false, true) => float!(Plain<f32>, Bf16<false>, 16),
+        (E::I8, ..) => integer!(u8, i8),
+        (E::I16, ..) => integer!(u16, i16),
+        (E::I32, ..) => integer!(u32, i32),
+        (E::I64, ..) => integer!(u64, i64),
+        (E::U8, ..) => integer!(u8, u8),
+        (E::U16, ..) => integer!(u16, u16),
+        (E::U32, ..) => integer!(u32, u32),
+        (E::Usize, ..) if usize::BITS == 32 => integer!(u32, u32),
+        (E::U64 | E::Usize, ..) => integer!(u64, u64),
+        (E::F64, ..) => float!(Plain<f64> => Plain<f64>),
+        (E::F32, ..) | (E::F16 | E::Bf16, false, false) => float!(Plain<f32> => Plain<f32>),
+        (E::F16, true, true) => float!(f16 as F16),
+        (E::F16, true, false) => float!(F16 => Plain<f32>),
+        (E::F16, false, true) => float!(Plain<f32> => F16),
+        (E::Bf16, true, true) => float!(bf16 as PairedBf16),
+        (E::Bf16, true, false) => float!(Bf16 => Plain<f32>),
+        (E::Bf16, false, true) => float!(Plain<f32> => Bf16),
     }
 }

@@ -219,7 +219,7 @@ fn assert_gives<T: Element>(op: Op, values: &[T], expected: T) {
 #[test]
 fn every_type_and_operator_matches_the_plain_loop() {
     for element in TYPES {
-        for count in [1, 2, 3, 4, 5, 7, 8, 13, 17] {
+        for count in [1, 2, 3, 4, 5, 6, 7, 8, 9, 17] {
             for len in [0, 1, 3, 64, 71] {
                 let inputs = random_inputs(element, count, len, (count * 100 + len) as u64);
                 let in_place = (len % 2 == 1).then_some(len % count);
@@ -232,7 +232,7 @@ fn every_type_and_operator_matches_the_plain_loop() {
 #[test]
 fn the_output_may_be_any_input_across_several_tiles() {
     for (element, len) in [(U8, 4200), (F32, 1100), (F64, 530), (F16, 1100), (Bf16, 1100)] {
-        for count in [2, 3, 4, 6] {
+        for count in [2, 3, 4, 6, 10] {
             let inputs = random_inputs(element, count, len, 7);
             (0..count).for_each(|index| check(element, Sum, &inputs, Some(index)));
         }
@@ -263,6 +263,66 @@ fn every_half_precision_value_survives_widening_and_rounding() {
         for reducer in reducers(element, Sum, 1) {
             let out = fold(reducer, &[bytes_of(&every).to_vec()], None, WHOLE, 2 * every.len());
             assert!(all_bits(element, &out) == all_bits(element, bytes_of(&every)), "{element}");
+        }
+    }
+}
+
+/// Every 16-bit pattern beside edge values, beside its near neighbours of both signs, and beside
+/// values so much smaller that only the rounding sees them. An unoptimised build takes a sample.
+#[test]
+fn pairs_of_half_precision_values_match_the_plain_loop() {
+    let stride = if cfg!(debug_assertions) { 509 } else { 1 };
+    for (element, infinity) in [(F16, f16::INFINITY.to_bits()), (Bf16, bf16::INFINITY.to_bits())] {
+        let binade = 1 << infinity.trailing_zeros();
+        let signed = |bits: u16| [bits, bits ^ 0x8000];
+        let edges = [0, 1, binade - 1, binade, infinity - 1, infinity, infinity + 1, 0x7fff];
+        let half_a_step = binade * (infinity.trailing_zeros() as u16 + 1);
+        let gaps = [0, 1, binade, half_a_step - 1, half_a_step, half_a_step + 1];
+        let (mut left, mut right) = (Vec::new(), Vec::new());
+        for a in (0..=u16::MAX).step_by(stride).chain(edges.into_iter().flat_map(signed)) {
+            let others = edges.into_iter().chain(gaps.map(|gap| a.wrapping_sub(gap)));
+            // The odd count moves each case through all the lanes.
+            for b in others.flat_map(signed).chain([a.wrapping_mul(40503)]) {
+                left.push(a);
+                right.push(b);
+            }
+        }
+        let inputs = [left, right].map(|values| bytes_of(&values).to_vec());
+        for op in [Sum, Mean, Prod, Min, Max] {
+            let expected = plain_loop(element, op, &inputs);
+            for reducer in reducers(element, op, 2) {
+                for [a, b] in [[0, 1], [1, 0]] {
+                    let mut out = inputs[0].clone();
+                    let input = [None, Some(&inputs[1][..])];
+                    reducer.fold(2, &|index| input[[a, b][index]], WHOLE, &mut out);
+                    assert!(all_bits(element, &out) == expected, "{op:?} of {element}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pair_is_right_wherever_the_output_starts_in_a_cache_line() {
+    for (element, op) in [(U8, Sum), (F32, Sum), (F64, Mean), (F16, Sum), (Bf16, Mean), (Bf16, Max)] {
+        for bytes in [248, 256, 328, 1208] {
+            let inputs = random_inputs(element, 2, bytes / element.size(), 11);
+            let expected = plain_loop(element, op, &inputs);
+            for reducer in reducers(element, op, 2) {
+                for offset in [0, 1, 8, 16, 32, 48, 56] {
+                    let mut memory = vec![0xa5; bytes + 192];
+                    let start = memory.as_ptr().align_offset(64) + offset;
+                    let out = &mut memory[start..][..bytes];
+                    out.copy_from_slice(&inputs[1]);
+                    reducer.fold(2, &|index| (index == 0).then_some(&inputs[0]), WHOLE, out);
+                    assert!(
+                        all_bits(element, out) == expected,
+                        "{op:?} of {bytes} bytes of {element} at {offset}"
+                    );
+                    memory.drain(start..start + bytes);
+                    assert!(memory.iter().all(|&byte| byte == 0xa5), "wrote outside the output");
+                }
+            }
         }
     }
 }
@@ -328,10 +388,10 @@ fn the_threads_float_mode_changes_nothing_and_is_kept() {
 
     // Flush to zero and round upwards; on x86-64 also read subnormals as zero.
     let unusual = if cfg!(target_arch = "x86_64") { 0x8000 | 0x4000 | 0x40 } else { 1 << 24 | 1 << 22 };
-    for element in [F32, F64, F16, Bf16] {
-        let inputs = random_inputs(element, 3, 500, 3);
+    for (element, count) in [(F32, 2), (F32, 3), (F64, 3), (F16, 2), (Bf16, 2), (Bf16, 3)] {
+        let inputs = random_inputs(element, count, 600, 3);
         for op in OPS {
-            for reducer in reducers(element, op, 3) {
+            for reducer in reducers(element, op, count) {
                 let usual = register::read();
                 // SAFETY: the bits are defined, and only the fold does arithmetic before they are reset.
                 unsafe { register::write(usual | unusual) };
