@@ -7,6 +7,9 @@ pub(super) trait Combine<T> {
     /// Whether this is a sum of floats. Gradients are, so it gets more loops, at a cost in compile time.
     const FLOAT_SUM: bool = false;
 
+    /// Whether results are rounded, so that the order of combining shows in the bits.
+    const ROUNDS: bool = false;
+
     fn combine(a: T, b: T) -> T;
 
     /// Makes the last step of a mean. Only sums of floats have one.
@@ -54,13 +57,13 @@ combine!(Max for u8 u16 u32 u64 i8 i16 i32 i64: |a, b| if a > b { a } else { b }
 combine!(And for u8: |a, b| a & b);
 combine!(Or for u8: |a, b| a | b);
 combine!(Xor for u8: |a, b| a ^ b);
-combine!(Prod for f32 f64: |a, b| a * b);
 combine!(Max for f32 f64: |a, b| -Min::combine(-a, -b));
 
 macro_rules! floats {
     ($($type:ident: $bits:ident),*) => {$(
         impl Combine<$type> for Sum {
             const FLOAT_SUM: bool = true;
+            const ROUNDS: bool = true;
 
             #[inline(always)]
             fn combine(a: $type, b: $type) -> $type {
@@ -81,6 +84,15 @@ macro_rules! floats {
                     each_lane!(lane < LANES => sums[lane] /= divisor as $type);
                 }
                 sums
+            }
+        }
+
+        impl Combine<$type> for Prod {
+            const ROUNDS: bool = true;
+
+            #[inline(always)]
+            fn combine(a: $type, b: $type) -> $type {
+                a * b
             }
         }
 

@@ -68,9 +68,7 @@ where
             } else if const { !I::COMPACT } {
                 at = node.steps::<LONG>(at, len);
             }
-            if const { I::COMPACT || C::FLOAT_SUM } {
-                at = node.steps::<SHORT>(at, len);
-            }
+            at = node.steps::<SHORT>(at, len);
             node.steps::<1>(at, len);
         }
     }

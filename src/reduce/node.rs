@@ -38,9 +38,7 @@ macro_rules! level {
                     if self.inputs.len() <= first + $half {
                         return left;
                     }
-                    let right = self.$below::<LANES>(first + $half, at);
-                    each_lane!(lane < LANES => left[lane] = C::combine(left[lane], right[lane]));
-                    left = I::keep_order(left);
+                    left = Self::combine(left, self.$below::<LANES>(first + $half, at));
                 }
                 left
             }
@@ -79,11 +77,34 @@ where
     pub(super) unsafe fn step<const LANES: usize>(&self, at: usize) {
         // SAFETY: the conditions are the caller's.
         unsafe {
-            let values = C::finish(self.eight::<LANES>(0, at), self.divisor);
-            Out::store::<I, LANES>(self.out.cast::<Out::Stored>().add(at), values);
+            let values = if const { MOST == 2 } {
+                self.two::<LANES>(0, at)
+            } else if const { C::ROUNDS } {
+                self.eight::<LANES>(0, at)
+            } else {
+                self.in_turn::<LANES>(at)
+            };
+            Out::store::<I, LANES>(self.out.cast::<Out::Stored>().add(at), C::finish(values, self.divisor));
         }
         // Keeps the compiler from also vectorising across steps.
         black_box(());
+    }
+
+    /// Combines from left to right, which is the least code where every order gives the same bits.
+    #[inline(always)]
+    unsafe fn in_turn<const LANES: usize>(&self, at: usize) -> [In::Value; LANES] {
+        // SAFETY: the conditions are the caller's.
+        unsafe {
+            let mut values = self.one::<LANES>(0, at);
+            let mut index = 1;
+            while index < self.inputs.len() {
+                values = Self::combine(values, self.one::<LANES>(index, at));
+                index += 1;
+                // Keeps the compiler from vectorising across inputs.
+                black_box(());
+            }
+            values
+        }
     }
 
     level!(eight = 2 * four(4));
@@ -94,5 +115,15 @@ where
     unsafe fn one<const LANES: usize>(&self, index: usize, at: usize) -> [In::Value; LANES] {
         // SAFETY: the conditions are the caller's.
         unsafe { In::load::<I, LANES>(self.inputs[index].cast::<In::Stored>().add(at)) }
+    }
+
+    #[inline(always)]
+    unsafe fn combine<const LANES: usize>(
+        mut left: [In::Value; LANES],
+        right: [In::Value; LANES],
+    ) -> [In::Value; LANES] {
+        each_lane!(lane < LANES => left[lane] = C::combine(left[lane], right[lane]));
+        // SAFETY: the caller vouches for the CPU.
+        unsafe { I::keep_order(left) }
     }
 }
