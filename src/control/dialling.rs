@@ -5,9 +5,11 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::net::{TcpStream, UnixStream};
 
-use super::{fault::Fault, inbox::Inbox, member::Shared, message::WorldId, roster::Card};
+use super::{fault::Fault, inbox::Inbox, message::WorldId, roster::Card, shared::Shared};
 use crate::{
-    Transport, sys,
+    Transport,
+    config::Secret,
+    sys,
     text::seconds,
     transport::{
         handshake::{self, LinkId, Purpose, Refusal},
@@ -38,11 +40,8 @@ async fn open(
     if let Some(name) = peer.local.as_ref().filter(|_| shared.card.shares_memory_with(peer)) {
         let attempt = async {
             let ring = inbox.ring(id.lane, true)?;
-            let socket = retry(|| async move {
-                let mut socket = UnixStream::connect(name).await?;
-                handshake::dial(&mut socket, &shared.secret, purpose).await.map(|()| socket)
-            });
-            Ok::<_, Refusal>(attach::offer(socket.await?, ring, tray_size).await?)
+            let socket = dial_local(name, &shared.secret, purpose).await?;
+            Ok::<_, Refusal>(attach::offer(socket, ring, tray_size).await?)
         };
         match attempt.await {
             Ok(link) => return Ok(Link::Shm(link)),
@@ -81,6 +80,15 @@ fn failure(shared: &Shared, inbox: &Inbox, attempt: &str, cause: &Refusal) -> St
         inbox.post_verdict(0, Fault::Unable { rank: shared.rank, why: why.clone() });
     }
     why
+}
+
+/// Calls at a door on this host.
+pub(super) async fn dial_local(name: &str, secret: &Secret, purpose: Purpose) -> Result<UnixStream, Refusal> {
+    let attempt = || async move {
+        let mut socket = UnixStream::connect(name).await?;
+        handshake::dial(&mut socket, secret, purpose).await.map(|()| socket)
+    };
+    retry(attempt).await
 }
 
 pub(super) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(

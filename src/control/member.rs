@@ -1,31 +1,24 @@
 //! A process's membership of its job: the control thread, as the worlds see it.
 
 use std::{
-    collections::HashMap,
-    net::IpAddr,
     ops::RangeInclusive,
-    sync::{Arc, Mutex, Once, Weak, mpsc as blocking},
+    sync::{Arc, Mutex, mpsc as blocking},
     thread,
     time::Duration,
 };
 
-use tokio::{
-    runtime::Handle,
-    sync::{mpsc, oneshot, watch},
-};
+use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    fault::Fault,
     identity::Identity,
     inbox::Inbox,
-    message::{Report, WorldId},
+    message::Report,
     roster::{Card, Roster},
     session,
+    shared::Shared,
 };
 use crate::{
     Config, Error, ErrorKind, Result,
-    config::Secret,
-    observe::gauge::Panel,
     sys::{self, lock},
     transport::shm::attach,
 };
@@ -73,37 +66,6 @@ impl Application {
             .await
             .map_err(|_| Error::new(ErrorKind::Io, "the control thread stopped unexpectedly"))?
     }
-}
-
-/// What the control thread and the worlds both use.
-pub(crate) struct Shared {
-    pub rank: usize,
-    pub config: Config,
-    pub runtime: Handle,
-    pub panel: Arc<Panel>,
-    pub(super) secret: Secret,
-    pub(super) card: Card,
-    pub(super) meeting_ip: IpAddr,
-    pub(super) meeting_port: u16,
-    pub(super) generation: watch::Sender<u32>,
-    /// Guards the one warning that a link could not use shared memory.
-    pub(super) fell_back: Once,
-    pub(super) board: Mutex<Board>,
-}
-
-#[derive(Default)]
-pub(super) struct Board {
-    inboxes: HashMap<WorldId, Weak<Inbox>>,
-    /// What broke every world of this generation.
-    failure: Option<Fault>,
-    adjourned: Option<Adjourned>,
-}
-
-/// How rank 0 took the meeting point away. From then on each rank judges for itself.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Adjourned {
-    Cleanly,
-    Abruptly,
 }
 
 impl Member {
@@ -161,8 +123,6 @@ impl Member {
 
 /// The descriptors that a rank needs to start, and the most that the collectives of its first world can take.
 fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
-    /// A poller and its copy, a waker, and a socket pair for signals with a copy of one end.
-    const RUNTIME: usize = 6;
     /// Lines to the meeting point and the store, two doors, a ring and a bell.
     const STANDING: usize = 6;
     /// Links open when first needed, so a large job may start without room for all.
@@ -170,7 +130,7 @@ fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
     // Two listeners, and every rank's line.
     let meeting = if identity.hosts_meeting() { 2 + identity.size } else { 0 };
     // Files in passing leave room for `accept` too, which needs a free descriptor even to find nobody there.
-    let own = RUNTIME + STANDING + attach::PASSING + meeting;
+    let own = sys::RUNTIME_DESCRIPTORS + STANDING + attach::PASSING + meeting;
     let links = identity.size - 1;
     own + links.min(FIRST_LINKS)..=own + links
 }
@@ -186,56 +146,5 @@ impl Drop for Line {
     fn drop(&mut self) {
         let _ = self.commands.send(Command::Leave(None));
         let _ = lock(&self.ended).recv_timeout(FLUSH);
-    }
-}
-
-impl Shared {
-    /// Opens a world's inbox. That must happen before any peer can know that the world exists.
-    pub fn open_inbox(&self, world: WorldId) -> Arc<Inbox> {
-        let inbox = Inbox::new();
-        let mut board = lock(&self.board);
-        board.inboxes.retain(|_, inbox| inbox.strong_count() > 0);
-        board.inboxes.insert(world, Arc::downgrade(&inbox));
-        if let Some(fault) = &board.failure {
-            inbox.post_verdict(0, fault.clone());
-        }
-        inbox
-    }
-
-    pub(super) fn inbox(&self, world: WorldId) -> Option<Arc<Inbox>> {
-        lock(&self.board).inboxes.get(&world)?.upgrade()
-    }
-
-    /// Starts a generation, in which nothing is broken yet, and opens the inbox of its first world.
-    pub(super) fn begin(&self, generation: u32) -> Arc<Inbox> {
-        let mut board = lock(&self.board);
-        // Links for the old worlds now find no inbox.
-        board.inboxes.clear();
-        board.failure = None;
-        drop(board);
-        let inbox = self.open_inbox(WorldId { generation, number: 0 });
-        self.generation.send_replace(generation);
-        inbox
-    }
-
-    /// Breaks every world.
-    pub fn fail(&self, fault: &Fault) {
-        let mut board = lock(&self.board);
-        board.failure.get_or_insert_with(|| fault.clone());
-        board
-            .inboxes
-            .values()
-            .filter_map(Weak::upgrade)
-            .for_each(|inbox| inbox.post_verdict(0, fault.clone()));
-    }
-
-    pub(super) fn adjourn(&self, how: Adjourned) {
-        let mut board = lock(&self.board);
-        board.adjourned.get_or_insert(how);
-        board.inboxes.values().filter_map(Weak::upgrade).for_each(|inbox| inbox.ring_bells());
-    }
-
-    pub fn adjourned(&self) -> Option<Adjourned> {
-        lock(&self.board).adjourned
     }
 }

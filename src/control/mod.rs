@@ -20,6 +20,7 @@ pub(crate) mod message;
 pub(crate) mod roster;
 pub(crate) mod seat;
 mod session;
+pub(crate) mod shared;
 pub(crate) mod store;
 pub(crate) mod tenancy;
 pub(crate) mod vigil;

@@ -24,9 +24,10 @@ use super::{
     identity::Identity,
     joining::{self, Doors},
     meeting::NOT_ELASTIC,
-    member::{Adjourned, Admission, Command, Shared},
+    member::{Admission, Command},
     message::{Order, Report},
     roster::{Card, Names, Roster},
+    shared::{Adjourned, Shared},
     wire,
 };
 use crate::{
@@ -47,9 +48,9 @@ pub(super) fn run(
     mut commands: mpsc::UnboundedReceiver<Command>,
     welcome: Welcome,
 ) {
-    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    let runtime = match sys::runtime() {
         Ok(runtime) => runtime,
-        Err(cause) => return drop(welcome.send(Err(Error::io("start a runtime", cause)))),
+        Err(error) => return drop(welcome.send(Err(error))),
     };
     runtime.block_on(async {
         let opened = tokio::select! {

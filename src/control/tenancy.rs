@@ -5,8 +5,8 @@ use std::{future::Future, sync::Arc, time::Duration};
 use tokio::{runtime::Handle, task::JoinSet, time::sleep};
 
 use super::{
-    member::Shared,
     roster::Roster,
+    shared::Shared,
     store::{Failure, Hub, link::Uplink},
 };
 use crate::Config;

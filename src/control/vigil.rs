@@ -9,9 +9,10 @@ use std::{
 use super::{
     call::Call,
     fault::{Death, Fault, Side},
-    member::{Adjourned, Member},
+    member::Member,
     message::{Holder, MailWait, Report, Wait},
     seat::Seat,
+    shared::Adjourned,
 };
 use crate::{
     Error, Result,

@@ -34,7 +34,7 @@ pub use job::{Bind, Job, Program};
 pub use remote::serve_as_agent;
 pub use spawn::Child;
 
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 /// Runs this program as `n` ranks on this host.
 ///
@@ -76,8 +76,7 @@ pub fn attempt() -> u32 {
 /// Runs `work` on a thread and a runtime of its own, so that the caller's do not matter.
 fn run_apart<F: Future<Output = Result<i32>>>(work: impl FnOnce() -> F + Send) -> Result<i32> {
     let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| Error::io("start the launcher", cause))?;
+        let runtime = sys::runtime()?;
         let status = runtime.block_on(work());
         // A name look-up that hangs must not hold us.
         runtime.shutdown_background();

@@ -46,6 +46,15 @@ pub(crate) fn random_hex() -> Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(bits)))
 }
 
+/// The descriptors of a [`runtime`]: a poller, a waker, a socket pair for signals, and two copies.
+pub(crate) const RUNTIME_DESCRIPTORS: usize = 6;
+
+/// A runtime for one thread of ours.
+pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
+    let built = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    built.map_err(|cause| Error::io("start a runtime", cause))
+}
+
 /// Locks state that stays whole when a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Result,
     control::{
         fault::{Death, Fault},
-        member::Adjourned,
+        shared::Adjourned,
         store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
         tenancy::{Tenancy, within},
     },

@@ -10,14 +10,62 @@ use crate::{
     ErrorKind,
     control::{
         fault::Fault,
-        message::{Order, WorldId, WorldKey},
+        message::{Join, Order, WorldId, WorldKey},
         roster::Roster,
     },
     error::Details,
-    text::list,
+    text::{escape, list},
 };
 
+pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks M` can shrink";
+
 impl Meeting {
+    /// Admits a process as a rank, or says why not.
+    pub fn join(&mut self, Join { rank, size, timeout, card }: Join) -> Result<(), Details> {
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
+        let newcomer = format!("pid {} on {}", card.pid, escape(&card.host));
+        let problem = if size != self.rules.size || rank >= size {
+            let expected = self.rules.size;
+            format!(
+                "ranks disagree on the size: {newcomer} is rank {rank} of {size}, but the job has {expected} ranks"
+            )
+        } else if self.ranks[rank].said_goodbye
+            && self.roster.card(rank).is_some_and(|old| old.pid == card.pid)
+        {
+            format!(
+                "rank {rank} called init twice, but a process joins its launcher's job once; keep the first world"
+            )
+        } else if let Some(holder) = self.roster.card(rank) {
+            format!(
+                "two processes claim rank {rank}: pid {} on {}, then {newcomer}; a rank's child inherits its RANKWISE_* variables and must not call init",
+                holder.pid,
+                escape(&holder.host),
+            )
+        } else if self.generation > 0 {
+            format!("the job has started without rank {rank}, which was declared lost")
+        } else {
+            self.roster.0[rank] = Some(card);
+            self.ranks[rank].arrive(timeout);
+            self.beat(vec![rank]);
+            self.review();
+            return Ok(());
+        };
+        let refusal = Details { kind: ErrorKind::Config, ranks: Vec::new(), message: problem };
+        // A running job ignores a pretender. One that is still gathering can no longer be right.
+        if self.generation == 0 {
+            self.refuse(refusal.clone());
+        }
+        Err(refusal)
+    }
+
+    /// Whether a process that claims `rank` is early for the next job at this address: this job's rank has gone.
+    pub fn is_for_next_job(&self, rank: usize) -> bool {
+        let gone = self.ranks.get(rank).is_some_and(|presence| !presence.is_listening());
+        gone && self.generation > 0 && !self.rules.supervised
+    }
+
     /// Whether the job can go on after `fault`, if the survivors shrink.
     pub(super) fn may_survive(&self, fault: &Fault) -> bool {
         self.rules.min_ranks.is_some() && matches!(fault.kind(), ErrorKind::RankLost | ErrorKind::RankLeft)
@@ -129,5 +177,3 @@ impl Meeting {
         }
     }
 }
-
-pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks M` can shrink";

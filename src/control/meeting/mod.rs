@@ -11,11 +11,11 @@ use self::{
 };
 use super::{
     fault::{Blocked, Death, Ending, Fault},
-    message::{Holder, Join, Order, Report, WorldKey},
+    message::{Holder, Order, Report, WorldKey},
     roster::{Names, Roster},
     store::Failure,
 };
-use crate::{ErrorKind, error::Details, text::escape};
+use crate::error::Details;
 
 mod group;
 mod mail;
@@ -112,12 +112,6 @@ impl Meeting {
         self.failed || self.refusal.is_some() || !self.ranks.iter().any(Presence::is_listening)
     }
 
-    /// Whether a process that claims `rank` is early for the next job at this address: this job's rank has gone.
-    pub fn is_for_next_job(&self, rank: usize) -> bool {
-        let gone = self.ranks.get(rank).is_some_and(|presence| !presence.is_listening());
-        gone && self.generation > 0 && !self.rules.supervised
-    }
-
     /// What a wait in the store comes to, if it is for a rank that has ended.
     pub fn fate(&self, rank: usize) -> Option<Failure> {
         let presence = &self.ranks[rank];
@@ -126,46 +120,6 @@ impl Meeting {
             Standing::Gone => Some(Failure::Left(rank)),
             _ => Some(Failure::Died(rank, presence.ending.clone().map_or(Death::Vanished, Death::Ended))),
         }
-    }
-
-    /// Admits a process as a rank, or says why not.
-    pub fn join(&mut self, Join { rank, size, timeout, card }: Join) -> Result<(), Details> {
-        if let Some(refusal) = &self.refusal {
-            return Err(refusal.clone());
-        }
-        let newcomer = format!("pid {} on {}", card.pid, escape(&card.host));
-        let problem = if size != self.rules.size || rank >= size {
-            let expected = self.rules.size;
-            format!(
-                "ranks disagree on the size: {newcomer} is rank {rank} of {size}, but the job has {expected} ranks"
-            )
-        } else if self.ranks[rank].said_goodbye
-            && self.roster.card(rank).is_some_and(|old| old.pid == card.pid)
-        {
-            format!(
-                "rank {rank} called init twice, but a process joins its launcher's job once; keep the first world"
-            )
-        } else if let Some(holder) = self.roster.card(rank) {
-            format!(
-                "two processes claim rank {rank}: pid {} on {}, then {newcomer}; a rank's child inherits its RANKWISE_* variables and must not call init",
-                holder.pid,
-                escape(&holder.host),
-            )
-        } else if self.generation > 0 {
-            format!("the job has started without rank {rank}, which was declared lost")
-        } else {
-            self.roster.0[rank] = Some(card);
-            self.ranks[rank].arrive(timeout);
-            self.beat(vec![rank]);
-            self.review();
-            return Ok(());
-        };
-        let refusal = Details { kind: ErrorKind::Config, ranks: Vec::new(), message: problem };
-        // A running job ignores a pretender. One that is still gathering can no longer be right.
-        if self.generation == 0 {
-            self.refuse(refusal.clone());
-        }
-        Err(refusal)
     }
 
     /// A message from a rank that was admitted.

@@ -1,12 +1,11 @@
 //! The meeting point in virtual time.
 
 use super::*;
-use crate::control::message::WorldId;
 use crate::{
-    Config,
+    Config, ErrorKind,
     control::{
         call::{Call, Kind},
-        message::Wait,
+        message::{Join, Wait, WorldId},
         roster::Card,
     },
 };

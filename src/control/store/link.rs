@@ -14,11 +14,14 @@ use tokio::{
 use super::{Failure, Hub, Requests};
 use crate::{
     config::Secret,
-    control::{dialling::retry, wire},
+    control::{
+        dialling::{dial_local, retry},
+        wire,
+    },
     sys,
     transport::{
         door::Door,
-        handshake::{self, Purpose, Refusal},
+        handshake::{Purpose, Refusal},
         net,
     },
 };
@@ -52,12 +55,7 @@ impl Uplink {
 
     /// A rank in a container of its own may not reach the agent.
     async fn dial_agent(&self) -> Option<UnixStream> {
-        let name = &format!("\0{}", self.agent.as_ref()?);
-        let attempt = || async move {
-            let mut socket = UnixStream::connect(name).await?;
-            handshake::dial(&mut socket, &self.secret, Purpose::Store).await.map(|()| socket)
-        };
-        retry(attempt).await.ok()
+        dial_local(&format!("\0{}", self.agent.as_ref()?), &self.secret, Purpose::Store).await.ok()
     }
 }
 

@@ -79,9 +79,9 @@ impl World {
         let (hand_over, handed) = oneshot::channel();
         let timeout = parent.timeout;
         let supervise = move || {
-            let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            let runtime = match sys::runtime() {
                 Ok(runtime) => runtime,
-                Err(cause) => return drop(hand_over.send(Err(Error::io("start a runtime", cause)))),
+                Err(error) => return drop(hand_over.send(Err(error))),
             };
             let clock = runtime.handle().clone();
             // If nobody takes the child, dropping it asks for the end.

@@ -1,16 +1,12 @@
 //! The processes of one host's ranks.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    env, fs, io,
-    os::fd::OwnedFd,
-    process::{self as std_process, Stdio},
-    sync::Arc,
-};
+mod batch;
+mod streams;
+
+use std::{collections::BTreeMap, io, os::fd::OwnedFd, process::Command, sync::Arc};
 
 use bytes::Bytes;
 use tokio::{
-    io::AsyncWriteExt,
     net::unix::pipe,
     sync::{
         Semaphore,
@@ -20,9 +16,12 @@ use tokio::{
     task::JoinSet,
 };
 
+use self::{
+    batch::Batch,
+    streams::{PIPE_CHUNKS, WINDOW, feed, pump},
+};
 use super::{
-    job::Bind,
-    protocol::{CHUNK, Event, Recipe, Source, Start, Stream},
+    protocol::{Event, Recipe, Source, Start, Stream},
     services::Services,
     tree::Context,
 };
@@ -31,19 +30,9 @@ use crate::{
     control::fault::Ending,
     sys::{
         self,
-        process::{self, Cpus, Exit, Guard},
+        process::{self, Exit, Guard},
     },
-    text::escape,
 };
-
-/// The chunks of one stream that may be on their way at once.
-const WINDOW: usize = 2;
-
-/// The most chunks that a pipe holds.
-const PIPE_CHUNKS: usize = 16;
-
-/// Variables that size thread pools.
-const THREAD_COUNTS: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
 
 struct Rank {
     pid: u32,
@@ -58,16 +47,6 @@ enum State {
     /// It has exited, but the supervisor does not know yet.
     Exited(Ending),
     Reported,
-}
-
-/// What the ranks of one `Start` have in common.
-struct Batch {
-    start: Start,
-    /// The ranks still to start, by their position in `start.ranks`.
-    waiting: VecDeque<usize>,
-    /// The units of binding, each a list of CPUs.
-    domains: Vec<Vec<usize>>,
-    threads: usize,
 }
 
 pub(super) struct Ranks {
@@ -117,17 +96,14 @@ impl Ranks {
     fn prepare(&mut self, start: Start) -> Result<()> {
         let count = start.ranks.len();
         sys::require_descriptors(descriptors(count)..=descriptors(count))?;
-        let domains = match self.recipe.bind {
-            Bind::None => Vec::new(),
-            bind => process::domains(bind.name()).map_err(|cause| Error::io("bind ranks", cause))?,
-        };
+        let batch = Batch::new(start, self.recipe.bind)?;
         let guard =
             Guard::new(sys::random_hex()?, count).map_err(|cause| Error::io("start a process", cause))?;
-        let threads = (std::thread::available_parallelism().map_or(1, usize::from) / count.max(1)).max(1);
-        self.services =
-            Some(Services::open(&start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?);
+        self.services = Some(
+            Services::open(&batch.start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?,
+        );
         self.guard = Some(guard);
-        self.batch = Some(Batch { start, waiting: (0..count).collect(), domains, threads });
+        self.batch = Some(batch);
         Ok(())
     }
 
@@ -157,56 +133,19 @@ impl Ranks {
         let Some(mut batch) = self.batch.take() else { return };
         let Some(position) = batch.waiting.pop_front() else { return };
         let (rank, program) = batch.start.ranks[position];
-        let Some(mut command) = self.command(&batch, position) else {
+        let Some(mut command) = batch.command(position, &self.recipe, self.host, &self.context) else {
             return self.fail(format!("there is no program {program}"), 1);
         };
-        let Err(cause) = self.spawn(rank, program, &mut command) else { return self.batch = Some(batch) };
-        match command.get_current_dir().map(|dir| (dir, fs::metadata(dir.join(".")))) {
-            Some((dir, Err(cause))) => {
-                let dir = escape(&dir.to_string_lossy());
-                self.fail(format!("cannot enter the directory {dir}: {cause}; choose one with --wdir"), 1);
-            }
-            _ => {
-                let path = command.get_program().to_string_lossy();
-                let missing = cause.kind() == io::ErrorKind::NotFound;
-                let here = missing && !path.contains('/') && fs::exists(&*path).unwrap_or(false);
-                let hint = if here { "; for the file in this directory, start its name with ./" } else { "" };
-                let problem = format!("cannot start `{}`: {}{hint}", escape(&path), sys::explain(&cause));
-                self.fail(problem, if missing { 127 } else { 126 });
+        match self.spawn(rank, program, &mut command) {
+            Ok(()) => self.batch = Some(batch),
+            Err(cause) => {
+                let (problem, status) = batch::explain(&command, &cause);
+                self.fail(problem, status);
             }
         }
     }
 
-    fn command(&self, batch: &Batch, position: usize) -> Option<std_process::Command> {
-        let (rank, number) = batch.start.ranks[position];
-        let program = self.recipe.programs.get(number)?;
-        let mut command = std_process::Command::new(&program.path);
-        command.args(&program.args);
-        let dirs = Vec::from_iter(self.recipe.dir.iter().filter(|_| self.host > 0).chain(&program.dir));
-        if !dirs.is_empty() {
-            command.current_dir(std::path::PathBuf::from_iter(dirs));
-        }
-        for name in THREAD_COUNTS.into_iter().filter(|name| env::var_os(name).is_none()) {
-            command.env(name, batch.threads.to_string());
-        }
-        command
-            .envs(self.recipe.settings.iter().chain(&program.env).cloned())
-            .envs(batch.start.env.iter().cloned())
-            .env("RANKWISE_ADDR", &batch.start.meeting)
-            .env("RANKWISE_RANK", rank.to_string())
-            .env("RANKWISE_PROGRAM", number.to_string())
-            .env("RANKWISE_SECRET", self.context.secret.expose());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match rank {
-            0 if batch.start.relay_input => Stdio::piped(),
-            0 => Stdio::inherit(),
-            _ => Stdio::null(),
-        });
-        let cpus = share(&batch.domains, position, batch.start.ranks.len());
-        process::detach(&mut command, self.context.limit, cpus.map(|cpus| Cpus::new(&cpus.concat())));
-        Some(command)
-    }
-
-    fn spawn(&mut self, rank: usize, program: usize, command: &mut std_process::Command) -> io::Result<()> {
+    fn spawn(&mut self, rank: usize, program: usize, command: &mut Command) -> io::Result<()> {
         self.services.as_mut().ok_or(io::ErrorKind::Interrupted)?.attach(command, rank, program)?;
         let child = self.guard.as_mut().ok_or(io::ErrorKind::Interrupted)?.spawn(command)?;
         let (pid, events) = (child.id(), &self.context.events);
@@ -329,71 +268,4 @@ pub(super) fn descriptors(count: usize) -> usize {
     const STARTING: usize = 6;
     // Each rank has two streams, PMI, and a line to the cache.
     STANDING + STARTING + 4 * count
-}
-
-/// The consecutive domains of the rank at `position` of `count`. Neighbours share one if there are too few.
-fn share<T>(domains: &[T], position: usize, count: usize) -> Option<&[T]> {
-    let first = position * domains.len() / count;
-    domains.get(first..((position + 1) * domains.len() / count).max(first + 1))
-}
-
-/// Sends what a rank writes, a window at a time.
-async fn pump(
-    source: Source,
-    pipe: pipe::Receiver,
-    window: Arc<Semaphore>,
-    mut cleared: watch::Receiver<bool>,
-    events: UnboundedSender<Event>,
-) -> usize {
-    let send = |bytes: &[u8]| _ = events.send(Event::Output(source, Bytes::copy_from_slice(bytes)));
-    let flow = async {
-        while let Ok(permit) = window.acquire().await
-            && pipe.readable().await.is_ok()
-        {
-            let mut chunk = Vec::with_capacity(CHUNK);
-            match pipe.try_read_buf(&mut chunk) {
-                Ok(1..) => permit.forget(),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-                Ok(0) | Err(_) => break,
-            }
-            send(&chunk);
-        }
-    };
-    let cut_short = tokio::select! {
-        () = flow => false,
-        _ = cleared.wait_for(|cleared| *cleared) => true,
-    };
-    if cut_short {
-        // A writer that escaped us may never stop, so take only what a pipe can hold.
-        let mut chunk = vec![0; CHUNK];
-        for _ in 0..PIPE_CHUNKS {
-            let Ok(read @ 1..) = rustix::io::read(&pipe, &mut chunk[..]) else { break };
-            send(&chunk[..read]);
-        }
-    }
-    send(&[]);
-    source.rank
-}
-
-/// Writes what it is sent to rank 0's input, and closes that when the sender is dropped.
-async fn feed(mut pipe: pipe::Sender, mut chunks: UnboundedReceiver<Bytes>, events: UnboundedSender<Event>) {
-    while let Some(chunk) = chunks.recv().await
-        && pipe.write_all(&chunk).await.is_ok()
-    {
-        let _ = events.send(Event::InputTaken);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::share;
-
-    #[test]
-    fn domains_are_shared_out_in_order() {
-        let shares = |domains: &[u8], count| {
-            Vec::from_iter((0..count).map(|at| share(domains, at, count).unwrap().to_vec()))
-        };
-        assert_eq!(shares(&[0, 1, 2, 3, 4], 2), [vec![0, 1], vec![2, 3, 4]]);
-        assert_eq!(shares(&[0, 1], 4), [[0], [0], [1], [1]]);
-    }
 }
