@@ -5,7 +5,10 @@ use std::{fs::File, net::TcpListener, process::Command, time::Duration};
 use rankwise::ErrorKind::{Config, Io};
 use rustix::{
     process::Resource,
-    thread::{CpuSet, UnshareFlags, sched_getaffinity, sched_setaffinity},
+    thread::{
+        CapabilitySet, CapabilitySets, CpuSet, UnshareFlags, capabilities, sched_getaffinity,
+        sched_setaffinity, set_capabilities,
+    },
 };
 
 use crate::harness::{PROMPT, Setup, cross, each, os, part, sleep_ms};
@@ -64,6 +67,13 @@ fn tiny_or_read_only_dev_shm_does_not_matter() {
     });
 }
 
+/// Sets the limit as it is for any user: root may have more descriptors in flight between processes.
+fn limit_descriptors(to: u64) {
+    os::limit(Resource::Nofile, to);
+    let sets = CapabilitySets { effective: CapabilitySet::empty(), ..capabilities(None).unwrap() };
+    set_capabilities(None, sets).unwrap();
+}
+
 /// Sets a limit of 200 descriptors, and takes all that are free.
 fn hoard() -> Vec<File> {
     os::limit(Resource::Nofile, 200);
@@ -80,7 +90,7 @@ fn too_few_descriptors_give_the_limit_and_the_need() {
     let part = part(|me| {
         // The first to fail has the launcher end the others, which must be ready for that.
         me.wait_for("go");
-        os::limit(Resource::Nofile, me.variant.parse().unwrap());
+        limit_descriptors(me.variant.parse().unwrap());
         let mut world = me.init()?;
         world.sum(100_000)?;
         world.close()
