@@ -38,7 +38,13 @@ impl Memory<'_> {
 
     #[inline]
     pub fn copy(&mut self, from: Span, into: Span) {
-        copy(&mut self.output[into.range()], &self.input[from.range()], self.cache);
+        let (written, read): (&mut [u8], &[u8]) = match (from.buffer, into.buffer) {
+            (Buffer::Input, Buffer::Output) => (self.output, self.input),
+            (Buffer::Input, Buffer::Scratch) => (self.scratch, self.input),
+            (Buffer::Scratch, Buffer::Output) => (self.output, self.scratch),
+            _ => unreachable!("no plan copies away from the output"),
+        };
+        copy(&mut written[into.range()], &read[from.range()], self.cache);
     }
 
     /// Combines `sources`, reading the peers' straight from where their links hold them.

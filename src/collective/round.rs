@@ -99,7 +99,7 @@ pub(crate) struct Round {
     /// Neighbouring sends of one span share a copy in shared memory.
     pub sends: Vec<Send>,
     pub receives: Vec<Receive>,
-    /// From the input to the output. It is done while the frames travel.
+    /// From the input to scratch, or from either to the output. It is done while the frames travel.
     pub copy: Option<(Span, Span)>,
     pub sources: Vec<Source>,
     pub fold: Option<Fold>,
