@@ -13,6 +13,7 @@ mod opening;
 mod reduce_scatter;
 mod ring;
 mod round;
+mod route;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ use std::ops::Range;
 use crate::reduce::ElementType;
 
 /// What a call needs done. Lengths are in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Request<'a> {
     Barrier,
     /// In the output buffer, in place.
@@ -39,6 +40,17 @@ pub(crate) enum Request<'a> {
     /// Each block of the input is combined into its rank's output.
     ReduceScatter {
         blocks: Blocks<'a>,
+        widths: Widths,
+    },
+    /// Each rank's input becomes its block of the root's output.
+    Gather {
+        blocks: Blocks<'a>,
+        root: usize,
+    },
+    /// Each block of the root's input becomes its rank's output.
+    Scatter {
+        blocks: Blocks<'a>,
+        root: usize,
     },
     /// Each block of the input goes to its rank, and each block of the output comes from its rank.
     Exchange {
@@ -48,13 +60,16 @@ pub(crate) enum Request<'a> {
 }
 
 /// The bytes of an element, and of a partial result.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Widths {
     pub element: usize,
     pub partial: usize,
 }
 
 impl Widths {
+    /// For data that is only moved.
+    const BYTES: Self = Self { element: 1, partial: 1 };
+
     #[inline]
     pub fn of(element: ElementType) -> Self {
         Self { element: element.size(), partial: element.wide_size() }
@@ -62,7 +77,7 @@ impl Widths {
 }
 
 /// How a buffer divides among the ranks, in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Blocks<'a> {
     Equal(usize),
     /// One rank's block is the whole buffer.

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+#[derive(Clone)]
 pub(crate) struct Tree {
     size: usize,
     /// The width of a part at each level, from 1 up; then the size, for the top group.
@@ -21,12 +22,12 @@ pub(super) struct Group {
 
 impl Tree {
     /// Groups have up to `fan` parts, a power of two, and the top one up to `top`. Runs of `host` ranks,
-    /// a power of two too, are joined before any wider group.
-    pub fn new(size: usize, host: usize, fan: usize, top: usize) -> Self {
+    /// a power of two too, are joined before any wider group, up to `host_fan` parts at a time.
+    pub fn new(size: usize, host: usize, host_fan: usize, fan: usize, top: usize) -> Self {
         let mut widths = vec![1];
         let mut width = 1;
         while width < host || size > width * top {
-            width = if width < host { (width * 8).min(host) } else { width * fan };
+            width = if width < host { (width * host_fan).min(host) } else { width * fan };
             if width >= size {
                 break;
             }
@@ -62,6 +63,12 @@ impl Group {
         std::iter::successors(Some(self.ranks.start), move |leader| {
             Some(leader + width).filter(|&next| next < end)
         })
+    }
+
+    /// The ranks of the full parts, and those of the short one.
+    pub fn full_and_short(&self) -> (Range<usize>, Range<usize>) {
+        let boundary = self.ranks.end - self.ranks.len() % self.width;
+        (self.ranks.start..boundary, boundary..self.ranks.end)
     }
 
     /// The part that `leader` leads.

@@ -4,7 +4,7 @@ use super::{Gathered, World, arguments, collectives::gather};
 use crate::{
     Element, Op, Result,
     collective::{
-        Blocks, Request,
+        Blocks, Request, Widths,
         executor::{Note, Work},
     },
     control::{
@@ -14,7 +14,6 @@ use crate::{
     reduce::{Reducer, type_of},
 };
 
-const NOTHING: Blocks<'static> = Blocks::Equal(0);
 const ONE_COUNT_EACH: Blocks<'static> = Blocks::Equal(size_of::<usize>());
 
 impl World {
@@ -94,15 +93,8 @@ impl World {
         let all = arguments::rank("root", root, self.size()).and_then(|()| arguments::allocate(len));
         let engine = self.engine.get();
         let mut all = engine.begin(Call::of(Kind::Gather, data).root(root), all)?;
-        let receives = if is_root { Blocks::Equal(size_of_val(data)) } else { NOTHING };
-        engine
-            .finish(&mut exchange(
-                data,
-                Blocks::Only { rank: root, len: size_of_val(data) },
-                &mut all,
-                receives,
-            ))
-            .await?;
+        let request = Request::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
+        engine.finish(&mut Work::new(request, data, &mut all)).await?;
         Ok(is_root.then_some(all))
     }
 
@@ -114,13 +106,11 @@ impl World {
             Call::new(Kind::Gatherv).element(type_of::<T>()).root(root),
             arguments::rank("root", root, size),
         )?;
-        let mut counts = engine.gather_counts(data.len(), Note::None).await?;
-        if !is_root {
-            counts.fill(0);
-        }
-        let mut all = engine.allocate(&counts, &mut self.starts)?;
-        let sends = Blocks::Only { rank: root, len: size_of_val(data) };
-        engine.finish(&mut exchange(data, sends, &mut all, Blocks::Starts(&self.starts))).await?;
+        let counts = engine.gather_counts(data.len(), Note::None).await?;
+        let total = engine.lay_out::<T>(&counts, &mut self.starts)?;
+        let mut all = engine.buffer(if is_root { total } else { 0 })?;
+        let request = Request::Gather { blocks: Blocks::Starts(&self.starts), root };
+        engine.finish(&mut Work::new(request, data, &mut all)).await?;
         Ok(is_root.then(|| Gathered::new(all, counts)))
     }
 
@@ -134,9 +124,8 @@ impl World {
         let checked =
             arguments::rank("root", root, size).and_then(|()| arguments::length("input", data.len(), needed));
         engine.begin(Call::of(Kind::Scatter, output).root(root), checked)?;
-        let len = size_of_val(output);
-        let sends = if is_root { Blocks::Equal(len) } else { NOTHING };
-        engine.finish(&mut exchange(data, sends, output, Blocks::Only { rank: root, len })).await
+        let request = Request::Scatter { blocks: Blocks::Equal(size_of_val(output)), root };
+        engine.finish(&mut Work::new(request, data, output)).await
     }
 
     /// Cuts `root`'s `data` into parts of `counts`, and returns this rank's.
@@ -160,10 +149,10 @@ impl World {
         engine
             .run(&mut gather(None, &mut counts, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
             .await?;
-        let mut part: Vec<T> = engine.allocate(&[counts[self.seat.rank]], &mut Vec::new())?;
-        let sends = if is_root { Blocks::Starts(&self.starts) } else { NOTHING };
-        let receives = Blocks::Only { rank: root, len: size_of_val(&part[..]) };
-        engine.finish(&mut exchange(data, sends, &mut part, receives)).await?;
+        engine.lay_out::<T>(&counts, &mut self.starts)?;
+        let mut part = engine.buffer(counts[self.seat.rank])?;
+        let request = Request::Scatter { blocks: Blocks::Starts(&self.starts), root };
+        engine.finish(&mut Work::new(request, data, &mut part)).await?;
         Ok(part)
     }
 
@@ -250,5 +239,6 @@ fn reduce_blocks<'a, T: Element>(
     blocks: Blocks<'a>,
     reducer: Reducer,
 ) -> Work<'a> {
-    Work::new(Request::ReduceScatter { blocks }, input, output).reducing(reducer)
+    let widths = Widths::of(type_of::<T>());
+    Work::new(Request::ReduceScatter { blocks, widths }, input, output).reducing(reducer)
 }

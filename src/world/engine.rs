@@ -104,8 +104,22 @@ impl Engine {
 
     /// A buffer for blocks whose `counts` came from peers, laid out in `starts`.
     pub fn allocate<T: Element>(&mut self, counts: &[usize], starts: &mut Vec<usize>) -> Result<Vec<T>> {
-        let buffer = arguments::lay_out::<T>(counts, starts).and_then(arguments::allocate);
-        buffer.map_err(|why| self.confess(Fault::Unable { rank: self.seat.job_rank(), why }))
+        let len = self.lay_out::<T>(counts, starts)?;
+        self.buffer(len)
+    }
+
+    /// Lays out such blocks, and returns their elements.
+    pub fn lay_out<T>(&mut self, counts: &[usize], starts: &mut Vec<usize>) -> Result<usize> {
+        arguments::lay_out::<T>(counts, starts).map_err(|why| self.unable(why))
+    }
+
+    pub fn buffer<T: Element>(&mut self, len: usize) -> Result<Vec<T>> {
+        arguments::allocate(len).map_err(|why| self.unable(why))
+    }
+
+    #[cold]
+    fn unable(&mut self, why: String) -> Error {
+        self.confess(Fault::Unable { rank: self.seat.job_rank(), why })
     }
 
     fn start(&mut self, work: &mut Work<'_>) -> bool {

@@ -5,17 +5,29 @@ use std::{sync::mpsc, thread, time::Duration};
 
 use half::bf16;
 
-use crate::{Config, Op, Transport, blocking::World, collective::table::Switches, testing::run_tuned};
-
-const TINY: Switches = Switches {
-    segment: 64,
-    fan: 2,
-    top: 3,
-    reduction_rides: 100,
-    pair_rides: 200,
-    gather_rides: 100,
-    direct_ranks: 4,
+use crate::{
+    Config, Op, Transport,
+    blocking::World,
+    collective::table::{
+        Switches,
+        coverage::{Coverage, NARROW, WIDE},
+    },
+    testing::run_tuned,
 };
+
+/// The lengths of the symbolic tests' switches, for elements of several bytes.
+fn tiny(switches: Switches) -> Switches {
+    Switches {
+        segment: 64,
+        reduction_rides: 100,
+        pair_rides: 200,
+        gather_rides: 100,
+        ring_block: 80,
+        direct_root_block: 80,
+        beyond_cache: 1000,
+        ..switches
+    }
+}
 
 fn value(rank: usize, at: usize) -> f32 {
     ((rank * 7919 + at * 104_729) % 10_007) as f32 / 3.0 - 1500.0
@@ -53,20 +65,50 @@ fn exercise(mut world: World, lengths: &[usize]) {
         let count = |rank: usize| len * (rank % 3) / 2;
         let all = world.allgatherv(&data(rank, count(rank))).unwrap();
         assert!((0..size).all(|rank| all.part(rank) == data(rank, count(rank))), "allgatherv of {len}");
+
+        let (root, counts) = ((len + 1) % size, Vec::from_iter((0..size).map(count)));
+        let gathered = world.gatherv(&data(rank, count(rank)), root).unwrap();
+        assert!(gathered.as_ref() == Some(&all).filter(|_| rank == root), "gatherv of {len}");
+        let part =
+            world.scatterv(gathered.as_ref().map_or(&[], |all| all.as_slice()), &counts, root).unwrap();
+        assert!(part == all.part(rank), "scatterv of {len}");
+
+        let mut reduced = vec![0.0; len];
+        world.reduce(&data(rank, len), &mut reduced, Op::Sum, root).unwrap();
+        assert!(reduced == if rank == root { sums } else { vec![0.0; len] }, "reduce of {len}");
+
+        let block = len / size;
+        let (ours, mut scattered) = (rank * block..(rank + 1) * block, vec![bf16::ZERO; block]);
+        let halves = Vec::from_iter(data(rank, block * size).into_iter().map(bf16::from_f32));
+        world.reduce_scatter(&halves, &mut scattered, Op::Mean).unwrap();
+        assert!(scattered == means[ours.clone()], "reduce_scatter of {len}");
+
+        let mut exchanged = vec![0.0; block * size];
+        world.alltoall(&data(rank, block * size), &mut exchanged).unwrap();
+        let expected = (0..size).flat_map(|from| ours.clone().map(move |at| value(from, at)));
+        assert!(exchanged.into_iter().eq(expected), "alltoall of {len}");
         world.barrier().unwrap();
     }
     world.close().unwrap();
 }
 
+/// Returns the entries of the table that rank 0 has run.
 fn check(
     size: usize,
     configure: fn(usize, Config) -> Config,
     switches: Option<Switches>,
     lengths: &'static [usize],
-) {
+) -> Coverage {
+    let play = move |world: World| match world.rank() {
+        0 => Coverage::of(|| exercise(world, lengths)),
+        _ => {
+            exercise(world, lengths);
+            Coverage::default()
+        }
+    };
     let (done, finished) = mpsc::channel();
-    thread::spawn(move || done.send(run_tuned(size, configure, switches, |world| exercise(world, lengths))));
-    assert_eq!(finished.recv_timeout(Duration::from_secs(300)).expect("a rank failed or hung").len(), size);
+    thread::spawn(move || done.send(run_tuned(size, configure, switches, play)).is_ok());
+    finished.recv_timeout(Duration::from_secs(300)).expect("a rank failed or hung").swap_remove(0)
 }
 
 fn narrow_tcp(_: usize, mut config: Config) -> Config {
@@ -80,12 +122,21 @@ fn hosts_of<const N: usize>(rank: usize, mut config: Config) -> Config {
 }
 
 #[test]
-fn tiny_segments_give_exact_results_on_every_mix_of_transports() {
-    for size in [1, 2, 3, 7, 13] {
+fn every_entry_of_the_table_gives_exact_results_on_every_mix_of_transports() {
+    let mut coverage = Coverage::default();
+    let mut run = |size, configure, switches| {
+        coverage.add(check(size, configure, Some(tiny(switches)), &[0, 1, 5, 40, 333]));
+    };
+    for size in [1, 2, 3, 5, 7, 13] {
         for configure in [|_, config| config, narrow_tcp, hosts_of::<2>, hosts_of::<3>] {
-            check(size, configure, Some(TINY), &[0, 1, 5, 24, 333]);
+            run(size, configure, NARROW);
         }
     }
+    for switches in [NARROW, WIDE] {
+        run(9, hosts_of::<4>, switches);
+    }
+    run(7, narrow_tcp, WIDE);
+    assert_eq!(coverage.missing(), [""; 0]);
 }
 
 #[test]

@@ -124,6 +124,11 @@ impl Machine {
         }
         for (rank, round) in rounds.iter().enumerate() {
             if let Some((from, into)) = round.copy {
+                assert!(from.buffer != Buffer::Output && from.buffer != into.buffer);
+                // It may happen before or after any frame has gone or come.
+                assert!(round.sends.iter().all(|send| !overlap(send.from, into)));
+                let mut written = round.receives.iter().filter_map(|receive| receive.into);
+                assert!(!written.any(|written| overlap(written, from) || overlap(written, into)));
                 let copied = self.span(rank, from).to_vec();
                 self.write(rank, into, &copied);
             }

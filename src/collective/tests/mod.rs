@@ -7,29 +7,26 @@ use proptest::prelude::*;
 use self::machine::{Machine, Term};
 use super::{
     Blocks, Request, Widths,
-    table::{Switches, Table},
+    table::{
+        Switches, Table,
+        coverage::{self, Coverage},
+    },
 };
 
+mod costs;
 mod machine;
+mod scale;
 
 const PLAIN: Widths = Widths { element: 1, partial: 1 };
 const HALF: Widths = Widths { element: 1, partial: 2 };
 
 /// Small enough that a few dozen bytes reach every entry of the table.
-const TINY: Switches = Switches {
-    segment: 8,
-    fan: 2,
-    top: 3,
-    reduction_rides: 10,
-    pair_rides: 20,
-    gather_rides: 10,
-    direct_ranks: 5,
-};
+const TINY: Switches = coverage::NARROW;
 
 /// Ranks fill hosts of `per_host`.
 fn tables(size: usize, per_host: usize, switches: Switches) -> Vec<Table> {
     let homes = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
-    (0..size).map(|rank| Table::new(rank, &homes, Some(switches))).collect()
+    Table::new(0, &homes, Some(switches)).of_every_rank()
 }
 
 /// The promised order, for `count` terms from `first` on: the left subtree is the largest full one.
@@ -70,14 +67,28 @@ fn check_allgather(tables: &[Table], blocks: Blocks<'_>, in_place: bool) {
     (0..size).for_each(|rank| assert_eq!(machine.output(rank), all, "rank {rank} of {size}"));
 }
 
-fn check_reduce_scatter(tables: &[Table], blocks: Blocks<'_>) {
+fn check_reduce_scatter(tables: &[Table], blocks: Blocks<'_>, widths: Widths) {
     let size = tables.len();
     let input = |rank| Term::buffer(rank, blocks.of_all(0..size).len());
-    let mut machine = Machine::new(size, HALF, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
-    machine.run(tables, |_| Request::ReduceScatter { blocks });
+    let mut machine = Machine::new(size, widths, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
+    machine.run(tables, |_| Request::ReduceScatter { blocks, widths });
     for rank in 0..size {
         assert_eq!(machine.output(rank), sums(size, blocks.of(rank)), "rank {rank} of {size}");
     }
+}
+
+/// A gather, and then the scatter that undoes it.
+fn check_rooted(tables: &[Table], blocks: Blocks<'_>, root: usize) {
+    let size = tables.len();
+    let own = |rank| Term::buffer(rank, blocks.of(rank).len());
+    let all = |rank| if rank == root { Vec::from_iter((0..size).flat_map(own)) } else { Vec::new() };
+    let mut machine = Machine::new(size, PLAIN, own, |rank| vec![Term::UNSET; all(rank).len()]);
+    machine.run(tables, |_| Request::Gather { blocks, root });
+    assert_eq!(machine.output(root), all(root), "rank {root} of {size}");
+
+    let mut machine = Machine::new(size, PLAIN, all, |rank| vec![Term::UNSET; own(rank).len()]);
+    machine.run(tables, |_| Request::Scatter { blocks, root });
+    (0..size).for_each(|rank| assert_eq!(machine.output(rank), own(rank), "rank {rank} of {size}"));
 }
 
 /// `count` says how much one rank has for another.
@@ -105,11 +116,14 @@ fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
     })
 }
 
+/// One host with direct algorithms, a host each, and hosts of 4.
 fn placement(size: usize, number: usize) -> Vec<Table> {
+    let direct =
+        Switches { direct_ranks: 40, direct_reduce_ranks: 40, direct_root_ranks: 40, ..coverage::WIDE };
     match number {
-        0 => tables(size, size, Switches { fan: 8, top: 8, direct_ranks: 64, ..TINY }),
+        0 => tables(size, size, Switches { fan: 8, top: 8, blockwise_fan: 8, blockwise_top: 16, ..direct }),
         1 => tables(size, 1, TINY),
-        _ => tables(size, 4, Switches { fan: 4, ..TINY }),
+        _ => tables(size, 4, coverage::WIDE),
     }
 }
 
@@ -140,17 +154,67 @@ fn gathers_and_broadcasts_place_every_block_for_1_to_64_ranks() {
         check_allgather(&tables, Blocks::Starts(&starts((0..size).map(|rank| rank * 5 % 11))), size % 2 == 0);
         check_allgather(&tables, Blocks::Only { rank: size - 1, len: 3 }, true);
         check_allgather(&tables, Blocks::Only { rank: size / 2, len: 20 }, true);
+        check_allgather(&tables, Blocks::Only { rank: size / 3, len: 4 * size + 9 }, true);
     }
 }
 
 #[test]
 fn reduce_scatter_and_reduce_follow_the_pairwise_tree_for_1_to_64_ranks() {
-    // The placement changes only the opening, so each size takes one in turn.
-    for tables in (1..=64).map(|size| placement(size, size % 3)) {
+    for tables in (1..=64).flat_map(placements) {
         let size = tables.len();
-        check_reduce_scatter(&tables, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))));
-        check_reduce_scatter(&tables, Blocks::Only { rank: size / 2, len: 11 });
+        check_reduce_scatter(&tables, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))), HALF);
+        check_reduce_scatter(&tables, Blocks::Only { rank: size / 2, len: 11 }, HALF);
+        check_reduce_scatter(&tables, Blocks::Only { rank: size - 1, len: 19 }, PLAIN);
     }
+}
+
+#[test]
+fn gathers_and_scatters_place_every_block_for_1_to_64_ranks() {
+    for tables in (1..=64).flat_map(placements) {
+        let size = tables.len();
+        check_rooted(&tables, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))), size - 1);
+        check_rooted(&tables, Blocks::Equal(size % 6), size / 3);
+    }
+}
+
+/// Every call, with `len` bytes in a block or in all.
+fn check_all(tables: &[Table], len: usize) {
+    let last = tables.len() - 1;
+    check_allreduce(tables, len, HALF);
+    for blocks in [Blocks::Equal(len / 8), Blocks::Only { rank: last, len }] {
+        check_allgather(tables, blocks, matches!(blocks, Blocks::Only { .. }));
+        check_reduce_scatter(tables, blocks, HALF);
+        check_rooted(tables, blocks, last / 2);
+    }
+}
+
+#[test]
+fn short_parts_within_short_parts_are_relayed_in_order() {
+    for (size, per_host) in [(129, 1), (137, 8), (145, 2), (209, 16), (256, 8)] {
+        check_all(&tables(size, per_host, Switches { segment: 32, ..coverage::WIDE }), 15);
+    }
+}
+
+#[test]
+fn every_entry_of_the_table_is_proved() {
+    let coverage = Coverage::of(|| {
+        for switches in [TINY, coverage::WIDE] {
+            for (size, per_host) in [(2, 1), (3, 3), (5, 1), (7, 1), (9, 4), (13, 4)] {
+                let tables = tables(size, per_host, switches);
+                [0, 9, 15, 41].into_iter().for_each(|len| check_all(&tables, len));
+                check_exchange(&tables, |from, to| from + to);
+            }
+        }
+    });
+    assert_eq!(coverage.missing(), [""; 0]);
+}
+
+#[test]
+fn entries_that_no_call_reaches_are_reported() {
+    let missing = Coverage::of(|| check_allreduce(&tables(2, 1, TINY), 1, PLAIN)).missing();
+    let is_missing = |entry| missing.contains(&entry);
+    assert!(!is_missing("a reduction rides") && !is_missing("pair_rides, if lower"));
+    assert!(is_missing("ring allgather") && is_missing("pair_rides, if higher"));
 }
 
 #[test]
@@ -178,20 +242,26 @@ proptest! {
     })]
 
     #[test]
-    fn any_placement_gives_the_same_order(size in 1..150usize, per_host in 1..20usize, len in 0..90usize, half: bool) {
-        check_allreduce(&tables(size, per_host, TINY), len, if half { HALF } else { PLAIN });
+    fn any_placement_gives_the_same_order(size in 1..100usize, per_host in 1..20usize, len in 0..90usize, half: bool) {
+        let (tables, widths) = (tables(size, per_host, TINY), if half { HALF } else { PLAIN });
+        check_allreduce(&tables, len, widths);
+        check_reduce_scatter(&tables, Blocks::Only { rank: len % size, len: len / 4 }, widths);
     }
 
     #[test]
     fn any_counts_are_scattered_and_exchanged(counts in prop::collection::vec(0..20usize, 1..10), per_host in 1..9usize) {
         let tables = tables(counts.len(), per_host, TINY);
-        check_reduce_scatter(&tables, Blocks::Equal(counts[0]));
-        check_reduce_scatter(&tables, Blocks::Starts(&starts(counts.clone())));
+        check_reduce_scatter(&tables, Blocks::Equal(counts[0]), PLAIN);
+        check_reduce_scatter(&tables, Blocks::Starts(&starts(counts.clone())), HALF);
         check_exchange(&tables, |from, to| counts[(from + 2 * to) % counts.len()]);
     }
 
     #[test]
-    fn any_counts_are_gathered(counts in prop::collection::vec(0..20usize, 1..24), per_host in 1..9usize, in_place: bool) {
-        check_allgather(&tables(counts.len(), per_host, TINY), Blocks::Starts(&starts(counts)), in_place);
+    fn any_counts_are_gathered(counts in prop::collection::vec(0..20usize, 1..24), per_host in 1..9usize, ring: bool, in_place: bool) {
+        let block = if ring { 0 } else { usize::MAX };
+        let tables = tables(counts.len(), per_host, Switches { ring_block: block, direct_root_block: block, ..TINY });
+        let (root, starts) = (counts[0] % counts.len(), starts(counts));
+        check_allgather(&tables, Blocks::Starts(&starts), in_place);
+        check_rooted(&tables, Blocks::Starts(&starts), root);
     }
 }
