@@ -41,7 +41,7 @@ async fn open(
         let attempt = async {
             let ring = inbox.ring(id.lane, true)?;
             let socket = dial_local(name, &shared.secret, purpose).await?;
-            Ok::<_, Refusal>(attach::offer(socket, ring, tray_size).await?)
+            Ok::<_, Refusal>(attach::offer(socket, ring, tray_size, &shared.turnstile).await?)
         };
         match attempt.await {
             Ok(link) => return Ok(Link::Shm(link)),
@@ -123,7 +123,9 @@ pub(super) async fn answer(shared: Arc<Shared>, caller: Caller, purpose: Purpose
     let link = async {
         match caller {
             Caller::Tcp(stream) => tcp_link(&shared, stream),
-            Caller::Local(socket) => attach::accept(socket, inbox.ring(id.lane, false)?).await.map(Link::Shm),
+            Caller::Local(socket) => {
+                attach::accept(socket, inbox.ring(id.lane, false)?, &shared.turnstile).await.map(Link::Shm)
+            }
         }
     };
     match link.await {

@@ -110,6 +110,7 @@ impl Session {
             meeting_port,
             generation: watch::Sender::new(0),
             fell_back: Once::new(),
+            turnstile: Default::default(),
             board: Mutex::default(),
         });
         let (dead_after, silence) = (None, Duration::ZERO);

@@ -9,7 +9,7 @@ use std::{
 use tokio::{runtime::Handle, sync::watch};
 
 use super::{fault::Fault, inbox::Inbox, message::WorldId, roster::Card};
-use crate::{Config, config::Secret, observe::gauge::Panel, sys::lock};
+use crate::{Config, config::Secret, observe::gauge::Panel, sys::lock, transport::shm::attach::Turnstile};
 
 pub(crate) struct Shared {
     pub rank: usize,
@@ -23,6 +23,7 @@ pub(crate) struct Shared {
     pub(super) generation: watch::Sender<u32>,
     /// Guards the one warning that a link could not use shared memory.
     pub(super) fell_back: Once,
+    pub(super) turnstile: Turnstile,
     pub(super) board: Mutex<Board>,
 }
 

@@ -4,7 +4,7 @@
 //! confirms. A failure at any point closes the socket before either has used the link.
 //!
 //! No file that is sent or received stays open across an `await`. So however many links open side by
-//! side, they hold at most [`PASSING`] such files, and none waits for another.
+//! side, they hold at most [`PASSING`] such files.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -18,6 +18,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
+    sync::Mutex,
 };
 
 use super::{
@@ -29,48 +30,62 @@ use crate::sys;
 /// The most descriptors that one thread's attaching holds at once, beside sockets and its own rings.
 pub(crate) const PASSING: usize = 2;
 
-/// How long a send waits for the user's other descriptors in flight to arrive.
-const CONGESTION: Duration = Duration::from_secs(60);
+/// Where a rank's sends of descriptors queue. Linux counts those that all of a user's processes have in
+/// flight against the sender's limit, so among many ranks a send may have to wait. Receiving never does.
+#[derive(Default)]
+pub(crate) struct Turnstile {
+    /// How long the system has refused every send.
+    refused: Mutex<Duration>,
+}
+
+impl Turnstile {
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    async fn send<T>(&self, socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let mut refused = self.refused.lock().await;
+        loop {
+            match socket.async_io(Interest::WRITABLE, &send).await {
+                Err(cause)
+                    if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && *refused < Self::PATIENCE =>
+                {
+                    let pause = (*refused).clamp(Duration::from_millis(1), Duration::from_millis(250));
+                    tokio::time::sleep(pause).await;
+                    *refused += pause;
+                }
+                outcome => return outcome.inspect(|_| *refused = Duration::ZERO),
+            }
+        }
+    }
+}
 
 pub(crate) async fn offer(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
     tray_size: usize,
+    turnstile: &Turnstile,
 ) -> io::Result<ShmLink> {
     let send = || {
         let file = sys::shared_file(MailboxMemory::size(tray_size))?;
         let mailbox = MailboxMemory::map(&file, true)?;
         pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
     };
-    let mailbox = when_clear(&socket, send).await?;
+    let mailbox = turnstile.send(&socket, send).await?;
     let theirs = take(&socket, |[ring]| RingReader::map(ring)).await?;
     socket.write_u8(0).await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
 }
 
-pub(crate) async fn accept(mut socket: UnixStream, ring: Arc<RingFile>) -> io::Result<ShmLink> {
+pub(crate) async fn accept(
+    mut socket: UnixStream,
+    ring: Arc<RingFile>,
+    turnstile: &Turnstile,
+) -> io::Result<ShmLink> {
     let map =
         |[mailbox, ring]: [OwnedFd; 2]| Ok((MailboxMemory::map(mailbox, false)?, RingReader::map(ring)?));
     let (mailbox, theirs) = take(&socket, map).await?;
-    when_clear(&socket, || pass(&socket, &[ring.as_fd()])).await?;
+    turnstile.send(&socket, || pass(&socket, &[ring.as_fd()])).await?;
     socket.read_u8().await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
-}
-
-/// Runs `send` once the socket has room. Linux counts the descriptors that all of a user's processes have
-/// in flight against the sender's limit, so among many ranks it may take several tries.
-async fn when_clear<T>(socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let (mut pause, mut waited) = (Duration::from_millis(1), Duration::ZERO);
-    loop {
-        match socket.async_io(Interest::WRITABLE, &send).await {
-            Err(cause) if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && waited < CONGESTION => {
-                tokio::time::sleep(pause).await;
-                waited += pause;
-                pause = (2 * pause).min(Duration::from_secs(1));
-            }
-            outcome => return outcome,
-        }
-    }
 }
 
 fn pass(socket: &UnixStream, files: &[BorrowedFd<'_>]) -> io::Result<()> {
