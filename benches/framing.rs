@@ -18,7 +18,12 @@ mod transport {
     pub(crate) use step::{Break, Step};
 }
 
+#[expect(unused, reason = "frames are timed as copies")]
+#[path = "../src/sys/splice/portable.rs"]
+mod splice;
+
 mod sys {
+    pub use super::splice::{MORE, Splicer};
     pub const SEND: rustix::net::SendFlags = rustix::net::SendFlags::empty();
 }
 

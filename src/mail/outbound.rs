@@ -8,7 +8,7 @@ use crate::{
     transport::{
         Step,
         frame::{Header, Kind},
-        links::{Broken, Links},
+        links::{Broken, Links, Payload},
     },
 };
 
@@ -119,7 +119,7 @@ impl Outbound {
 
     /// Writes up to a segment, and returns whether anything moved. `borrowed` is the buffer of the call in progress.
     pub fn write(&mut self, links: &mut Links, link: usize, borrowed: &[u8]) -> Result<bool, Broken> {
-        links.next_payload(false);
+        links.next_payload(Payload::default());
         if let Some(answer) = self.answers.front().filter(|_| !self.mid_frame) {
             let step = links.send(link, answer, &[])?;
             if step == Step::Done {

@@ -16,6 +16,9 @@ use crate::{Error, Result};
 #[cfg_attr(all(target_os = "linux", not(rankwise_portable)), path = "linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "portable.rs")]
 mod os;
+#[cfg_attr(all(target_os = "linux", not(rankwise_portable)), path = "splice/linux.rs")]
+#[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "splice/portable.rs")]
+mod splice;
 
 mod inherited;
 mod mapping;
@@ -28,6 +31,7 @@ pub(crate) use os::{
     Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu, move_to, network_id,
     shared_file, unanswered_for,
 };
+pub(crate) use splice::{MORE, Splicer};
 pub(crate) use watch::watch;
 
 pub(crate) fn host_name() -> String {

@@ -17,7 +17,10 @@ use super::{
     },
     tcp::TcpLink,
 };
-use crate::sys;
+use crate::sys::{self, Splicer};
+
+/// Shorter payloads are copied to a socket faster than their pages are handed to it.
+const WORTH_SPLICING: usize = 32 << 10;
 
 pub(crate) enum Link {
     Tcp(TcpLink),
@@ -31,6 +34,15 @@ pub(crate) struct Broken {
     pub how: Break,
 }
 
+/// What the sender knows of a payload, which may spare copies of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Payload {
+    /// The next send has it too, so one copy in the ring serves both.
+    pub shared: bool,
+    /// It stays as it is until the peer has received it, so a socket needs no copy.
+    pub steady: bool,
+}
+
 /// Operations on a link that is not open yet are stuck.
 pub(crate) struct Links {
     links: Vec<Option<Box<Link>>>,
@@ -38,8 +50,9 @@ pub(crate) struct Links {
     rings: Vec<Ring>,
     /// Where the payload of the last send lies in the ring.
     staged: Option<u64>,
-    /// Whether that payload goes to several peers.
-    shared: bool,
+    payload: Payload,
+    /// It exists only during a call, since the system limits what a user's pipes may hold.
+    splicer: Option<Splicer>,
     /// The peer whose reading a stuck send needs, if that is not the send's own peer.
     in_the_way: Option<usize>,
     /// Shared-memory peers for whom we have posted or released since the last [`flush`](Self::flush).
@@ -54,7 +67,8 @@ impl Links {
             links,
             rings: Vec::new(),
             staged: None,
-            shared: false,
+            payload: Payload::default(),
+            splicer: None,
             in_the_way: None,
             touched: Vec::new(),
             pool: Vec::new(),
@@ -74,10 +88,15 @@ impl Links {
         self.links[peer] = Some(Box::new(link));
     }
 
-    /// Says that the next send has another payload than the last. The sends of a `shared` one use one copy in the ring.
+    /// Says that the next send has another payload than the last.
     #[inline]
-    pub fn next_payload(&mut self, shared: bool) {
-        (self.staged, self.shared) = (None, shared);
+    pub fn next_payload(&mut self, payload: Payload) {
+        (self.staged, self.payload) = (None, payload);
+    }
+
+    /// Frees what was needed for steady payloads.
+    pub fn end_steady_sends(&mut self) {
+        self.splicer = None;
     }
 
     /// Sends a frame. One send must be done before the next begins.
@@ -86,13 +105,20 @@ impl Links {
         self.in_the_way = None;
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
+            Some(Link::Tcp(link)) if self.payload.steady && payload.len() >= WORTH_SPLICING => {
+                self.splicer = self.splicer.take().or_else(Splicer::new);
+                match &mut self.splicer {
+                    Some(splicer) => link.send_uncopied(header, payload, splicer).map_err(on(peer)),
+                    None => link.send(header, payload).map_err(on(peer)),
+                }
+            }
             Some(Link::Tcp(link)) => link.send(header, payload).map_err(on(peer)),
             Some(Link::Shm(link)) => {
                 if payload.len() <= INLINE {
                     if !link.post_inline(header, payload) {
                         return link.stuck().map_err(on(peer));
                     }
-                } else if self.shared || !link.post_in_tray(header, payload) {
+                } else if self.payload.shared || !link.post_in_tray(header, payload) {
                     return self.send_through_ring(peer, header, payload);
                 }
                 self.touched.push(peer);
@@ -237,6 +263,7 @@ impl Links {
 
     /// Tells every peer that nothing more will come, without waiting for any.
     pub fn hang_up(&mut self, last: Option<&Header>) {
+        self.end_steady_sends();
         for link in self.links.iter_mut().flatten() {
             match &mut **link {
                 Link::Tcp(link) => link.hang_up(last),

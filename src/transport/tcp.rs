@@ -20,7 +20,7 @@ use super::{
     Break, Step,
     frame::{Header, Kind},
 };
-use crate::sys;
+use crate::sys::{self, Splicer};
 
 /// Frames up to this size come through the read-ahead buffer; larger payloads are read in place.
 const READ_AHEAD: usize = 8 << 10;
@@ -51,8 +51,27 @@ impl TcpLink {
             IoSlice::new(&head[self.written.min(Header::SIZE)..]),
             IoSlice::new(&payload[self.written.saturating_sub(Header::SIZE)..]),
         ];
-        match rustix::net::sendmsg(&self.socket, &parts, &mut SendAncillaryBuffer::default(), sys::SEND) {
-            Ok(count) if self.written + count == Header::SIZE + payload.len() => {
+        let sent = rustix::net::sendmsg(&self.socket, &parts, &mut SendAncillaryBuffer::default(), sys::SEND);
+        self.count(sent, payload.len())
+    }
+
+    /// Like [`send`](Self::send), but the kernel takes no copy: `payload` must stay as it is until the peer has it.
+    pub fn send_uncopied(&mut self, header: &Header, payload: &[u8], splicer: &mut Splicer) -> Result<Step, Break> {
+        let Some(offset) = self.written.checked_sub(Header::SIZE) else {
+            let sent = rustix::net::send(&self.socket, &header.encode()[self.written..], sys::SEND | sys::MORE);
+            let step = self.count(sent, payload.len())?;
+            return if self.written == Header::SIZE { self.send_uncopied(header, payload, splicer) } else { Ok(step) };
+        };
+        match splicer.send(self.socket.as_fd(), &payload[offset..]) {
+            Some(sent) => self.count(sent, payload.len()),
+            None => self.send(header, payload),
+        }
+    }
+
+    /// Counts what was `sent` of a frame whose payload has `len` bytes.
+    fn count(&mut self, sent: Result<usize, Errno>, len: usize) -> Result<Step, Break> {
+        match sent {
+            Ok(count) if self.written + count == Header::SIZE + len => {
                 self.written = 0;
                 Ok(Step::Done)
             }

@@ -33,6 +33,7 @@ pub(crate) mod attach;
 pub(crate) mod mailbox;
 pub(crate) mod memory;
 pub(crate) mod ring;
+mod stores;
 
 /// Slots in each queue of a mailbox.
 const DEPTH: usize = 32;

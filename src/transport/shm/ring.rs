@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ALIGN, memory::RingWriter};
-use crate::transport::copy::{Cache, copy};
+use super::{ALIGN, memory::RingWriter, stores::Stores};
 
 /// A payload that `peer` may be reading until it has released `count` slots.
 #[derive(Clone, Copy)]
@@ -16,6 +15,7 @@ pub(crate) struct Loan {
 
 pub(crate) struct Ring {
     memory: RingWriter,
+    stores: Stores,
     head: u64,
     loans: VecDeque<Loan>,
 }
@@ -25,7 +25,7 @@ impl Ring {
     const LOANS: usize = 1024;
 
     pub fn new(memory: RingWriter) -> Self {
-        Self { memory, head: 0, loans: VecDeque::with_capacity(Self::LOANS) }
+        Self { memory, stores: Stores::new(), head: 0, loans: VecDeque::with_capacity(Self::LOANS) }
     }
 
     /// Copies `payload` in and returns its position, or else the loan that is in the way.
@@ -48,7 +48,7 @@ impl Ring {
             }
         }
         let offset = self.offset(start);
-        copy(self.memory.slice(offset, payload.len()), payload, Cache::Keep);
+        self.stores.copy(self.memory.slice(offset, payload.len()), payload);
         self.head = start + len;
         Ok(start)
     }
