@@ -137,6 +137,7 @@ impl Executor {
     }
 
     /// Starts on `work`, and returns whether it is done. If not, [`resume`](Self::resume) comes next.
+    #[inline]
     pub fn start(&mut self, call: &Call, work: &mut Work<'_>) -> bool {
         (self.index, self.wiring.planned) = (0, false);
         self.drive(call, work)
@@ -203,9 +204,18 @@ impl Wiring {
             match self.advance(memory, label).map_err(Halt::Broken)? {
                 Step::Done => return Ok(()),
                 Step::Moved => self.vigil.progress(),
-                Step::Stuck if self.vigil.waiter.is_fresh() => {}
+                Step::Stuck if self.vigil.waiter.is_fresh() => self.glance(),
                 Step::Stuck => self.pause()?,
             }
+        }
+    }
+
+    /// Does while frames travel what would otherwise delay the next call, and then watches for one of them.
+    #[inline]
+    fn glance(&mut self) {
+        self.links.flush();
+        if let Some(receive) = self.round.receives.first().filter(|_| self.sent == self.round.sends.len()) {
+            self.links.watch(receive.peer);
         }
     }
 

@@ -153,6 +153,14 @@ impl Links {
         self.in_the_way.unwrap_or(peer)
     }
 
+    /// Spins for a moment, or until a frame has come through shared memory.
+    #[inline]
+    pub fn watch(&self, peer: usize) {
+        if let Some(Link::Shm(link)) = self.links[peer].as_deref() {
+            link.watch();
+        }
+    }
+
     /// The next frame's header, if it has come.
     pub fn peek(&mut self, peer: usize) -> Result<Option<Header>, Broken> {
         match self.links[peer].as_deref_mut() {

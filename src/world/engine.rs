@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::{Instrument, Span};
 
-use super::{arguments, collectives::gather};
+use super::{arguments, collectives::gather, eager::Eager};
 use crate::{
     Element, Error, Result,
     collective::{
@@ -74,24 +74,28 @@ impl Engine {
 
     /// Runs one plan. A call whose lengths must first be found out runs several, under one signature.
     #[inline(always)]
-    pub async fn run(&mut self, work: &mut Work<'_>) -> Result<()> {
-        // Most calls end here, without having to wait in earnest.
-        if self.start(work) { Ok(()) } else { Box::pin(self.resume(work)).await }
+    pub fn run(&mut self, work: &mut Work<'_>) -> Eager<impl Future<Output = Result<()>>> {
+        if self.start(work) { Eager::DONE } else { Eager::later(|| self.resume(work)) }
     }
 
     /// Runs the last plan.
     #[inline(always)]
-    pub async fn finish(&mut self, work: &mut Work<'_>) -> Result<()> {
-        if !self.start(work) {
-            Box::pin(self.resume(work)).await?;
+    pub fn finish(&mut self, work: &mut Work<'_>) -> Eager<impl Future<Output = Result<()>>> {
+        if self.start(work) {
+            self.end(work);
+            return Eager::DONE;
         }
+        Eager::later(|| async { self.resume(work).await.map(|()| self.end(work)) })
+    }
+
+    #[inline(always)]
+    fn end(&mut self, work: &Work<'_>) {
         self.underway = false;
         self.finished += 1;
         self.gauge.end(&self.call, work.bytes());
         if self.span.is_some() {
             self.span = None;
         }
-        Ok(())
     }
 
     /// Runs the plan that tells every rank all ranks' counts.
@@ -122,9 +126,12 @@ impl Engine {
         self.confess(Fault::Unable { rank: self.seat.job_rank(), why })
     }
 
+    #[inline(always)]
     fn start(&mut self, work: &mut Work<'_>) -> bool {
-        let _entered = self.span.as_ref().map(Span::enter);
-        self.executor.start(&self.call, work)
+        match &self.span {
+            None => self.executor.start(&self.call, work),
+            Some(span) => span.in_scope(|| self.executor.start(&self.call, work)),
+        }
     }
 
     async fn resume(&mut self, work: &mut Work<'_>) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 pub use self::{buckets::Buckets, gathered::Gathered, pending::Pending};
-use self::{engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
+use self::{eager::Eager, engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
 use crate::{
     Config, Error, Result,
     collective::table::Switches,
@@ -24,6 +24,7 @@ pub mod blocking;
 mod blocks;
 mod buckets;
 mod collectives;
+mod eager;
 mod elastic;
 mod engine;
 mod gathered;
@@ -171,15 +172,15 @@ impl World {
 impl World {
     /// Gets the engine back from any collectives in the background. Every collective starts with it.
     #[inline(always)]
-    async fn settle(&mut self) -> Result<()> {
+    fn settle(&mut self) -> Eager<impl Future<Output = Result<()>>> {
         self.calls = self.calls.wrapping_add(1);
         if self.engine.at_home().is_some()
             && self.posting.is_none()
             && !self.calls.is_multiple_of(CALLS_PER_TURN)
         {
-            Ok(())
+            Eager::DONE
         } else {
-            Box::pin(self.reclaim()).await
+            Eager::later(|| self.reclaim())
         }
     }
 

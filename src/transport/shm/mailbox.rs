@@ -167,13 +167,23 @@ impl Mailbox {
     /// The oldest frame not yet released.
     #[inline]
     pub fn peek(&self, sides: Sides<'_>) -> Option<(Way, Words)> {
+        self.find(sides).map(|(way, slot)| (way, slot.read()))
+    }
+
+    #[inline]
+    pub fn has_frame(&self, sides: Sides<'_>) -> bool {
+        self.find(sides).is_some()
+    }
+
+    #[inline]
+    fn find<'a>(&self, sides: Sides<'a>) -> Option<(Way, &'a Slot)> {
         let (in_queue, in_tray) = self.released.stamps();
         let tray = if self.released.trays.is_multiple_of(2) { Tray::Theirs } else { Tray::Ours };
         let slot = &sides.theirs.queue[self.released.queue as usize % DEPTH];
         if sides.tray(tray).bears(in_tray) {
-            Some((Way::Tray(tray), sides.tray(tray).read()))
+            Some((Way::Tray(tray), sides.tray(tray)))
         } else {
-            slot.bears(in_queue).then(|| (Way::Queue, slot.read()))
+            slot.bears(in_queue).then_some((Way::Queue, slot))
         }
     }
 
@@ -194,7 +204,7 @@ impl Mailbox {
         self.nap = (self.nap + 1) | 1;
         sides.ours.nap.0.store(self.nap, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        frame && self.peek(sides).is_some() || room && self.has_released(sides, self.peer_released + 1)
+        frame && self.has_frame(sides) || room && self.has_released(sides, self.peer_released + 1)
     }
 
     pub fn wake(&mut self, sides: Sides<'_>) {

@@ -134,6 +134,13 @@ impl ShmLink {
         self.mailbox.post(self.memory.sides(), way, [first, a, b, c, d, e, f, g]);
     }
 
+    /// A loop this tight sees a frame sooner than its caller's would.
+    #[inline]
+    pub fn watch(&self) {
+        let sides = self.memory.sides();
+        let _ = (0..32).any(|_| self.mailbox.has_frame(sides));
+    }
+
     /// The next frame's header, if it has come.
     #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Header>, Break> {
