@@ -10,7 +10,7 @@ use std::{
 use crate::{
     Config, Error, Result,
     blocking::World,
-    collective::table::Switches,
+    collective::switches::Switches,
     config::{MAX_RANKS, Secret},
     control::{
         fault::Ending,

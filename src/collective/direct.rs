@@ -6,7 +6,7 @@
 
 use super::{
     Blocks,
-    round::{Algorithm, Buffer, Round, others},
+    round::{Algorithm, Buffer, Round, others, segments},
 };
 
 pub(crate) struct DirectGather<'a> {
@@ -19,7 +19,7 @@ pub(crate) struct DirectGather<'a> {
 
 impl Algorithm for DirectGather<'_> {
     fn rounds(&self) -> usize {
-        self.blocks.longest().div_ceil(self.segment)
+        segments(self.blocks.longest(), self.segment)
     }
 
     fn plan(&self, index: usize, round: &mut Round) {

@@ -5,7 +5,7 @@
 
 use super::{
     Blocks,
-    round::{Algorithm, Buffer, Round, others},
+    round::{Algorithm, Buffer, Round, others, segments},
 };
 
 pub(crate) struct Exchange<'a> {
@@ -17,8 +17,9 @@ pub(crate) struct Exchange<'a> {
 }
 
 impl Algorithm for Exchange<'_> {
+    #[inline]
     fn rounds(&self) -> usize {
-        self.sends.longest().max(self.receives.longest()).div_ceil(self.segment)
+        segments(self.sends.longest().max(self.receives.longest()), self.segment)
     }
 
     fn plan(&self, index: usize, round: &mut Round) {

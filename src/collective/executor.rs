@@ -5,8 +5,10 @@ use std::{collections::BTreeMap, io, sync::Arc};
 use super::{
     Request,
     memory::Memory,
+    plan::Plan,
     round::{Algorithm, Round, Source},
-    table::{Switches, Table},
+    switches::Switches,
+    table::Table,
 };
 use crate::{
     Element, Result,
@@ -21,7 +23,7 @@ use crate::{
     transport::{
         Break, Step, Want,
         frame::{Header, Label},
-        links::{Broken, Links},
+        links::{Broken, Links, Payload},
         wait::{Mode, Pause, give_turn},
     },
 };
@@ -108,9 +110,12 @@ struct Wiring {
 }
 
 impl Executor {
+    /// Only tests pass `switches`.
     pub fn new(seat: Arc<Seat>, switches: Option<Switches>) -> Result<Self> {
         let home = |rank| Some(seat.card(rank)).filter(|card| card.local.is_some()).map(|card| card.site);
-        let table = Table::new(seat.rank, &Vec::from_iter((0..seat.size()).map(home)), switches);
+        let homes = Vec::from_iter((0..seat.size()).map(home));
+        let suiting = || Switches::suiting(seat.local_ranks().count() == seat.size(), !homes.contains(&None));
+        let table = Table::new(seat.rank, &homes, switches.unwrap_or_else(suiting));
         let (links, dialled) = (Links::new(seat.size()), vec![false; seat.size()]);
         let mut wiring = Wiring {
             links,
@@ -167,8 +172,7 @@ impl Executor {
         if scratch.len() < plan.scratch() {
             scratch.resize(plan.scratch(), 0);
         }
-        let cache = table.cache_for(&work.request);
-        let mut memory = Memory { input: work.input, output: work.output, scratch, cache };
+        let mut memory = Memory { input: work.input, output: work.output, scratch, cache: plan.cache };
         let label = call.label();
         let mut since_turn = 0;
         let rounds = plan.rounds();
@@ -185,13 +189,14 @@ impl Executor {
                     since_turn += wiring.round.weight();
                 }
             }
-            if let Err(why) = wiring.spin(&mut memory, label) {
+            if let Err(why) = wiring.spin(&plan, &mut memory, label) {
                 *halt = Some(why);
                 return false;
             }
             wiring.finish(&mut memory, work.reducer.as_ref());
             *index += 1;
         }
+        wiring.links.end_steady_sends();
         true
     }
 }
@@ -199,9 +204,9 @@ impl Executor {
 impl Wiring {
     /// Works on the round until all its frames have gone and come.
     #[inline]
-    fn spin(&mut self, memory: &mut Memory<'_>, label: Label) -> Result<(), Halt> {
+    fn spin(&mut self, plan: &Plan<'_>, memory: &mut Memory<'_>, label: Label) -> Result<(), Halt> {
         loop {
-            match self.advance(memory, label).map_err(Halt::Broken)? {
+            match self.advance(plan, memory, label).map_err(Halt::Broken)? {
                 Step::Done => return Ok(()),
                 Step::Moved => self.vigil.progress(),
                 Step::Stuck if self.vigil.waiter.is_fresh() => self.glance(),
@@ -234,12 +239,13 @@ impl Wiring {
 
     /// Tries once whatever is left of the round: sends in their order, and every receive.
     #[inline]
-    fn advance(&mut self, memory: &mut Memory<'_>, label: Label) -> Result<Step, Broken> {
+    fn advance(&mut self, plan: &Plan<'_>, memory: &mut Memory<'_>, label: Label) -> Result<Step, Broken> {
         let Self { links, round, sent, .. } = self;
         let mut moved = false;
         while let Some(send) = round.sends.get(*sent) {
             if *sent == 0 || round.sends[*sent - 1].from != send.from {
-                links.next_payload(round.sends.get(*sent + 1).is_some_and(|next| next.from == send.from));
+                let shared = round.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
+                links.next_payload(Payload { shared, steady: plan.keeps_steady(send.from.buffer) });
             }
             let step = links.send(send.peer, &Header::data(label, send.from.len), memory.read(send.from))?;
             moved |= step != Step::Stuck;

@@ -10,10 +10,12 @@ mod exchange;
 pub(crate) mod executor;
 mod memory;
 mod opening;
+mod plan;
 mod reduce_scatter;
 mod ring;
 mod round;
 mod route;
+pub(crate) mod switches;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -109,6 +111,7 @@ impl Blocks<'_> {
         self.start(ranks.start)..self.start(ranks.end)
     }
 
+    #[inline]
     fn longest(&self) -> usize {
         match *self {
             Self::Equal(len) | Self::Only { len, .. } => len,

@@ -9,7 +9,7 @@
 
 use super::{
     Blocks, Widths,
-    round::{Algorithm, Buffer, Round, Span},
+    round::{Algorithm, Buffer, Round, Span, segments},
     tree::{Group, Tree},
 };
 use crate::reduce::Stage;
@@ -44,8 +44,8 @@ impl Opening<'_> {
         2 * self.tree.levels() - 1
     }
 
-    /// What the leader of `part` holds for the group at `level`.
-    #[inline]
+    /// What `leader` holds for the group at `level`.
+    #[inline(always)]
     fn holding(&self, group: &Group, leader: usize, level: usize, pass: usize) -> Span {
         match self.cargo {
             Cargo::Blocks { blocks, in_place: false } if level == 0 && leader == self.rank => {
@@ -75,24 +75,17 @@ impl Opening<'_> {
             _ => self.result(pass),
         }
     }
-}
 
-impl Algorithm for Opening<'_> {
-    #[inline]
-    fn rounds(&self) -> usize {
-        match self.cargo {
-            Cargo::Reduction { len, segment, .. } if len > segment => len.div_ceil(segment) * self.pass(),
-            _ => self.pass(),
-        }
+    #[inline(never)]
+    fn plan_in_tree(&self, index: usize, round: &mut Round) {
+        let (pass, step, top) = (index / self.pass(), index % self.pass(), self.tree.levels() - 1);
+        self.step(pass, step, top, &self.tree.group(top - top.abs_diff(step), self.rank), round);
     }
 
-    #[inline]
-    fn plan(&self, index: usize, round: &mut Round) {
-        let (pass, step) =
-            if index < self.pass() { (0, index) } else { (index / self.pass(), index % self.pass()) };
-        let (rank, top) = (self.rank, self.tree.levels() - 1);
-        let level = top - top.abs_diff(step);
-        let group = self.tree.group(level, rank);
+    /// One round of a pass, in our `group`. Steps go up to level `top`, and down again.
+    #[inline(always)]
+    fn step(&self, pass: usize, step: usize, top: usize, group: &Group, round: &mut Round) {
+        let (rank, level) = (self.rank, top - top.abs_diff(step));
         if rank & (group.width - 1) != 0 {
             return;
         }
@@ -107,7 +100,7 @@ impl Algorithm for Opening<'_> {
             };
         }
 
-        let own = self.holding(&group, rank, level, pass);
+        let own = self.holding(group, rank, level, pass);
         if level == top {
             peers().for_each(|peer| round.send(peer, own));
         } else if rank != head {
@@ -118,9 +111,29 @@ impl Algorithm for Opening<'_> {
             let into = if stage.last { self.result(pass) } else { self.partial(pass) };
             return round.fold(group.leaders(), rank, own, into, stage);
         }
-        peers().for_each(|peer| round.receive(peer, self.holding(&group, peer, level, pass)));
+        peers().for_each(|peer| round.receive(peer, self.holding(group, peer, level, pass)));
         if let (Cargo::Blocks { blocks, .. }, Buffer::Input) = (self.cargo, own.buffer) {
             round.copy = Some((own, Buffer::Output.span(blocks.of(rank))));
+        }
+    }
+}
+
+impl Algorithm for Opening<'_> {
+    #[inline]
+    fn rounds(&self) -> usize {
+        match self.cargo {
+            Cargo::Reduction { len, segment, .. } => segments(len, segment).max(1) * self.pass(),
+            _ => self.pass(),
+        }
+    }
+
+    #[inline(always)]
+    fn plan(&self, index: usize, round: &mut Round) {
+        if self.tree.levels() == 1 {
+            // With these constants, most of a step is compiled away.
+            self.step(index, 0, 0, &Group { ranks: 0..self.tree.size(), width: 1 }, round);
+        } else {
+            self.plan_in_tree(index, round);
         }
     }
 

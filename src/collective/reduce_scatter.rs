@@ -5,7 +5,7 @@
 
 use super::{
     Blocks,
-    round::{Algorithm, Buffer, Round, others},
+    round::{Algorithm, Buffer, Round, others, segments},
 };
 use crate::reduce::Stage;
 
@@ -17,8 +17,9 @@ pub(crate) struct ReduceScatter<'a> {
 }
 
 impl Algorithm for ReduceScatter<'_> {
+    #[inline]
     fn rounds(&self) -> usize {
-        self.blocks.longest().div_ceil(self.segment)
+        segments(self.blocks.longest(), self.segment)
     }
 
     fn plan(&self, index: usize, round: &mut Round) {

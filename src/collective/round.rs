@@ -175,3 +175,9 @@ impl Round {
 pub(super) fn others(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     (rank + 1..size).chain(0..rank)
 }
+
+/// How many segments of `size` hold `len`. A small call is spared the division.
+#[inline]
+pub(super) fn segments(len: usize, size: usize) -> usize {
+    if len <= size { len.min(1) } else { len.div_ceil(size) }
+}

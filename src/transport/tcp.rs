@@ -56,11 +56,21 @@ impl TcpLink {
     }
 
     /// Like [`send`](Self::send), but the kernel takes no copy: `payload` must stay as it is until the peer has it.
-    pub fn send_uncopied(&mut self, header: &Header, payload: &[u8], splicer: &mut Splicer) -> Result<Step, Break> {
+    pub fn send_uncopied(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        splicer: &mut Splicer,
+    ) -> Result<Step, Break> {
         let Some(offset) = self.written.checked_sub(Header::SIZE) else {
-            let sent = rustix::net::send(&self.socket, &header.encode()[self.written..], sys::SEND | sys::MORE);
+            let sent =
+                rustix::net::send(&self.socket, &header.encode()[self.written..], sys::SEND | sys::MORE);
             let step = self.count(sent, payload.len())?;
-            return if self.written == Header::SIZE { self.send_uncopied(header, payload, splicer) } else { Ok(step) };
+            return if self.written == Header::SIZE {
+                self.send_uncopied(header, payload, splicer)
+            } else {
+                Ok(step)
+            };
         };
         match splicer.send(self.socket.as_fd(), &payload[offset..]) {
             Some(sent) => self.count(sent, payload.len()),

@@ -10,7 +10,7 @@ use crate::{
     collective::{
         Blocks,
         executor::{Executor, Note, Work},
-        table::Switches,
+        switches::Switches,
     },
     control::{
         call::{Call, Kind},

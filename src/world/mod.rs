@@ -6,7 +6,7 @@ pub use self::{buckets::Buckets, gathered::Gathered, pending::Pending};
 use self::{eager::Eager, engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
 use crate::{
     Config, Error, Result,
-    collective::table::Switches,
+    collective::switches::Switches,
     control::{
         call::{Call, Kind},
         fault::Fault,

@@ -8,9 +8,9 @@ use half::bf16;
 use crate::{
     Config, Op, Transport,
     blocking::World,
-    collective::table::{
-        Switches,
-        coverage::{Coverage, NARROW, WIDE},
+    collective::{
+        switches::Switches,
+        table::coverage::{Coverage, NARROW, WIDE},
     },
     testing::run_tuned,
 };
@@ -24,6 +24,7 @@ fn tiny(switches: Switches) -> Switches {
         gather_rides: 100,
         ring_block: 80,
         direct_root_block: 80,
+        copied: 300,
         beyond_cache: 1000,
         ..switches
     }

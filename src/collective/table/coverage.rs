@@ -9,7 +9,8 @@ use std::{
     collections::{BTreeSet, HashSet},
 };
 
-use super::{Algorithm, Blocks, Body, Cache, Cargo, Ends, Plan, Request, Round, Switches, Table};
+use super::{Blocks, Body, Cargo, Ends, Plan, Request, Switches, Table};
+use crate::collective::round::{Algorithm, Round};
 
 /// Switches with which a dozen ranks and a few dozen bytes reach every entry.
 pub(crate) const NARROW: Switches = Switches {
@@ -29,6 +30,7 @@ pub(crate) const NARROW: Switches = Switches {
     direct_reduce_ranks: 3,
     direct_root_ranks: 3,
     direct_root_block: 4,
+    copied: 12,
     beyond_cache: 30,
 };
 pub(crate) const WIDE: Switches = Switches { fan: 4, blockwise_fan: 4, host_fan: 4, ..NARROW };
@@ -101,6 +103,7 @@ fn sides(base: Switches) -> Vec<(&'static str, Switches)> {
         direct_reduce_ranks from 0,
         direct_root_ranks from 0,
         direct_root_block from 0,
+        copied from 0,
         beyond_cache from 0,
     ]
 }
@@ -114,8 +117,7 @@ fn agree(tables: [&Table; 2], request: &Request<'_>) -> bool {
         let sends = Vec::from_iter(round.sends.iter().map(|send| (send.peer, send.from)));
         (sends, Vec::from_iter(round.receives.iter().map(|receive| (receive.peer, receive.len))))
     };
-    let [one, other] = tables.map(|table| matches!(table.cache_for(request), Cache::Bypass));
-    one == other
+    plans[0].cache == plans[1].cache
         && plans[0].rounds() == plans[1].rounds()
         && (0..plans[0].rounds()).all(|index| frames(&plans[0], index) == frames(&plans[1], index))
 }
@@ -139,7 +141,7 @@ pub(super) fn note(table: &Table, request: &Request<'_>) {
         coverage.reached.insert(algorithm(&table.plan(request)));
         for (side, switches) in sides(table.switches) {
             if !coverage.reached.contains(side)
-                && !agree([table, &Table::new(0, &table.homes, Some(switches))], request)
+                && !agree([table, &Table::new(0, &table.homes, switches)], request)
             {
                 coverage.reached.insert(side);
             }

@@ -4,6 +4,7 @@ use crate::{
     collective::{
         Request,
         round::{Algorithm, Round, Span},
+        switches::Switches,
         table::Table,
     },
     transport::shm::{ALIGN, RING},
@@ -29,7 +30,10 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(size: usize, per_host: usize) -> Self {
         let homes = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
-        Self { tables: Table::new(0, &homes, None).of_every_rank(), per_host }
+        Self {
+            tables: Table::new(0, &homes, Switches::suiting(size <= per_host, true)).of_every_rank(),
+            per_host,
+        }
     }
 
     pub fn costs(&self, request: Request<'_>) -> Costs {

@@ -7,8 +7,9 @@ use proptest::prelude::*;
 use self::machine::{Machine, Term};
 use super::{
     Blocks, Request, Widths,
+    switches::Switches,
     table::{
-        Switches, Table,
+        Table,
         coverage::{self, Coverage},
     },
 };
@@ -26,7 +27,7 @@ const TINY: Switches = coverage::NARROW;
 /// Ranks fill hosts of `per_host`.
 fn tables(size: usize, per_host: usize, switches: Switches) -> Vec<Table> {
     let homes = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
-    Table::new(0, &homes, Some(switches)).of_every_rank()
+    Table::new(0, &homes, switches).of_every_rank()
 }
 
 /// The promised order, for `count` terms from `first` on: the left subtree is the largest full one.
