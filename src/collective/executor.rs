@@ -265,10 +265,13 @@ impl Wiring {
                 None => links.hold(receive.peer, &header)?,
             };
             moved |= step != Step::Stuck;
-            if step == Step::Done {
-                round.receives.swap_remove(at);
-            } else {
+            if step != Step::Done {
                 at += 1;
+            } else if at + 1 == round.receives.len() {
+                // Swapping it with itself would stall on the stores that planned it.
+                round.receives.truncate(at);
+            } else {
+                round.receives.swap_remove(at);
             }
         }
         Ok(match moved {

@@ -63,14 +63,17 @@ impl Memory<'_> {
         let (before, rest) = written.split_at_mut(into.start);
         let (out, after) = rest.split_at_mut(into.len);
         let (input, before, after) = (self.input, &*before, &*after);
-        let source = |index: usize| match sources[index] {
-            Source::Peer(peer) => Some(links.held(peer, len)),
-            Source::Local(span) if span == into => None,
-            Source::Local(span) if span.buffer == Buffer::Input => Some(&input[span.range()]),
-            Source::Local(span) if span.buffer != into.buffer => Some(&other[span.range()]),
-            Source::Local(span) if span.start < into.start => Some(&before[span.range()]),
-            Source::Local(span) => Some(&after[span.start - into.range().end..][..span.len]),
-        };
+        let source = std::convert::identity(
+            #[inline(always)]
+            |index: usize| match sources[index] {
+                Source::Peer(peer) => Some(links.held(peer, len)),
+                Source::Local(span) if span == into => None,
+                Source::Local(span) if span.buffer == Buffer::Input => Some(&input[span.range()]),
+                Source::Local(span) if span.buffer != into.buffer => Some(&other[span.range()]),
+                Source::Local(span) if span.start < into.start => Some(&before[span.range()]),
+                Source::Local(span) => Some(&after[span.start - into.range().end..][..span.len]),
+            },
+        );
         reducer.fold(sources.len(), &source, stage, out);
     }
 }

@@ -111,7 +111,9 @@ impl Opening<'_> {
             let into = if stage.last { self.result(pass) } else { self.partial(pass) };
             return round.fold(group.leaders(), rank, own, into, stage);
         }
-        peers().for_each(|peer| round.receive(peer, self.holding(group, peer, level, pass)));
+        for peer in peers() {
+            round.receive(peer, self.holding(group, peer, level, pass));
+        }
         if let (Cargo::Blocks { blocks, .. }, Buffer::Input) = (self.cargo, own.buffer) {
             round.copy = Some((own, Buffer::Output.span(blocks.of(rank))));
         }

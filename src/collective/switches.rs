@@ -48,7 +48,7 @@ impl Switches {
         host_fan: 8,
         short_ratio: 32,
         reduction_rides: 16 << 10,
-        pair_rides: usize::MAX,
+        pair_rides: 32 << 10,
         gather_rides: 64 << 10,
         direct_ranks: 32,
         ring_ranks: 0,
@@ -81,7 +81,8 @@ impl Switches {
         beyond_cache: 12 << 20,
     };
     /// When ranks on one host use TCP. A frame then costs a core's time rather than a wait, so the fewest are best.
-    pub const LOOPBACK: Self = Self { fan: 2, top: 2, copied: 192 << 10, ..Self::NETWORK };
+    pub const LOOPBACK: Self =
+        Self { segment: 512 << 10, fan: 2, top: 2, copied: 768 << 10, ..Self::NETWORK };
 
     pub fn suiting(one_host: bool, all_offer_memory: bool) -> Self {
         let mut s = match (one_host, all_offer_memory) {

@@ -18,6 +18,9 @@ const CACHE_LINE: usize = 64;
 /// running ahead to the next loads: an exchange of 512 bytes of `bf16` took a third longer without this.
 const AHEAD: usize = 1024;
 
+/// Longer inputs are walked in this many parts side by side, each of which the CPU prefetches on its own.
+const PARTS: usize = 4;
+
 /// Computes one node of the tree: combines 1 to [`FAN_IN`] inputs into the `bytes` at `out`, and
 /// divides by `divisor`, which is 1 except in the last step of a mean.
 ///
@@ -117,6 +120,16 @@ where
                     }
                     // A store across two cache lines costs double, and a `Vec` is aligned to 16 bytes.
                     at = node.steps::<SHORT>(at, out.addr().wrapping_neg() % CACHE_LINE / out_width);
+                }
+                if len * in_width >= *crate::sys::TUNE.get_or_init(|| crate::sys::tune("sbs", 16384)) {
+                    let parts = *crate::sys::TUNE2.get_or_init(|| crate::sys::tune("parts", PARTS));
+                    let part = (len - at) / (parts * LONG) * LONG;
+                    for first in (at..at + part).step_by(LONG) {
+                        for index in 0..parts {
+                            node.step::<LONG>(first + index * part);
+                        }
+                    }
+                    at += parts * part;
                 }
                 // Memory past the end is not asked for, since a peer may be about to write there.
                 let ask_until = len.saturating_sub(AHEAD / in_width);

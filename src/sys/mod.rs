@@ -95,3 +95,10 @@ pub(crate) fn require_descriptors(more: RangeInclusive<usize>) -> Result<()> {
     );
     Err(Error::new(crate::ErrorKind::Io, message))
 }
+
+// TUNE
+pub(crate) static TUNE: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+pub(crate) static TUNE2: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+pub(crate) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}

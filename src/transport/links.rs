@@ -103,36 +103,44 @@ impl Links {
     #[inline(always)]
     pub fn send(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
         self.in_the_way = None;
+        if let Some(Link::Shm(link)) = self.links[peer].as_deref_mut()
+            && match payload.len() {
+                ..=INLINE => link.post_inline(header, payload),
+                _ => !self.payload.shared && link.post_in_tray(header, payload),
+            }
+        {
+            self.touched.push(peer);
+            return Ok(Step::Done);
+        }
+        // Only a copy is lent, so that the header can stay in registers above.
+        self.send_slowly(peer, &{ *header }, payload)
+    }
+
+    #[inline(never)]
+    fn send_slowly(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) if self.payload.steady && payload.len() >= WORTH_SPLICING => {
-                self.splicer = self.splicer.take().or_else(Splicer::new);
-                match &mut self.splicer {
+            Some(Link::Tcp(link)) => {
+                let splices = self.payload.steady && payload.len() >= WORTH_SPLICING;
+                if splices && self.splicer.is_none() {
+                    self.splicer = Splicer::new();
+                }
+                match self.splicer.as_mut().filter(|_| splices) {
                     Some(splicer) => link.send_uncopied(header, payload, splicer).map_err(on(peer)),
                     None => link.send(header, payload).map_err(on(peer)),
                 }
             }
-            Some(Link::Tcp(link)) => link.send(header, payload).map_err(on(peer)),
             Some(Link::Shm(link)) => {
-                if payload.len() <= INLINE {
-                    if !link.post_inline(header, payload) {
-                        return link.stuck().map_err(on(peer));
-                    }
-                } else if self.payload.shared || !link.post_in_tray(header, payload) {
-                    return self.send_through_ring(peer, header, payload);
+                if payload.len() <= INLINE || !link.has_room() {
+                    return link.stuck().map_err(on(peer));
                 }
-                self.touched.push(peer);
-                Ok(Step::Done)
+                self.send_through_ring(peer, header, payload)
             }
         }
     }
 
     fn send_through_ring(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        let link = shm(&mut self.links, peer);
-        if !link.has_room() {
-            return link.stuck().map_err(on(peer));
-        }
-        let ring = &mut self.rings[link.ring];
+        let ring = &mut self.rings[shm(&mut self.links, peer).ring];
         let repaid = |loan: &Loan| shm(&mut self.links, loan.peer).has_released(loan.count);
         let position = match self.staged.map_or_else(|| ring.stage(payload, repaid), Ok) {
             Ok(position) => position,
@@ -181,14 +189,12 @@ impl Links {
     ) -> Result<Step, Broken> {
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) => link.receive(expected, payload).map_err(on(peer)),
+            Some(Link::Tcp(link)) => link.receive(&{ *expected }, payload).map_err(on(peer)),
             Some(Link::Shm(link)) => {
                 let step = link.hold(expected).map_err(on(peer))?;
                 if step == Step::Done {
                     copy(payload, link.held(payload.len()), cache);
-                    if link.release() {
-                        self.touched.push(peer);
-                    }
+                    release(link, peer, &mut self.touched);
                 }
                 Ok(step)
             }
@@ -200,7 +206,7 @@ impl Links {
     pub fn hold(&mut self, peer: usize, expected: &Header) -> Result<Step, Broken> {
         match self.links[peer].as_deref_mut() {
             None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) => link.hold(expected, &mut self.pool).map_err(on(peer)),
+            Some(Link::Tcp(link)) => link.hold(&{ *expected }, &mut self.pool).map_err(on(peer)),
             Some(Link::Shm(link)) => link.hold(expected).map_err(on(peer)),
         }
     }
@@ -219,11 +225,7 @@ impl Links {
         match self.links[peer].as_deref_mut() {
             None => {}
             Some(Link::Tcp(link)) => link.release(&mut self.pool),
-            Some(Link::Shm(link)) => {
-                if link.release() {
-                    self.touched.push(peer);
-                }
-            }
+            Some(Link::Shm(link)) => release(link, peer, &mut self.touched),
         }
     }
 
@@ -232,9 +234,10 @@ impl Links {
     pub fn flush(&mut self) {
         if !self.touched.is_empty() {
             mailbox::settle();
-            for peer in self.touched.drain(..) {
+            for &peer in &self.touched {
                 shm(&mut self.links, peer).ring_if_asleep();
             }
+            self.touched.clear();
         }
     }
 
@@ -278,6 +281,13 @@ impl Links {
                 Link::Shm(link) => link.hang_up(last),
             }
         }
+    }
+}
+
+#[inline(always)]
+fn release(link: &mut ShmLink, peer: usize, touched: &mut Vec<usize>) {
+    if link.release() {
+        touched.push(peer);
     }
 }
 

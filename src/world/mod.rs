@@ -108,11 +108,13 @@ impl World {
     }
 
     /// This rank's number, from 0.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.seat.rank
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
         self.seat.size()
     }

@@ -25,11 +25,9 @@ const STAMP_SHIFT: u32 = 48;
 struct Slot([AtomicU64; 8]);
 
 impl Slot {
-    #[inline]
+    #[inline(always)]
     fn write(&self, words: Words, stamp: u64) {
-        for (cell, word) in self.0.iter().zip(words).skip(1) {
-            cell.store(word, Ordering::Relaxed);
-        }
+        (1..words.len()).for_each(|at| self.0[at].store(words[at], Ordering::Relaxed));
         self.0[0].store(words[0] | stamp << STAMP_SHIFT, Ordering::Release);
     }
 

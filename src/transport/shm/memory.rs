@@ -18,7 +18,9 @@ use crate::sys::{self, Mapping};
 /// The mailbox of one link, and after it the payload of each tray.
 pub(crate) struct MailboxMemory {
     mapping: Mapping,
+    /// Where each side starts.
     ours: usize,
+    theirs: usize,
     tray_size: usize,
 }
 
@@ -34,18 +36,15 @@ impl MailboxMemory {
     pub fn map(file: impl AsFd, dialled: bool) -> io::Result<Self> {
         let tray_size =
             ((rustix::fs::fstat(&file)?.st_size as usize).saturating_sub(Self::HEAD) / 2).min(RING);
-        Ok(Self {
-            mapping: Mapping::shared(file, Self::size(tray_size), true)?,
-            ours: dialled.into(),
-            tray_size,
-        })
+        let [ours, theirs] = [dialled, !dialled].map(|second| usize::from(second) * size_of::<Side>());
+        Ok(Self { mapping: Mapping::shared(file, Self::size(tray_size), true)?, ours, theirs, tray_size })
     }
 
     #[inline]
     pub fn sides(&self) -> Sides<'_> {
         // SAFETY: the mapping is page-aligned and long enough, and a `Side` is nothing but atomics.
-        let both = unsafe { &*self.mapping.start().cast::<[Side; 2]>() };
-        Sides { ours: &both[self.ours & 1], theirs: &both[!self.ours & 1] }
+        let side = |start| unsafe { &*self.mapping.start().add(start).cast::<Side>() };
+        Sides { ours: side(self.ours), theirs: side(self.theirs) }
     }
 
     /// The payload of a tray that has come to us, unless trays are shorter than `len`.
@@ -65,7 +64,7 @@ impl MailboxMemory {
 
     #[inline]
     fn tray_start(&self, tray: Tray, len: usize) -> Option<*mut u8> {
-        let side = self.ours ^ usize::from(tray == Tray::Theirs);
+        let side = usize::from(if tray == Tray::Ours { self.ours } else { self.theirs } != 0);
         (len <= self.tray_size).then(|| self.mapping.start().wrapping_add(Self::HEAD + side * self.tray_size))
     }
 }

@@ -111,7 +111,7 @@ impl ShmLink {
     }
 
     /// Posts a longer frame, if we hold a tray that it fits.
-    #[inline]
+    #[inline(always)]
     pub fn post_in_tray(&mut self, header: &Header, payload: &[u8]) -> bool {
         let Some(tray) = self.mailbox.tray() else { return false };
         let Some(room) = self.memory.tray_mut(tray, payload.len()) else { return false };
