@@ -19,6 +19,8 @@ pub(crate) struct Switches {
     pub reduction_rides: usize,
     /// The same between two ranks, where riding moves no more bytes but adds every element twice.
     pub pair_rides: usize,
+    /// And for `f16` and `bf16`, which take longer to add.
+    pub half_pair_rides: usize,
     /// An allgather or a broadcast rides in the opening up to this total length.
     pub gather_rides: usize,
     /// Up to this many ranks, larger ones are direct.
@@ -48,7 +50,8 @@ impl Switches {
         host_fan: 8,
         short_ratio: 32,
         reduction_rides: 16 << 10,
-        pair_rides: 32 << 10,
+        pair_rides: 128 << 10,
+        half_pair_rides: 32 << 10,
         gather_rides: 64 << 10,
         direct_ranks: 32,
         ring_ranks: 0,
@@ -57,7 +60,7 @@ impl Switches {
         direct_root_ranks: 32,
         direct_root_block: 16 << 10,
         copied: usize::MAX,
-        beyond_cache: 12 << 20,
+        beyond_cache: 8 << 20,
     };
     /// When ranks are on several hosts.
     pub const NETWORK: Self = Self {
@@ -68,8 +71,9 @@ impl Switches {
         blockwise_top: 16,
         host_fan: 8,
         short_ratio: 32,
-        reduction_rides: 64 << 10,
-        pair_rides: 64 << 10,
+        reduction_rides: 128 << 10,
+        pair_rides: 128 << 10,
+        half_pair_rides: 128 << 10,
         gather_rides: 128 << 10,
         direct_ranks: 2,
         ring_ranks: 8,
@@ -78,21 +82,25 @@ impl Switches {
         direct_root_ranks: 16,
         direct_root_block: 16 << 10,
         copied: 8 << 20,
-        beyond_cache: 12 << 20,
+        beyond_cache: 8 << 20,
     };
     /// When ranks on one host use TCP. A frame then costs a core's time rather than a wait, so the fewest are best.
-    pub const LOOPBACK: Self =
-        Self { segment: 512 << 10, fan: 2, top: 2, copied: 768 << 10, ..Self::NETWORK };
+    pub const LOOPBACK: Self = Self {
+        // With its ragged ends it just fits the pipe of an uncopied send.
+        segment: 480 << 10,
+        fan: 2,
+        top: 2,
+        gather_rides: 480 << 10,
+        direct_ranks: 4,
+        copied: 4 << 20,
+        ..Self::NETWORK
+    };
 
     pub fn suiting(one_host: bool, all_offer_memory: bool) -> Self {
-        let mut s = match (one_host, all_offer_memory) {
+        match (one_host, all_offer_memory) {
             (true, true) => Self::SHARED,
             (true, false) => Self::LOOPBACK,
             (false, _) => Self::NETWORK,
-        };
-        // TUNE
-        macro_rules! t { ($($f:ident)*) => {$( if let Ok(v) = std::env::var(stringify!($f)) { s.$f = v.parse().unwrap(); } )*} }
-        t!(segment fan top blockwise_fan blockwise_top host_fan reduction_rides pair_rides gather_rides direct_ranks ring_ranks ring_block direct_reduce_ranks direct_root_ranks direct_root_block copied beyond_cache);
-        s
+        }
     }
 }

@@ -33,8 +33,9 @@ pub(crate) struct Table {
     switches: Switches,
     opening: Tree,
     route: Route,
-    /// The longest allreduce that rides in the opening, and the longest call that sockets copy.
-    reduction_rides: usize,
+    /// The longest allreduce that rides in the opening: of most types, and of halves.
+    reduction_rides: [usize; 2],
+    /// The longest call that sockets copy.
     copied: usize,
     /// The segment of a reduce-scatter, if it is direct.
     scatter_segment: Option<usize>,
@@ -67,9 +68,9 @@ impl Table {
             size,
             switches,
             reduction_rides: match size {
-                1 => usize::MAX,
-                2 => switches.pair_rides,
-                _ => switches.reduction_rides,
+                1 => [usize::MAX; 2],
+                2 => [switches.pair_rides, switches.half_pair_rides],
+                _ => [switches.reduction_rides; 2],
             },
             copied: switches.copied.saturating_mul(opening.levels()),
             opening,
@@ -88,7 +89,9 @@ impl Table {
         let segment = switches.segment;
         match *request {
             Request::Barrier => Plan::riding(self.opening(Cargo::Nothing)),
-            Request::Allreduce { len, widths } if len <= self.reduction_rides => {
+            Request::Allreduce { len, widths }
+                if len <= self.reduction_rides[usize::from(widths.partial != widths.element)] =>
+            {
                 Plan::riding(self.opening(Cargo::Reduction { len, widths, segment }))
             }
             Request::Allreduce { len, widths } => {

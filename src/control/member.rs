@@ -125,12 +125,14 @@ impl Member {
 fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
     /// Lines to the meeting point and the store, two doors, a ring and a bell.
     const STANDING: usize = 6;
+    /// For a large call over TCP.
+    const PIPE: usize = 2;
     /// Links open when first needed, so a large job may start without room for all.
     const FIRST_LINKS: usize = 16;
     // Two listeners, and every rank's line.
     let meeting = if identity.hosts_meeting() { 2 + identity.size } else { 0 };
     // Files in passing leave room for `accept` too, which needs a free descriptor even to find nobody there.
-    let own = sys::RUNTIME_DESCRIPTORS + STANDING + attach::PASSING + meeting;
+    let own = sys::RUNTIME_DESCRIPTORS + STANDING + PIPE + attach::PASSING + meeting;
     let links = identity.size - 1;
     own + links.min(FIRST_LINKS)..=own + links
 }

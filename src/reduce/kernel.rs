@@ -9,8 +9,7 @@ use super::combine::Combine;
 use super::format::Format;
 use super::isa::{Isa, prefetch};
 use super::node::{FAN_IN, Node};
-
-const CACHE_LINE: usize = 64;
+use super::walk::{CACHE_LINE, PARTS, part_len};
 
 /// How many bytes of each of two inputs are asked for before they are needed.
 ///
@@ -18,8 +17,8 @@ const CACHE_LINE: usize = 64;
 /// running ahead to the next loads: an exchange of 512 bytes of `bf16` took a third longer without this.
 const AHEAD: usize = 1024;
 
-/// Longer inputs are walked in this many parts side by side, each of which the CPU prefetches on its own.
-const PARTS: usize = 4;
+/// From this many bytes, two inputs are walked in [`PARTS`].
+const LONG_INPUT: usize = 8 << 10;
 
 /// Computes one node of the tree: combines 1 to [`FAN_IN`] inputs into the `bytes` at `out`, and
 /// divides by `divisor`, which is 1 except in the last step of a mean.
@@ -110,7 +109,8 @@ where
             prefetch(inputs[1].wrapping_add(offset));
         };
         // SAFETY: the buffers hold `len` values, which is more than the steps that align the output
-        // cover, and the loop's condition leaves `LONG` of them. The caller vouches for the rest.
+        // cover. The parts are whole lines, and so whole steps, and the last loop's condition leaves `LONG` values.
+        // The caller vouches for the rest.
         unsafe {
             if len >= LONG {
                 if len * in_width >= 4 * CACHE_LINE {
@@ -121,15 +121,14 @@ where
                     // A store across two cache lines costs double, and a `Vec` is aligned to 16 bytes.
                     at = node.steps::<SHORT>(at, out.addr().wrapping_neg() % CACHE_LINE / out_width);
                 }
-                if len * in_width >= *crate::sys::TUNE.get_or_init(|| crate::sys::tune("sbs", 16384)) {
-                    let parts = *crate::sys::TUNE2.get_or_init(|| crate::sys::tune("parts", PARTS));
-                    let part = (len - at) / (parts * LONG) * LONG;
+                if len * in_width >= LONG_INPUT {
+                    let part = part_len((len - at) * in_width) / in_width;
                     for first in (at..at + part).step_by(LONG) {
-                        for index in 0..parts {
+                        for index in 0..PARTS {
                             node.step::<LONG>(first + index * part);
                         }
                     }
-                    at += parts * part;
+                    at += PARTS * part;
                 }
                 // Memory past the end is not asked for, since a peer may be about to write there.
                 let ask_until = len.saturating_sub(AHEAD / in_width);

@@ -18,6 +18,7 @@ mod reducer;
 mod table;
 #[cfg(test)]
 mod tests;
+pub(crate) mod walk;
 
 pub use element::Element;
 pub(crate) use element::{ElementType, bytes_of, bytes_of_mut, type_of};

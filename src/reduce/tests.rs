@@ -240,6 +240,18 @@ fn the_output_may_be_any_input_across_several_tiles() {
 }
 
 #[test]
+fn a_pair_long_enough_to_be_walked_in_parts_matches_the_plain_loop() {
+    for (element, op) in
+        TYPES.into_iter().flat_map(|element| [(element, Sum), (element, Max), (element, Mean)])
+    {
+        for (bytes, in_place) in [(8 << 10, Some(0)), (9999, Some(1)), (20_001, None)] {
+            check(element, op, &random_inputs(element, 2, bytes / element.size(), 7), in_place);
+        }
+        check_in_stages(element, op, &random_inputs(element, 6, 4500, 8), 2);
+    }
+}
+
+#[test]
 fn thousands_of_inputs_keep_the_tree_order() {
     for count in [63, 64, 65, 255, 1025, 4099] {
         check(F32, Mean, &random_inputs(F32, count, 3, 1), Some(count - 1));

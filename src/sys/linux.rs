@@ -132,6 +132,12 @@ pub fn move_to(cpu: usize) {
     }
 }
 
+/// For a connection within a host, which meets no congestion: BBR's pacing made a large call a fifth slower.
+pub fn stop_pacing(socket: &socket2::Socket) {
+    // Reno is the one algorithm that every kernel has and every user may choose.
+    let _ = socket.set_tcp_congestion(b"reno");
+}
+
 /// How long a TCP peer's kernel has left our retransmissions or probes unanswered.
 ///
 /// `TCP_USER_TIMEOUT` would not do: it also cuts off a live peer that is too busy to read.

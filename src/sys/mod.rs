@@ -29,7 +29,7 @@ pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu, move_to, network_id,
-    shared_file, unanswered_for,
+    shared_file, stop_pacing, unanswered_for,
 };
 pub(crate) use splice::{MORE, Splicer};
 pub(crate) use watch::watch;
@@ -94,11 +94,4 @@ pub(crate) fn require_descriptors(more: RangeInclusive<usize>) -> Result<()> {
         "too few file descriptors: the limit is {limit}, and this job needs {need}; raise it with `ulimit -n`"
     );
     Err(Error::new(crate::ErrorKind::Io, message))
-}
-
-// TUNE
-pub(crate) static TUNE: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-pub(crate) static TUNE2: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
 }

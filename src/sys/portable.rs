@@ -76,6 +76,8 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
 }
 
+pub fn stop_pacing(_socket: &socket2::Socket) {}
+
 /// Unknown here: keepalives and `RANKWISE_TIMEOUT` end the wait instead.
 pub fn unanswered_for(_socket: BorrowedFd<'_>) -> Duration {
     Duration::ZERO

@@ -1,7 +1,7 @@
 //! Copying payloads.
 //!
-//! The C library turns to `rep movsb` from 2 KiB up. On AMD's Zen 3 that ran three times slower
-//! than a vector loop when source and destination were aligned differently, as a `Vec` and a ring are.
+//! The C library turns to `rep movsb` from 2 KiB up. On AMD's Zen 3 that ran three times slower than a
+//! vector loop when the destination lay a few bytes further into its page than the source, as a `Vec` does.
 
 #![allow(unsafe_code)]
 
@@ -28,8 +28,7 @@ mod x86 {
     use std::arch::{asm, x86_64::*};
 
     use super::Cache;
-
-    const LINE: usize = 64;
+    use crate::reduce::walk::{CACHE_LINE, PARTS, part_len};
 
     pub fn copy(to: &mut [u8], from: &[u8], cache: Cache) {
         // Only AMD's CPUs have SSE4a.
@@ -39,23 +38,23 @@ mod x86 {
         // SAFETY: the CPU has AVX.
         unsafe {
             match cache {
-                Cache::Keep => by_lines::<4, false>(to, from),
-                Cache::Bypass => by_lines::<1, true>(to, from),
+                Cache::Keep => by_lines::<false>(to, from),
+                Cache::Bypass => by_lines::<true>(to, from),
             }
         }
     }
 
-    /// Walks that many `PARTS` of the buffers side by side. The prefetcher follows each part on its own,
-    /// so more lines are on their way at once, from memory or from another core's cache.
+    /// Streaming stores go in one sweep, since the CPU combines few of them at once.
     #[target_feature(enable = "avx")]
-    fn by_lines<const PARTS: usize, const BYPASS: bool>(to: &mut [u8], from: &[u8]) {
+    fn by_lines<const BYPASS: bool>(to: &mut [u8], from: &[u8]) {
         assert_eq!(to.len(), from.len());
-        let start = to.as_ptr().align_offset(LINE).min(to.len());
-        let part = (to.len() - start) / (PARTS * LINE) * LINE;
-        let end = start + PARTS * part;
+        let start = to.as_ptr().align_offset(CACHE_LINE).min(to.len());
+        let rest = to.len() - start;
+        let (parts, part) = if BYPASS { (1, rest - rest % CACHE_LINE) } else { (PARTS, part_len(rest)) };
+        let end = start + parts * part;
         to[..start].copy_from_slice(&from[..start]);
-        for line in (start..start + part).step_by(LINE) {
-            for at in (0..PARTS).map(|index| line + index * part) {
+        for line in (start..start + part).step_by(CACHE_LINE) {
+            for at in (0..parts).map(|index| line + index * part) {
                 // SAFETY: the line ends by `end` in both buffers, and is aligned in `to`. The empty `asm` only
                 // stops the compiler from turning the loop back into `memcpy`.
                 unsafe {
@@ -86,11 +85,11 @@ mod tests {
 
     #[test]
     fn every_alignment_is_copied_exactly() {
-        let from = Vec::from_iter((0..2300u32).map(|at| (at % 251) as u8));
+        let from = Vec::from_iter((0..9000u32).map(|at| (at % 251) as u8));
         for (offset, cache) in (0..64).flat_map(|offset| [(offset, Cache::Keep), (offset, Cache::Bypass)]) {
-            let (from, mut to) = (&from[offset % 5..][..2048 + 3 * offset], vec![255; 2400]);
+            let (from, mut to) = (&from[offset % 5..][..2048 + 99 * offset], vec![255; 9000]);
             copy(&mut to[offset..][..from.len()], from, cache);
-            assert_eq!(to, [&vec![255; offset], from, &vec![255; 2400 - offset - from.len()]].concat());
+            assert_eq!(to, [&vec![255; offset], from, &vec![255; 9000 - offset - from.len()]].concat());
         }
     }
 }

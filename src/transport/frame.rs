@@ -1,7 +1,7 @@
 //! The header that precedes every payload, on both transports.
 //!
-//! On TCP it is 32 little-endian bytes: the payload's length (`u32`), the frame's kind (`u32`), and
-//! a label of three `u64`. A collective puts its signature in the label of every frame.
+//! On TCP it is 64 little-endian bytes: the payload's length (`u32`), the frame's kind (`u32`), a label
+//! of three `u64`, and zeroes. A collective puts its signature in the label of every frame.
 
 /// What a frame is for. Unknown values are carried as they are, so that they fail a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,9 @@ impl PartialEq for Header {
 }
 
 impl Header {
-    pub const SIZE: usize = 32;
+    /// Half is padding. After 32 bytes, a payload would lie 16 bytes further into the kernel's page than a
+    /// large `Vec` does into its own, and that copy takes AMD's Zen 3 twice as long.
+    pub const SIZE: usize = 64;
 
     /// The header of `len` bytes of data. Plans cut payloads far below 4 GiB.
     #[inline]
@@ -53,13 +55,15 @@ impl Header {
     #[inline]
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let [a, b, c] = self.label;
-        bytemuck::cast([u64::from(self.len) | u64::from(self.kind.0) << 32, a, b, c].map(u64::to_le))
+        bytemuck::cast(
+            [u64::from(self.len) | u64::from(self.kind.0) << 32, a, b, c, 0, 0, 0, 0].map(u64::to_le),
+        )
     }
 
     #[inline]
     pub fn decode(bytes: &[u8; Self::SIZE]) -> Self {
-        let [first, label @ ..] = bytemuck::cast::<_, [u64; 4]>(*bytes).map(u64::from_le);
-        Self { len: first as u32, kind: Kind((first >> 32) as u32), label }
+        let [first, a, b, c, ..] = bytemuck::cast::<_, [u64; 8]>(*bytes).map(u64::from_le);
+        Self { len: first as u32, kind: Kind((first >> 32) as u32), label: [a, b, c] }
     }
 }
 
@@ -68,7 +72,7 @@ mod tests {
     #[test]
     fn header_is_little_endian_on_the_wire() {
         let header = super::Header::data([0x0a0b, 3, 4], 0x0102);
-        let mut wire = [0; 32];
+        let mut wire = [0; 64];
         wire[..10].copy_from_slice(&[2, 1, 0, 0, 1, 0, 0, 0, 0x0b, 0x0a]);
         (wire[16], wire[24]) = (3, 4);
         assert_eq!(header.encode(), wire);

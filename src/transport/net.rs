@@ -184,9 +184,9 @@ pub(crate) fn tune(
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(PROBES),
     )?;
-    if let Ok(cc) = std::env::var("cc") {
-        socket.set_tcp_congestion(cc.as_bytes())?;
-    } // TUNE
+    if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|local| local.ip() == peer.ip())) {
+        crate::sys::stop_pacing(&socket);
+    }
     if let Some(size) = buffer {
         socket.set_send_buffer_size(size)?;
         socket.set_recv_buffer_size(size)?;

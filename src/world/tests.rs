@@ -1,18 +1,24 @@
 //! Real links at settings that users cannot choose: 64-byte segments, 4 KiB socket buffers and made-up
 //! hosts, which reach every entry of the table, every partial write and every mix of transports.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{
+    sync::{Barrier, mpsc},
+    task::{Context, Waker},
+    thread,
+    time::Duration,
+};
 
 use half::bf16;
 
 use crate::{
-    Config, Op, Transport,
+    Config, ErrorKind, Op, Transport,
     blocking::World,
     collective::{
         switches::Switches,
         table::coverage::{Coverage, NARROW, WIDE},
     },
     testing::run_tuned,
+    transport::wait::block_on,
 };
 
 /// The lengths of the symbolic tests' switches, for elements of several bytes.
@@ -21,6 +27,7 @@ fn tiny(switches: Switches) -> Switches {
         segment: 64,
         reduction_rides: 100,
         pair_rides: 200,
+        half_pair_rides: 100,
         gather_rides: 100,
         ring_block: 80,
         direct_root_block: 80,
@@ -144,6 +151,42 @@ fn every_entry_of_the_table_gives_exact_results_on_every_mix_of_transports() {
 fn frames_larger_than_the_socket_buffers_resume_after_partial_writes() {
     check(2, narrow_tcp, None, &[2047, 2049, 30_001]);
     check(3, narrow_tcp, None, &[2047, 2049, 30_001]);
+}
+
+#[test]
+fn uncopied_frames_resume_after_partial_writes_and_share_calls_with_shared_memory() {
+    let switches = Some(Switches { copied: 0, ..Switches::NETWORK });
+    check(2, narrow_tcp, switches, &[40_001]);
+    check(5, hosts_of::<2>, switches, &[100_003]);
+}
+
+#[test]
+fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
+    const LEN: usize = 40 << 10;
+    let switches = Some(Switches { copied: 0, gather_rides: 0, ..Switches::LOOPBACK });
+    let turn = Barrier::new(2);
+    let play = |mut world: World| {
+        world.barrier().unwrap();
+        let (mut world, mut data) = (crate::World::from(world), vec![1u8; LEN]);
+        let root = world.rank() == 0;
+        let mut call = Box::pin(world.broadcast(&mut data, 0));
+        // The receiver opens the call. The root sends, and goes as far as it can while its frame is unread.
+        for goes in [!root, root] {
+            assert!(!goes || call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            turn.wait();
+        }
+        if root {
+            std::mem::forget(call);
+            data.fill(2);
+            turn.wait();
+            block_on(world.barrier())
+        } else {
+            turn.wait();
+            block_on(call)
+        }
+    };
+    let outcomes = run_tuned(2, |_, config| config.transport(Transport::Tcp), switches, play);
+    assert!(outcomes.into_iter().all(|outcome| outcome.unwrap_err().kind() == ErrorKind::Cancelled));
 }
 
 #[test]

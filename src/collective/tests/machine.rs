@@ -1,5 +1,6 @@
 //! A machine that runs all ranks' plans in step, on symbols, and checks the rules that plans must keep.
 
+use super::steadiness::Steadiness;
 use crate::collective::{
     Request, Widths,
     round::{Algorithm, Buffer, Round, Source, Span},
@@ -78,6 +79,8 @@ impl Machine {
         let mut heard = Vec::from_iter((0..plans.len()).map(|rank| set([rank])));
         let mut rounds = Vec::from_iter(plans.iter().map(|_| Round::default()));
         let (lengths, mut barrier) = (Vec::from_iter(plans.iter().map(Algorithm::rounds)), Round::default());
+        // Its clocks take time in the cube of the ranks.
+        let mut steadiness = (plans.len() <= 20).then(|| Steadiness::new(plans.len()));
         for index in 0..*lengths.iter().max().unwrap() {
             for (rank, round) in rounds.iter_mut().enumerate() {
                 round.clear();
@@ -98,7 +101,9 @@ impl Machine {
                 }
             }
             self.step(&rounds);
+            steadiness.iter_mut().for_each(|steadiness| steadiness.step(index, &plans, &rounds));
         }
+        steadiness.into_iter().for_each(Steadiness::finish);
         assert_eq!(heard, vec![set(0..plans.len()); plans.len()], "a rank ended without hearing from all");
     }
 
@@ -194,6 +199,6 @@ fn peers(round: &Round) -> [Ranks; 2] {
     [set(round.sends.iter().map(|send| send.peer)), set(round.receives.iter().map(|receive| receive.peer))]
 }
 
-fn overlap(one: Span, other: Span) -> bool {
+pub fn overlap(one: Span, other: Span) -> bool {
     one.buffer == other.buffer && one.start.max(other.start) < one.range().end.min(other.range().end)
 }

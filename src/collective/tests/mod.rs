@@ -4,9 +4,13 @@ use std::ops::Range;
 
 use proptest::prelude::*;
 
-use self::machine::{Machine, Term};
+use self::{
+    machine::{Machine, Term},
+    steadiness::Steadiness,
+};
 use super::{
     Blocks, Request, Widths,
+    round::{Algorithm, Round},
     switches::Switches,
     table::{
         Table,
@@ -17,6 +21,7 @@ use super::{
 mod costs;
 mod machine;
 mod scale;
+mod steadiness;
 
 const PLAIN: Widths = Widths { element: 1, partial: 1 };
 const HALF: Widths = Widths { element: 1, partial: 2 };
@@ -208,6 +213,20 @@ fn every_entry_of_the_table_is_proved() {
         }
     });
     assert_eq!(coverage.missing(), [""; 0]);
+}
+
+#[test]
+#[should_panic = "overwrites what it sent"]
+fn a_plan_that_overwrites_what_a_socket_still_holds_is_caught() {
+    let tables = tables(2, 1, TINY);
+    let plan = |rank: usize, len| tables[rank].plan(&Request::Allreduce { len, widths: PLAIN });
+    // A reduction that rides folds into the very bytes that it sends, so it cannot have a long call's closing.
+    let rounds = [0, 1].map(|rank| {
+        let mut round = Round::default();
+        plan(rank, 4).plan(0, &mut round);
+        round
+    });
+    Steadiness::new(2).step(0, &[plan(0, 99), plan(1, 99)], &rounds);
 }
 
 #[test]

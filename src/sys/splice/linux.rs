@@ -87,3 +87,43 @@ impl Drop for Muffled {
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::Read,
+        net::{Shutdown, TcpListener, TcpStream},
+        os::fd::AsFd,
+    };
+
+    use super::*;
+
+    fn pair() -> (TcpStream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let far = listener.accept().unwrap().0;
+        far.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+        (near, far)
+    }
+
+    #[test]
+    fn bytes_arrive_and_a_closed_socket_raises_no_signal() {
+        let ((near, mut far), mut splicer) = (pair(), Splicer::new().unwrap());
+        let (sent, mut received) = (Vec::from_iter((0..9000).map(|at| (at % 251) as u8)), [0; 9000]);
+        assert_eq!(splicer.send(near.as_fd(), &sent), Some(Ok(9000)));
+        far.read_exact(&mut received).unwrap();
+        assert_eq!(sent, received);
+
+        // A signal that is held back stays pending, even though Rust programs ignore this one.
+        let _muffled = Muffled::begin();
+        near.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(splicer.send(near.as_fd(), &sent), Some(Err(Errno::PIPE)));
+        // SAFETY: the set is plain integers, and ours.
+        let pending = unsafe {
+            let mut pending = zeroed();
+            libc::sigpending(&mut pending);
+            libc::sigismember(&pending, libc::SIGPIPE)
+        };
+        assert_eq!(pending, 0);
+    }
+}
