@@ -62,8 +62,8 @@ pub struct Config {
     pub(crate) cache: Option<String>,
     pub(crate) host: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
-    /// The size of socket buffers. Only tests take that choice from the kernel.
-    pub(crate) socket_buffer: Option<usize>,
+    /// The size of sockets' send buffers. Only tests take that choice from the kernel.
+    pub(crate) send_buffer: Option<usize>,
     /// Whether another launcher's variables may fill in the rank, the size and the address.
     pub(crate) ambient: bool,
     /// Variables that could not be read and that no setter has overridden.
@@ -118,7 +118,7 @@ impl Config {
             cache: None,
             host: None,
             ports: None,
-            socket_buffer: None,
+            send_buffer: None,
             ambient: false,
             unreadable: Vec::new(),
         }

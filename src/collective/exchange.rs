@@ -13,13 +13,15 @@ pub(crate) struct Exchange<'a> {
     pub size: usize,
     pub sends: Blocks<'a>,
     pub receives: Blocks<'a>,
+    /// No block, sent or received, is longer.
+    pub longest: usize,
     pub segment: usize,
 }
 
 impl Algorithm for Exchange<'_> {
     #[inline]
     fn rounds(&self) -> usize {
-        segments(self.sends.longest().max(self.receives.longest()), self.segment)
+        segments(self.longest, self.segment)
     }
 
     fn plan(&self, index: usize, round: &mut Round) {

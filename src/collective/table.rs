@@ -119,18 +119,21 @@ impl Table {
                     self.blockwise(len, widths, Ends { owners: None, takers: Some(blocks), in_place: false })
                 }
             },
+            Request::Exchange {
+                sends: sends @ Blocks::Equal(sent),
+                receives: receives @ Blocks::Equal(_),
+            } => self.exchange(sends, receives, sent, self.total(sends)),
+            // Each rank knows only its own lengths.
             Request::Exchange { sends, receives } => {
-                // Only with equal blocks do all ranks know a length.
-                let equal = matches!((sends, receives), (Blocks::Equal(sent), Blocks::Equal(received)) if sent == received);
-                self.exchange(sends, receives, if equal { self.total(sends) } else { 0 })
+                self.exchange(sends, receives, sends.longest().max(receives.longest()), 0)
             }
             Request::Gather { blocks, root } if self.root_is_direct(blocks) => {
                 let (at_root, ours) = self.sides(blocks, root);
-                self.exchange(ours, at_root, self.total(blocks))
+                self.exchange(ours, at_root, blocks.longest(), self.total(blocks))
             }
             Request::Scatter { blocks, root } if self.root_is_direct(blocks) => {
                 let (at_root, ours) = self.sides(blocks, root);
-                self.exchange(at_root, ours, self.total(blocks))
+                self.exchange(at_root, ours, blocks.longest(), self.total(blocks))
             }
             Request::Gather { blocks, root } => {
                 self.moving(blocks, Some(Blocks::Only { rank: root, len: self.total(blocks) }), false)
@@ -154,10 +157,16 @@ impl Table {
     }
 
     #[inline(always)]
-    fn exchange<'a>(&'a self, sends: Blocks<'a>, receives: Blocks<'a>, len: usize) -> Plan<'a> {
+    fn exchange<'a>(
+        &'a self,
+        sends: Blocks<'a>,
+        receives: Blocks<'a>,
+        longest: usize,
+        len: usize,
+    ) -> Plan<'a> {
         let (rank, size, segment) = (self.rank, self.size, self.switches.segment);
         self.with(
-            Body::Exchange(Exchange { rank, size, sends, receives, segment }),
+            Body::Exchange(Exchange { rank, size, sends, receives, longest, segment }),
             len,
             self.total(receives),
         )

@@ -106,7 +106,7 @@ pub(super) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(
 }
 
 fn tcp_link(shared: &Shared, stream: TcpStream) -> io::Result<Link> {
-    net::tune(&stream, shared.config.dead_after, shared.config.socket_buffer)?;
+    net::tune(&stream, shared.config.dead_after, shared.config.send_buffer)?;
     Ok(Link::Tcp(TcpLink::new(stream.into_std()?)))
 }
 

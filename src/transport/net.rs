@@ -175,7 +175,7 @@ pub(crate) fn silence(
 pub(crate) fn tune(
     stream: &TcpStream,
     dead_after: Option<Duration>,
-    buffer: Option<usize>,
+    send_buffer: Option<usize>,
 ) -> io::Result<()> {
     const PROBES: u32 = 5;
     let socket = SockRef::from(stream);
@@ -187,9 +187,8 @@ pub(crate) fn tune(
     if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|local| local.ip() == peer.ip())) {
         crate::sys::stop_pacing(&socket);
     }
-    if let Some(size) = buffer {
+    if let Some(size) = send_buffer {
         socket.set_send_buffer_size(size)?;
-        socket.set_recv_buffer_size(size)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Real links at settings that users cannot choose: 64-byte segments, 4 KiB socket buffers and made-up
+//! Real links at settings that users cannot choose: 64-byte segments, 4 KiB send buffers and made-up
 //! hosts, which reach every entry of the table, every partial write and every mix of transports.
 
 use std::{
@@ -120,7 +120,7 @@ fn check(
 }
 
 fn narrow_tcp(_: usize, mut config: Config) -> Config {
-    config.socket_buffer = Some(4096);
+    config.send_buffer = Some(4096);
     config.transport(Transport::Tcp)
 }
 
