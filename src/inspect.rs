@@ -86,10 +86,9 @@ fn ask_one(target: Option<&str>, question: Question) -> Result<Answer> {
 }
 
 fn ask(targets: Vec<Target>, question: Question) -> Result<Vec<Result<Answer>>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let asking =
         async { JoinSet::from_iter(targets.into_iter().map(|target| target.ask(question))).join_all().await };
-    Ok(runtime.map_err(|cause| Error::io("start a runtime", cause))?.block_on(asking))
+    Ok(crate::sys::runtime()?.block_on(asking))
 }
 
 impl Target {

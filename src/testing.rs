@@ -80,7 +80,7 @@ fn supervise<T: Send>(
     play: &(impl Fn(usize, Config) -> T + Sync),
 ) -> Result<(Vec<T>, Vec<usize>)> {
     let failed = |cause| Error::io("start a test job", cause);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+    let runtime = crate::sys::runtime()?;
     let listener = net::listen(net::loopback(), None)?;
     let secret = Secret::random()?;
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());

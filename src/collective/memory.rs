@@ -13,7 +13,7 @@ pub(super) struct Memory<'a> {
     pub input: &'a [u8],
     pub output: &'a mut [u8],
     pub scratch: &'a mut [u8],
-    /// For copies into the output.
+    /// For copies into these.
     pub cache: Cache,
 }
 

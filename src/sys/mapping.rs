@@ -8,7 +8,10 @@ use std::{
     ptr::{self, NonNull},
 };
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::{
+    io::Errno,
+    mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap},
+};
 
 /// Page-aligned memory that is unmapped on drop.
 pub(crate) struct Mapping {
@@ -29,7 +32,11 @@ impl Mapping {
         }
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks the address, so nothing in use is replaced.
-        Self::at(unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? }, len)
+        match unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) } {
+            // As it is, this would pass for a socket that is not ready yet.
+            Err(Errno::AGAIN) => Err(io::Error::other("too much memory is locked; see `ulimit -l`")),
+            mapped => Self::at(mapped?, len),
+        }
     }
 
     /// Zeroed memory of this process alone.

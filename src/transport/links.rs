@@ -51,8 +51,8 @@ pub(crate) struct Links {
     /// Where the payload of the last send lies in the ring.
     staged: Option<u64>,
     payload: Payload,
-    /// It exists only during a call, since the system limits what a user's pipes may hold.
-    splicer: Option<Splicer>,
+    /// It exists only during a call, since the system limits what a user's pipes may hold. `Some(None)` if it was refused.
+    splicer: Option<Option<Splicer>>,
     /// The peer whose reading a stuck send needs, if that is not the send's own peer.
     in_the_way: Option<usize>,
     /// Shared-memory peers for whom we have posted or released since the last [`flush`](Self::flush).
@@ -122,10 +122,7 @@ impl Links {
             None => Ok(Step::Stuck),
             Some(Link::Tcp(link)) => {
                 let splices = self.payload.steady && payload.len() >= WORTH_SPLICING;
-                if splices && self.splicer.is_none() {
-                    self.splicer = Splicer::new();
-                }
-                match self.splicer.as_mut().filter(|_| splices) {
+                match splices.then(|| self.splicer.get_or_insert_with(Splicer::new).as_mut()).flatten() {
                     Some(splicer) => link.send_uncopied(header, payload, splicer).map_err(on(peer)),
                     None => link.send(header, payload).map_err(on(peer)),
                 }

@@ -145,11 +145,12 @@ impl World {
             arguments::rank("root", root, size)
         };
         engine.begin(Call::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
-        let mut counts = if is_root { counts.to_vec() } else { vec![0; size] };
+        let mut told = if is_root { counts.to_vec() } else { vec![0; size] };
         engine
-            .run(&mut gather(None, &mut counts, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
+            .run(&mut gather(None, &mut told, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
             .await?;
-        engine.lay_out::<T>(&counts, &mut self.starts)?;
+        let counts = if is_root { counts } else { &told };
+        engine.lay_out::<T>(counts, &mut self.starts)?;
         let mut part = engine.buffer(counts[self.seat.rank])?;
         let request = Request::Scatter { blocks: Blocks::Starts(&self.starts), root };
         engine.finish(&mut Work::new(request, data, &mut part)).await?;

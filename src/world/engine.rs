@@ -103,6 +103,8 @@ impl Engine {
         let mut counts = vec![0; self.seat.size()];
         self.run(&mut gather(Some(&[ours]), &mut counts, Blocks::Equal(size_of::<usize>())).noting(note))
             .await?;
+        // Ours may have come back through a peer, and must still fit our buffer.
+        counts[self.seat.rank] = ours;
         Ok(counts)
     }
 

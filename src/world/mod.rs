@@ -187,13 +187,13 @@ impl World {
     }
 
     async fn reclaim(&mut self) -> Result<()> {
-        if self.mode == Mode::Async && self.calls.is_multiple_of(CALLS_PER_TURN) {
-            give_turn().await;
-        }
         self.check()?;
         let _awaiting = Awaiting::new(&self.seat.awaited);
         self.posting = Some(Call::new(Kind::Start));
         let guard = Guard(self);
+        if guard.0.mode == Mode::Async && guard.0.calls.is_multiple_of(CALLS_PER_TURN) {
+            give_turn().await;
+        }
         let outcome = guard.0.engine.reclaim().await;
         guard.0.posting = None;
         outcome?;

@@ -190,6 +190,14 @@ fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
 }
 
 #[test]
+fn call_that_is_dropped_while_it_gives_the_runtime_a_turn_breaks_the_world() {
+    let mut world = block_on(crate::World::init_with(Config::isolated())).unwrap();
+    let mut poll = || std::pin::pin!(world.barrier()).poll(&mut Context::from_waker(Waker::noop()));
+    assert!((0..super::CALLS_PER_TURN).any(|_| poll().is_pending()));
+    assert_eq!(block_on(world.barrier()).unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+#[test]
 fn rings_wrap_and_fill_without_deadlock() {
     check(2, |_, config| config, None, &[700_001]);
     check(3, |_, config| config, None, &[400_003]);

@@ -208,6 +208,7 @@ fn every_entry_of_the_table_is_proved() {
             for (size, per_host) in [(2, 1), (3, 3), (5, 1), (7, 1), (9, 4), (13, 4)] {
                 let tables = tables(size, per_host, switches);
                 [0, 9, 15, 41].into_iter().for_each(|len| check_all(&tables, len));
+                [9, 41].into_iter().for_each(|len| check_allreduce(&tables, len, PLAIN));
                 check_exchange(&tables, |from, to| from + to);
             }
         }
