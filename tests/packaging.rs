@@ -70,12 +70,18 @@ fn dependent_program(dir: &Path, package: &Path) -> PathBuf {
 #[ignore = "second tier: needs git, the crate registry and several builds"]
 fn a_crate_built_on_the_package_runs_under_each_installed_launcher() {
     let outside = tempfile::tempdir().unwrap();
-    succeed(&mut cargo(&["package", "--quiet", "--locked", "--allow-dirty"]));
-    let package = build_dir().join(concat!("package/rankwise-", env!("CARGO_PKG_VERSION")));
+    succeed(&mut cargo(&["package", "--quiet", "--locked", "--allow-dirty", "--no-verify"]));
+    // Building the launcher and a program from the unpacked crate is the verification.
+    let name = concat!("rankwise-", env!("CARGO_PKG_VERSION"));
+    let archive = build_dir().join(format!("package/{name}.crate"));
+    succeed(Command::new("tar").arg("-xzf").arg(archive).arg("-C").arg(outside.path()));
+    let package = outside.path().join(name);
     let program = dependent_program(&outside.path().join("newcomer"), &package);
 
     let url = repository();
-    for (name, source) in [("path", &["--path", "."][..]), ("git", &["--git", &url, "rankwise"])] {
+    for (name, source) in
+        [("path", &["--path", package.to_str().unwrap()][..]), ("git", &["--git", &url, "rankwise"])]
+    {
         let root = outside.path().join(name);
         succeed(cargo(&["install", "--quiet", "--locked", "--debug"]).args(source).arg("--root").arg(&root));
 

@@ -122,37 +122,56 @@ pub(crate) async fn dial_any(
     secret: &Secret,
     purpose: Purpose,
 ) -> Result<TcpStream, Refusal> {
+    const REDIAL: Duration = Duration::from_millis(100);
     let mut lookups = JoinSet::new();
     for host in hosts.iter().cloned() {
         lookups.spawn(async { tokio::net::lookup_host(host).await.map(Vec::from_iter) });
     }
-    let mut dials = JoinSet::new();
+    let dial = |addr: SocketAddr, pause: Duration| {
+        let secret = secret.clone();
+        let attempt = async move {
+            let mut stream = connect(addr).await?;
+            handshake::dial(&mut stream, &secret, purpose).await.map(|()| stream)
+        };
+        async move {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            (addr, attempt.await)
+        }
+    };
+    let (mut dials, mut redials) = (JoinSet::new(), JoinSet::new());
     let mut worst = Refusal::Io(io::Error::other("the name has no address"));
-    loop {
-        let refusal = tokio::select! {
+    while !lookups.is_empty() || !dials.is_empty() {
+        let (addr, dialled) = tokio::select! {
             Some(Ok(found)) = lookups.join_next() => match found {
                 Ok(addrs) => {
                     for addr in addrs {
-                        let secret = secret.clone();
-                        dials.spawn(async move {
-                            let mut stream = connect(addr).await?;
-                            handshake::dial(&mut stream, &secret, purpose).await.map(|()| stream)
-                        });
+                        dials.spawn(dial(addr, Duration::ZERO));
                     }
                     continue;
                 }
-                Err(cause) => cause.into(),
+                Err(cause) => (None, Err(cause.into())),
             },
-            Some(Ok(dialled)) = dials.join_next() => match dialled {
-                Ok(stream) => return Ok(stream),
-                Err(refusal) => refusal,
-            },
-            else => return Err(worst),
+            Some(Ok((addr, dialled))) = dials.join_next() => (Some(addr), dialled),
+            Some(Ok((addr, dialled))) = redials.join_next() => (Some(addr), dialled),
+            else => break,
         };
+        let refusal = match dialled {
+            Ok(stream) => return Ok(stream),
+            Err(refusal) => refusal,
+        };
+        // A host that is not listening yet may begin to, long before a dead address gives up.
+        if let (Some(addr), Refusal::Io(cause)) = (addr, &refusal)
+            && cause.kind() == io::ErrorKind::ConnectionRefused
+        {
+            redials.spawn(dial(addr, REDIAL));
+        }
         if matches!(worst, Refusal::Io(_)) && !worst.is_passing() {
             worst = refusal;
         }
     }
+    Err(worst)
 }
 
 /// A future that ends when the peer's host has acknowledged nothing for `dead_after`. Keepalives do not

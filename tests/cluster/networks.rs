@@ -23,8 +23,11 @@ fn every_start_works(cluster: &Cluster, addr: &str) {
     };
     check(vec![cluster.start(cluster.run("a", "--hosts a:2,b:2").args(this_test()))]);
     check([("a", 0), ("b", 1)].map(|(host, at)| cluster.start(&mut node(cluster, host, at, addr))).into());
-    let ranks = ["a", "a", "b", "b"].into_iter().enumerate();
-    check(ranks.map(|(rank, host)| cluster.start(&mut by_hand(cluster, host, rank, 4, addr))).collect());
+    let start = |(rank, host)| cluster.start(&mut by_hand(cluster, host, rank, 4, addr));
+    let early = [(1, "a"), (2, "b"), (3, "b")].map(start);
+    // Their first try is refused.
+    std::thread::sleep(Duration::from_millis(300));
+    check([start((0, "a"))].into_iter().chain(early).collect());
 }
 
 /// Gives `a` and `b` the bridge that Docker would.
