@@ -245,7 +245,8 @@ impl Wiring {
         while let Some(send) = round.sends.get(*sent) {
             if *sent == 0 || round.sends[*sent - 1].from != send.from {
                 let shared = round.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
-                links.next_payload(Payload { shared, steady: plan.keeps_steady(send.from.buffer) });
+                let steady = plan.keeps_steady(send.from.buffer) && !memory.is_slow_source(send.from.buffer);
+                links.next_payload(Payload { shared, steady });
             }
             let step = links.send(send.peer, &Header::data(label, send.from.len), memory.read(send.from))?;
             moved |= step != Step::Stuck;

@@ -4,7 +4,7 @@ use super::round::{Buffer, Fold, Source, Span};
 use crate::{
     reduce::Reducer,
     transport::{
-        copy::{Cache, copy},
+        copy::{Cache, copy, kernel_is_slow},
         links::Links,
     },
 };
@@ -45,6 +45,12 @@ impl Memory<'_> {
             _ => unreachable!("no plan copies away from the output"),
         };
         copy(&mut written[into.range()], &read[from.range()], self.cache);
+    }
+
+    /// Whether a peer, whose buffers probably lie as ours do, would be slow to copy straight out of `buffer`.
+    #[inline]
+    pub fn is_slow_source(&self, buffer: Buffer) -> bool {
+        buffer == Buffer::Input && kernel_is_slow(self.output, self.input)
     }
 
     /// Combines `sources`, reading the peers' straight from where their links hold them.

@@ -23,6 +23,13 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8], cache: Cache) {
     to.copy_from_slice(from);
 }
 
+/// Whether the kernel, which always uses `rep movsb`, would hit that case. Two buffers of whole pages do
+/// when `malloc` has put one after the other.
+#[inline]
+pub(crate) fn kernel_is_slow(to: &[u8], from: &[u8]) -> bool {
+    (1..32).contains(&(to.as_ptr().addr().wrapping_sub(from.as_ptr().addr()) % 4096))
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::{asm, x86_64::*};
