@@ -92,7 +92,7 @@ impl Table {
             Request::Allreduce { len, widths }
                 if len <= self.reduction_rides[usize::from(widths.partial != widths.element)] =>
             {
-                Plan::riding(self.opening(Cargo::Reduction { len, widths, segment }))
+                Plan::riding(self.opening(Cargo::Reduction { len, widths, segment: evened(segment, len) }))
             }
             Request::Allreduce { len, widths } => {
                 self.blockwise(len, widths, Ends { owners: None, takers: None, in_place: true })
@@ -102,7 +102,13 @@ impl Table {
                     Plan::riding(self.opening(Cargo::Blocks { blocks, in_place }))
                 }
                 len if size <= switches.direct_ranks => self.with(
-                    Body::DirectGather(DirectGather { rank, size, blocks, in_place, segment }),
+                    Body::DirectGather(DirectGather {
+                        rank,
+                        size,
+                        blocks,
+                        in_place,
+                        segment: evened(segment, blocks.longest()),
+                    }),
                     len,
                     len,
                 ),
@@ -112,9 +118,16 @@ impl Table {
                 _ => self.moving(blocks, None, in_place),
             },
             Request::ReduceScatter { blocks, widths } => match (self.scatter_segment, self.total(blocks)) {
-                (Some(segment), len) => {
-                    self.with(Body::ReduceScatter(ReduceScatter { rank, size, blocks, segment }), len, 0)
-                }
+                (Some(segment), len) => self.with(
+                    Body::ReduceScatter(ReduceScatter {
+                        rank,
+                        size,
+                        blocks,
+                        segment: evened(segment, blocks.longest()),
+                    }),
+                    len,
+                    0,
+                ),
                 (None, len) => {
                     self.blockwise(len, widths, Ends { owners: None, takers: Some(blocks), in_place: false })
                 }
@@ -164,7 +177,9 @@ impl Table {
         longest: usize,
         len: usize,
     ) -> Plan<'a> {
-        let (rank, size, segment) = (self.rank, self.size, self.switches.segment);
+        let (rank, size, most) = (self.rank, self.size, self.switches.segment);
+        // With no `len`, ranks may differ in `longest`.
+        let segment = if len > 0 { evened(most, longest) } else { most };
         self.with(
             Body::Exchange(Exchange { rank, size, sends, receives, longest, segment }),
             len,
@@ -204,4 +219,11 @@ impl Table {
         let count = len / widths.element;
         self.with(Body::Blockwise(Blockwise { route, rank: self.rank, count, segment, widths, ends }), len, 0)
     }
+}
+
+/// A segment of up to `most` that cuts `len` into about equal pieces. After a short last piece a tray would come
+/// back mostly unwritten, and a call just over one segment took three times as long as one just under.
+#[inline]
+fn evened(most: usize, len: usize) -> usize {
+    if len <= most { most } else { len.div_ceil(len.div_ceil(most)).next_multiple_of(ALIGN).min(most) }
 }

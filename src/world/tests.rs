@@ -199,7 +199,7 @@ fn call_that_is_dropped_while_it_gives_the_runtime_a_turn_breaks_the_world() {
 
 #[test]
 fn rings_wrap_and_fill_without_deadlock() {
-    check(2, |_, config| config, None, &[700_001]);
+    check(2, |_, config| config, None, &[16_641, 33_025, 700_001]);
     check(3, |_, config| config, None, &[400_003]);
     check(6, hosts_of::<4>, None, &[200_003]);
     check(19, |_, config| config, None, &[9001]);
