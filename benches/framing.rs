@@ -22,6 +22,10 @@ mod transport {
 #[path = "../src/sys/splice/portable.rs"]
 mod splice;
 
+mod signature {
+    pub type Label = [u64; 3];
+}
+
 mod sys {
     pub use super::splice::{MORE, Splicer};
     pub const SEND: rustix::net::SendFlags = rustix::net::SendFlags::empty();

@@ -8,12 +8,12 @@ use tokio::{task::JoinSet, time::timeout};
 
 use crate::{
     Config, Error, ErrorKind, Result,
-    observe::{
+    net::{handshake::Purpose, socket},
+    telemetry::{
         profile::TraceFile,
         window::{self, Answer, Local, PATIENCE, Question},
     },
     text::{escape, list},
-    transport::{handshake::Purpose, net},
 };
 
 enum Target {
@@ -68,7 +68,7 @@ fn find(target: Option<&str>) -> Result<Vec<Target>> {
         Some(pid) if pid.parse::<u32>().is_ok() => {
             Err(Error::config(format!("process {pid} hosts no job or service of yours")))
         }
-        Some(address) => net::split_address(address).map(|_| vec![Target::Remote(address.into())]),
+        Some(address) => socket::split_address(address).map(|_| vec![Target::Remote(address.into())]),
     }
 }
 
@@ -103,9 +103,9 @@ impl Target {
             match &self {
                 Self::Local(local) => window::ask(local.connect().await?, question).await,
                 Self::Remote(address) => {
-                    let (host, port) = net::split_address(address).map_err(io::Error::other)?;
+                    let (host, port) = socket::split_address(address).map_err(io::Error::other)?;
                     let secret = Config::new().secret.unwrap_or_default();
-                    let stream = net::dial_any(&[(host.into(), port)], &secret, Purpose::Observer).await;
+                    let stream = socket::dial_any(&[(host.into(), port)], &secret, Purpose::Observer).await;
                     window::ask(stream.map_err(io::Error::other)?, question).await
                 }
             }

@@ -26,28 +26,34 @@
 
 #![deny(unsafe_code)]
 
-mod collective;
+mod bootstrap;
+mod client;
 mod config;
-mod control;
+mod coordinator;
 mod error;
 #[cfg(feature = "federated")]
 pub mod federated;
+#[cfg(fuzzing)]
+pub mod fuzz;
 #[doc(hidden)]
 pub mod inspect;
+mod job;
 pub mod launch;
 mod mail;
-mod observe;
+mod net;
 mod reduce;
+mod schedule;
 pub mod service;
+mod signature;
+mod store;
 mod sys;
+mod telemetry;
 pub mod testing;
 mod text;
 mod transport;
 mod world;
 
 pub use config::{Config, Transport};
-#[cfg(fuzzing)]
-pub use control::fuzz;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};

@@ -10,14 +10,12 @@ use std::{
 use crate::{
     Config, Error, Result,
     blocking::World,
-    collective::switches::Switches,
     config::{MAX_RANKS, Secret},
-    control::{
-        fault::Ending,
-        host::Host,
-        meeting::{Notice, Rules},
-    },
-    transport::{net, wait::block_on},
+    coordinator::{Notice, Rules, server::Server},
+    job::fault::Ending,
+    net::socket,
+    schedule::tuning::Tuning,
+    sys::block_on,
 };
 
 /// When all ranks have waited this long, the test has deadlocked.
@@ -48,14 +46,14 @@ pub fn run<R: Send>(size: usize, rank: impl Fn(World) -> R + Sync) -> Vec<R> {
 pub(crate) fn run_tuned<R: Send>(
     size: usize,
     configure: impl Fn(usize, Config) -> Config + Sync,
-    switches: Option<Switches>,
+    tuning: Option<Tuning>,
     rank: impl Fn(World) -> R + Sync,
 ) -> Vec<R> {
     assert!((1..=MAX_RANKS).contains(&size), "a job has 1 to {MAX_RANKS} ranks, not {size}");
     let endings = AtomicUsize::new(0);
     let play = |number: usize, config: Config| {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let joined = block_on(crate::World::join(configure(number, config.rank(number)), switches));
+            let joined = block_on(crate::World::join(configure(number, config.rank(number)), tuning));
             rank(joined.unwrap_or_else(|error| panic!("rank {number} cannot join: {error}")).into())
         }));
         outcome.map_err(|panic| (endings.fetch_add(1, Ordering::Relaxed), number, panic))
@@ -81,13 +79,13 @@ fn supervise<T: Send>(
 ) -> Result<(Vec<T>, Vec<usize>)> {
     let failed = |cause| Error::io("start a test job", cause);
     let runtime = crate::sys::runtime()?;
-    let listener = net::listen(net::loopback(), None)?;
+    let listener = socket::listen(socket::loopback(), None)?;
     let secret = Secret::random()?;
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
     (config.secret, config.job) = (Some(secret.clone()), Some(crate::sys::random_hex()?));
     // Threads cannot die alone, and a debugger may stop them.
     let (host, mut notices) = runtime.block_on(async {
-        Host::start(
+        Server::start(
             vec![listener],
             secret,
             Rules { stalemate: Some(STALEMATE), ..Rules::supervised(size, None) },

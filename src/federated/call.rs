@@ -4,10 +4,15 @@ use std::fmt;
 
 use bytes::{Bytes, BytesMut};
 
-use super::blame;
-use super::wire::{MAX_BUFFER, Method, OPS, Request, TYPES, decode};
-use crate::reduce::{Reducer, Stage};
-use crate::{Error, ErrorKind, Result, text::list};
+use super::{
+    blame,
+    wire::{MAX_BUFFER, Method, OPS, Request, TYPES, decode},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    reduce::{Reducer, Stage},
+    text::list,
+};
 
 /// Everything about a call on which the ranks must agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,14 +9,17 @@ use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
-use super::Tls;
-use super::call::Call;
-use super::wire::{
-    self, FRAME, MAX_BUFFER, MAX_MESSAGE, MAX_RANKS, Method, OPS, Reply, Request, TYPES, WINDOW,
+use super::{
+    Tls,
+    call::Call,
+    wire::{self, FRAME, MAX_BUFFER, MAX_MESSAGE, MAX_RANKS, Method, OPS, Reply, Request, TYPES, WINDOW},
 };
-use crate::reduce::{ElementType, Reducer, bytes_of, bytes_of_mut, type_of};
-use crate::text::{escape, seconds};
-use crate::{Element, Error, ErrorKind, Op, Result, transport::net};
+use crate::{
+    Element, Error, ErrorKind, Op, Result,
+    net::socket,
+    reduce::{ElementType, Reducer, bytes_of, bytes_of_mut, type_of},
+    text::{escape, seconds},
+};
 
 /// The settings of a [`Client`].
 #[derive(Clone, Debug)]
@@ -53,7 +56,7 @@ impl ClientConfig {
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
-        let (host, _) = net::split_address(&self.address)?;
+        let (host, _) = socket::split_address(&self.address)?;
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let endpoint = Endpoint::from_shared(format!("{scheme}://{}", self.address.trim()))
             .map_err(|_| Error::config(format!("`{}` is not a host", escape(host))))?

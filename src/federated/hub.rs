@@ -8,9 +8,11 @@ use tokio::{sync::oneshot, time::timeout};
 use tonic::{Status, body::Body, server::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::call::Call;
-use super::matcher::{Ended, Matcher, Ticket};
-use super::wire::{MAX_MESSAGE, Method, Reply, Request, status_of};
+use super::{
+    call::Call,
+    matcher::{Ended, Matcher, Ticket},
+    wire::{MAX_MESSAGE, Method, Reply, Request, status_of},
+};
 use crate::{Error, ErrorKind, Result};
 
 type Waiter = oneshot::Sender<Result<Bytes>>;

@@ -1,35 +1,37 @@
 //! Matching the ranks' calls: a state machine with no I/O and no clock.
 //!
 //! A site makes one call at a time and no reply leaves until all have arrived, so there is one open
-//! *round*, with a seat for each rank. A *run* is a series of rounds numbered from 0. The protocol
+//! *round*, with a comm for each rank. A *run* is a series of rounds numbered from 0. The protocol
 //! marks neither its start nor its end: number 0 may begin a new one at any time.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 
-use super::blame;
-use super::call::{Call, agreed, name};
+use super::{
+    blame,
+    call::{Call, agreed, name},
+};
 use crate::{Error, ErrorKind, Result, text::seconds};
 
 /// `W` is whatever carries a reply back to a rank.
 pub(super) struct Matcher<W> {
     size: usize,
-    seats: BTreeMap<usize, Seat<W>>,
+    seats: BTreeMap<usize, Comm<W>>,
     /// The number that continues the latest run, or why that run failed.
     next: Result<u64>,
     tickets: u64,
     closed: bool,
 }
 
-struct Seat<W> {
+struct Comm<W> {
     ticket: Ticket,
     call: Call,
     buffer: Bytes,
     waiter: W,
 }
 
-/// Stands for one call that took a seat. It means nothing once its round has ended.
+/// Stands for one call that took a comm. It means nothing once its round has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ticket {
     rank: usize,
@@ -58,9 +60,9 @@ impl<W> Matcher<W> {
         let rank = self.admit(rank, call)?;
         self.tickets += 1;
         let ticket = Ticket { rank, serial: self.tickets };
-        self.seats.insert(rank, Seat { ticket, call, buffer, waiter });
+        self.seats.insert(rank, Comm { ticket, call, buffer, waiter });
         let ended = (self.seats.len() == self.size).then(|| {
-            let calls = Vec::from_iter(self.seats.values().map(|seat| seat.call));
+            let calls = Vec::from_iter(self.seats.values().map(|comm| comm.call));
             self.end(agreed(&calls))
         });
         Ok((ticket, ended))
@@ -83,8 +85,8 @@ impl<W> Matcher<W> {
                 return Err(blame(ErrorKind::Mismatch, vec![rank], message));
             }
         }
-        if let Some(seat) = self.seats.get(&rank) {
-            let message = format!("two sites claim rank {rank}: the first is waiting in {}", seat.call);
+        if let Some(comm) = self.seats.get(&rank) {
+            let message = format!("two sites claim rank {rank}: the first is waiting in {}", comm.call);
             return Err(blame(ErrorKind::Config, vec![rank], message));
         }
         Ok(rank)
@@ -126,13 +128,13 @@ impl<W> Matcher<W> {
     }
 
     fn seated(&self, ticket: Ticket) -> Option<Call> {
-        self.seats.get(&ticket.rank).filter(|seat| seat.ticket == ticket).map(|seat| seat.call)
+        self.seats.get(&ticket.rank).filter(|comm| comm.ticket == ticket).map(|comm| comm.call)
     }
 
     fn end(&mut self, call: Result<Call>) -> Ended<W> {
         self.next = call.clone().map(|call| call.sequence + 1);
         let seats = std::mem::take(&mut self.seats).into_values();
-        let (waiters, buffers) = seats.map(|seat| (seat.waiter, seat.buffer)).unzip();
+        let (waiters, buffers) = seats.map(|comm| (comm.waiter, comm.buffer)).unzip();
         Ended { waiters, outcome: call.map(|call| (call, buffers)) }
     }
 }

@@ -10,11 +10,16 @@ use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::server::Connected;
 
-use super::Tls;
-use super::hub::{Hub, Observer};
-use super::wire::{FRAME, MAX_RANKS, WINDOW};
-use crate::text::{escape, seconds};
-use crate::{Error, ErrorKind, Result, transport::net};
+use super::{
+    Tls,
+    hub::{Hub, Observer},
+    wire::{FRAME, MAX_RANKS, WINDOW},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    net::socket,
+    text::{escape, seconds},
+};
 
 /// How long a TLS handshake may take.
 const HANDSHAKE: Duration = Duration::from_secs(30);
@@ -74,8 +79,8 @@ impl ServerConfig {
     }
 
     fn bind(&self) -> Result<std::net::TcpListener> {
-        let (host, port) = net::split_address(&self.listen)?;
-        let found = match net::spelled_loopback(host) {
+        let (host, port) = socket::split_address(&self.listen)?;
+        let found = match socket::spelled_loopback(host) {
             Some(ip) => Ok(ip),
             None => (host, port).to_socket_addrs().and_then(|mut found| {
                 found.next().map(|address| address.ip()).ok_or(io::ErrorKind::NotFound.into())
@@ -88,7 +93,7 @@ impl ServerConfig {
                  set up TLS, or allow plaintext (--allow-plaintext)"
             )));
         }
-        net::listen(ip, Some(port..=port))
+        socket::listen(ip, Some(port..=port))
     }
 }
 
@@ -208,7 +213,7 @@ where
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            if stream.set_nodelay(true).and(net::tune(&stream, Some(DEAD_AFTER), None)).is_ok() {
+            if stream.set_nodelay(true).and(socket::tune(&stream, Some(DEAD_AFTER), None)).is_ok() {
                 let (opening, opened) = (timeout(HANDSHAKE, open(stream)), opened.clone());
                 tokio::spawn(async move {
                     if let Ok(Ok(stream)) = opening.await {

@@ -7,14 +7,14 @@ use super::{
     job::{Hosts, Job, Program},
     network,
 };
-use crate::{Error, Result, config::MAX_RANKS, sys, text::escape, transport::net};
+use crate::{Error, Result, config::MAX_RANKS, net::socket, sys, text::escape};
 
 #[derive(Clone)]
 pub(super) struct Layout {
     /// One per agent. The first is the launcher's own host, which may have no ranks.
     pub hosts: Vec<Place>,
     /// One per rank.
-    pub seats: Vec<Seat>,
+    pub seats: Vec<Comm>,
     /// Each host as it was typed, with its number of ranks, in rank order. Several may be our own.
     pub typed: Vec<(String, usize)>,
 }
@@ -27,7 +27,7 @@ pub(super) struct Place {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Comm {
     pub host: usize,
     pub program: usize,
 }
@@ -85,7 +85,7 @@ impl Layout {
                 Some(known) => known.name = place.name.clone(),
                 None => self.hosts.push(place.clone()),
             }
-            self.seats.extend(repeat_n(Seat { host, program: number }, run.len()));
+            self.seats.extend(repeat_n(Comm { host, program: number }, run.len()));
             self.typed.push((place.name.clone(), run.len()));
         }
     }
@@ -128,16 +128,16 @@ impl Layout {
         }
         let programs =
             job.programs.iter().enumerate().flat_map(|(at, one)| repeat_n(at, one.ranks.unwrap_or(size)));
-        let seats = placed.into_iter().zip(programs).map(|(host, program)| Seat { host, program }).collect();
+        let seats = placed.into_iter().zip(programs).map(|(host, program)| Comm { host, program }).collect();
         Ok(Self { hosts, seats, typed })
     }
 
     /// The numbers on which launchers that are started by hand must agree, in words.
     pub fn shape(&self) -> String {
-        let runs = |key: fn(&Seat) -> usize| {
-            Vec::from_iter(self.seats.chunk_by(|a, b| key(a) == key(b)).map(<[Seat]>::len))
+        let runs = |key: fn(&Comm) -> usize| {
+            Vec::from_iter(self.seats.chunk_by(|a, b| key(a) == key(b)).map(<[Comm]>::len))
         };
-        let (programs, hosts) = (runs(|seat| seat.program), runs(|seat| seat.host));
+        let (programs, hosts) = (runs(|comm| comm.program), runs(|comm| comm.host));
         format!("{} nodes, {programs:?} ranks per program and {hosts:?} per node", self.hosts.len())
     }
 }
@@ -167,7 +167,7 @@ fn slots(job: &Job, asked: Option<usize>) -> Result<Vec<Slots>> {
         }
         Hosts::Nodes { count, this, addr } => {
             let nodes = in_range(*count, "nodes")?;
-            if net::split_address(addr)?.1 == 0 {
+            if socket::split_address(addr)?.1 == 0 {
                 return Err(Error::config("--addr needs a fixed port, not 0"));
             }
             if *this >= nodes {

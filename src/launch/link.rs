@@ -14,7 +14,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{control::wire, text::seconds, transport::net};
+use crate::{
+    net::{codec, socket},
+    text::seconds,
+};
 
 /// Heartbeats per limit of silence.
 const BEATS: u32 = 6;
@@ -29,7 +32,7 @@ pub(super) async fn carry<In: DeserializeOwned, Out: Serialize>(
     mut deliver: impl FnMut(In) -> bool,
 ) -> Result<(), String> {
     // Keepalives find a cut link while heartbeats are off.
-    net::tune(&stream, dead_after, None).map_err(describe)?;
+    socket::tune(&stream, dead_after, None).map_err(describe)?;
     let (reader, mut writer) = stream.split();
     let beat =
         dead_after.map_or(Duration::from_secs(60), |limit| (limit / BEATS).min(Duration::from_secs(86_400)));
@@ -38,7 +41,7 @@ pub(super) async fn carry<In: DeserializeOwned, Out: Serialize>(
     let receive = async {
         let mut reader = BufReader::new(reader);
         loop {
-            let message: Option<In> = wire::read(&mut reader).await.map_err(describe)?;
+            let message: Option<In> = codec::read(&mut reader).await.map_err(describe)?;
             missed.store(0, Relaxed);
             if message.is_some_and(|message| !deliver(message)) {
                 return Ok(());
@@ -52,7 +55,7 @@ pub(super) async fn carry<In: DeserializeOwned, Out: Serialize>(
                 Ok(message) => message,
                 Err(_) => None,
             };
-            if wire::write(&mut writer, &message).await.is_err() {
+            if codec::write(&mut writer, &message).await.is_err() {
                 break;
             }
         }

@@ -53,7 +53,7 @@ use crate::{Error, Result, sys};
 ///
 /// If the job cannot be set up: `n` is 0, say, or a `RANKWISE_*` variable is malformed.
 pub fn replicate(n: usize) -> Result<()> {
-    if crate::control::is_rank() {
+    if crate::bootstrap::is_rank() {
         return Ok(());
     }
     let path = env::current_exe().map_err(|cause| Error::io("find this program's file", cause))?;

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::{
-    Error, Result, sys,
+    Error, Result,
+    net::socket::interfaces,
+    sys,
     text::{escape, list},
-    transport::net::interfaces,
 };
 
 /// The ways to spell this host that need no look-up.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::protocol::Report;
 use crate::{
-    control::fault::Ending,
+    job::fault::Ending,
     text::{seconds, signal_name},
 };
 

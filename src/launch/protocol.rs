@@ -13,7 +13,7 @@ use super::{
     job::{Bind, Job},
     pmi,
 };
-use crate::control::fault::Ending;
+use crate::job::fault::Ending;
 
 /// The most bytes in one message of output or input.
 pub(super) const CHUNK: usize = 64 << 10;

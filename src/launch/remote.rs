@@ -24,13 +24,13 @@ use super::{
 use crate::{
     Config, Error, ErrorKind, Result,
     config::Secret,
-    control::wire,
+    net::{
+        codec,
+        handshake::{Purpose, Refusal},
+        socket,
+    },
     sys::process::DescriptorLimit,
     text::{escape, list, seconds},
-    transport::{
-        handshake::{Purpose, Refusal},
-        net,
-    },
 };
 
 /// How long one attempt to call the launcher may take.
@@ -46,7 +46,7 @@ pub fn serve_as_agent(version: &str) -> Result<i32> {
     let mut input = Vec::new();
     let read = std::io::stdin().take(1 << 20).read_to_end(&mut input);
     run_apart(|| async move {
-        let ticket = read.and(wire::read::<Ticket>(&mut &input[..]).await);
+        let ticket = read.and(codec::read::<Ticket>(&mut &input[..]).await);
         let ticket = ticket
             .map_err(|cause| Error::io("read the launcher's message; --ssh must pass input on", cause))?;
         let secret = Secret::new(ticket.secret);
@@ -80,7 +80,7 @@ pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> 
 async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Result<Report> {
     let config = Config::from_env()?;
     let secret = shared_secret(&config)?;
-    let (host, port) = net::split_address(addr)?;
+    let (host, port) = socket::split_address(addr)?;
     let root = [(host.to_owned(), port)];
     let mut last = "no answer".to_owned();
     let keep_calling = async {
@@ -121,7 +121,7 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
 /// An error says whether it may pass.
 async fn call(parent: &[(String, u16)], secret: &Secret, host: usize) -> Result<TcpStream, (String, bool)> {
     let call = async {
-        let mut stream = net::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
+        let mut stream = socket::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
         // The parent may have answered at several addresses. This says which connection we keep.
         tokio::io::AsyncWriteExt::write_u8(&mut stream, 0).await?;
         Ok(stream)
@@ -144,7 +144,7 @@ async fn serve(
     secret: Secret,
     adapt: impl FnOnce(&mut Setup) -> Result<(), String>,
 ) -> Result<Report> {
-    let welcome = timeout(CALL, wire::read::<Welcome>(&mut stream)).await.ok().and_then(Result::ok);
+    let welcome = timeout(CALL, codec::read::<Welcome>(&mut stream)).await.ok().and_then(Result::ok);
     let welcome = welcome.ok_or_else(|| lost("the launcher ended before the job began".into()))?;
     let mut setup = welcome.map_err(|refusal| Error::config(escape(&refusal)))?;
     let (host, dead_after) = (setup.host, setup.network.dead_after);

@@ -6,8 +6,8 @@ use tokio::task::JoinSet;
 
 use super::{pmi, protocol::Start, tree::Context};
 use crate::{
-    control::store::link::{self, Uplink},
-    transport::net::split_address,
+    net::socket::split_address,
+    store::link::{self, Uplink},
 };
 
 pub(super) struct Services {

@@ -12,7 +12,7 @@ use super::{
     protocol::{Network, Route},
     remote, ssh,
 };
-use crate::{Config, Error, Result, config::Secret, transport::net};
+use crate::{Config, Error, Result, config::Secret, net::socket};
 
 /// How long ssh may take to start an agent.
 const SSH_PATIENCE: Duration = Duration::from_secs(60);
@@ -34,16 +34,21 @@ impl Site {
             return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
         }
         let (secret, door, ip, patience) = match &job.hosts {
-            _ if layout.hosts.len() == 1 => (Secret::random()?, None, net::loopback(), Duration::ZERO),
+            _ if layout.hosts.len() == 1 => (Secret::random()?, None, socket::loopback(), Duration::ZERO),
             Hosts::Nodes { addr, .. } => {
                 let secret = remote::shared_secret(config)?;
-                let (host, port) = net::split_address(addr)?;
-                let ip = net::spelled_loopback(host).unwrap_or(net::ANYWHERE);
-                (secret, Some(net::listen(ip, Some(port..=port))?), chosen.unwrap_or(ip), config.timeout)
+                let (host, port) = socket::split_address(addr)?;
+                let ip = socket::spelled_loopback(host).unwrap_or(socket::ANYWHERE);
+                (secret, Some(socket::listen(ip, Some(port..=port))?), chosen.unwrap_or(ip), config.timeout)
             }
-            _ => (Secret::random()?, None, chosen.unwrap_or(net::ANYWHERE), config.timeout.min(SSH_PATIENCE)),
+            _ => (
+                Secret::random()?,
+                None,
+                chosen.unwrap_or(socket::ANYWHERE),
+                config.timeout.min(SSH_PATIENCE),
+            ),
         };
-        let meeting = net::listen(ip, ports.clone())?;
+        let meeting = socket::listen(ip, ports.clone())?;
         let bound = meeting.local_addr().map_err(|cause| Error::io("listen for ranks", cause))?;
         let network = Network {
             ssh: ssh::command(job)?,

@@ -11,7 +11,7 @@ use tokio::{io::AsyncReadExt, process::Command};
 use super::{job::Job, protocol::Network};
 use crate::{
     Error, Result,
-    control::wire,
+    net::codec,
     sys::process::{self, DescriptorLimit},
     text::escape,
 };
@@ -75,7 +75,7 @@ pub(super) async fn run(network: Network, login: String, ticket: Ticket, limit: 
     let mut group = Group(child.id());
     if let Some(mut input) = child.stdin.take() {
         // If ssh is gone already, its status says more.
-        let _ = wire::write(&mut input, &ticket).await;
+        let _ = codec::write(&mut input, &ticket).await;
     }
 
     let (mut errors, mut tail, mut buffer) = (child.stderr.take(), Vec::new(), [0; TAIL]);

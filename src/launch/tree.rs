@@ -25,10 +25,9 @@ use super::{
 use crate::{
     Error, Result,
     config::Secret,
-    control::wire,
+    net::{acceptor::Acceptor, codec, handshake::Purpose, socket},
     sys::process::DescriptorLimit,
     text::seconds,
-    transport::{door::Door, handshake::Purpose, net},
 };
 
 const FAN_OUT: usize = 32;
@@ -67,8 +66,8 @@ impl Tree {
         let failed = |cause| Error::io("listen for agents", cause);
         let address = door.local_addr().map_err(failed)?;
         let door =
-            Door::new(tokio::net::TcpListener::from_std(door).map_err(failed)?, context.secret.clone());
-        let ips = net::candidates(address.ip())?;
+            Acceptor::new(tokio::net::TcpListener::from_std(door).map_err(failed)?, context.secret.clone());
+        let ips = socket::candidates(address.ip())?;
         let parent = Vec::from_iter(ips.iter().map(|ip| (ip.to_string(), address.port())));
 
         // Hosts that the user starts know only the root's address.
@@ -135,11 +134,11 @@ pub(super) fn is_below_root(host: usize, hosts: usize) -> bool {
 }
 
 fn open_door(setup: &Setup) -> Result<TcpListener> {
-    let ip = setup.network.interface.as_deref().map_or(Ok(net::ANYWHERE), network::address_on)?;
-    net::listen(ip, setup.network.ports.clone())
+    let ip = setup.network.interface.as_deref().map_or(Ok(socket::ANYWHERE), network::address_on)?;
+    socket::listen(ip, setup.network.ports.clone())
 }
 
-async fn admit(mut door: Door, mut expected: HashMap<usize, Option<oneshot::Sender<TcpStream>>>) {
+async fn admit(mut door: Acceptor, mut expected: HashMap<usize, Option<oneshot::Sender<TcpStream>>>) {
     // An agent calls all our addresses at once, and writes a byte on the one connection that it keeps.
     let mut callers = JoinSet::new();
     loop {
@@ -163,7 +162,7 @@ async fn admit(mut door: Door, mut expected: HashMap<usize, Option<oneshot::Send
             Some(None) => format!("node {index} has joined already"),
             None => format!("the job has no node {index}"),
         };
-        let _ = wire::write(&mut stream, &Welcome::Err(refusal)).await;
+        let _ = codec::write(&mut stream, &Welcome::Err(refusal)).await;
     }
 }
 
@@ -198,7 +197,7 @@ impl Branch {
             }
             () = async { _ = finished.wait_for(|finished| *finished).await } => return,
         };
-        if let Err(cause) = wire::write(&mut stream, &Welcome::Ok(setup)).await {
+        if let Err(cause) = codec::write(&mut stream, &Welcome::Ok(setup)).await {
             return lose(format!("hung up: {cause}"));
         }
         let pass_up = |event| !matches!(event, Event::Done) && context.events.send(event).is_ok();

@@ -11,14 +11,14 @@ pub(crate) use super::inbound::Receiving;
 use super::{Counter, Envelope, MAX_OFFERS, Message, inbound::Inbound, outbound::Outbound};
 use crate::{
     Error, Result,
-    control::{
-        call::{Call, Kind},
-        fault::{Blocked, Fault},
+    client::{
+        comm::Comm,
         inbox::mail_lane,
-        message::MailWait,
-        seat::Seat,
-        vigil::{Stall, Vigil},
+        watchdog::{Stall, Watchdog},
     },
+    coordinator::protocol::MailWait,
+    job::fault::{Blocked, Fault},
+    signature::{Kind, Signature},
     sys::lock,
     transport::{
         Break, Want,
@@ -33,7 +33,7 @@ const FRAMES_PER_TURN: usize = 8;
 
 /// What the caller is waiting for.
 pub(crate) struct Errand<'a> {
-    pub call: Call,
+    pub call: Signature,
     /// How many collectives this rank has begun.
     pub collectives: u64,
     pub send: Option<(usize, Envelope, &'a [u8])>,
@@ -43,7 +43,7 @@ pub(crate) struct Errand<'a> {
 pub(crate) struct Post {
     /// The link to rank `r` is number `r`, and the one from it `size + r`.
     links: Links,
-    vigil: Vigil,
+    watchdog: Watchdog,
     peers: BTreeMap<usize, Peer>,
     counter: Arc<Counter>,
 }
@@ -69,7 +69,7 @@ impl From<Broken> for Trouble {
 impl Errand<'_> {
     /// Waits until all messages have gone.
     pub fn flush(collectives: u64) -> Self {
-        Self { call: Call::new(Kind::Send), collectives, send: None, recv: None }
+        Self { call: Signature::new(Kind::Send), collectives, send: None, recv: None }
     }
 
     fn is_flush(&self) -> bool {
@@ -86,10 +86,10 @@ impl Errand<'_> {
 }
 
 impl Post {
-    pub fn new(seat: Arc<Seat>, counter: Arc<Counter>) -> Result<Self> {
+    pub fn new(comm: Arc<Comm>, counter: Arc<Counter>) -> Result<Self> {
         Ok(Self {
-            links: Links::new(2 * seat.size()),
-            vigil: Vigil::for_mail(seat)?,
+            links: Links::new(2 * comm.size()),
+            watchdog: Watchdog::for_mail(comm)?,
             peers: BTreeMap::new(),
             counter,
         })
@@ -103,13 +103,15 @@ impl Post {
     /// Runs until the errand is done. A courier's errand is a flush, which ends early if it is recalled.
     /// An error has broken the world.
     pub async fn run(&mut self, mode: Mode, errand: &mut Errand<'_>) -> Result<()> {
-        self.vigil.waiter.mode = mode;
-        let outcome = match self.vigil.seat.error.get() {
+        self.watchdog.waiter.mode = mode;
+        let outcome = match self.watchdog.comm.error.get() {
             Some(error) => Err(error.clone()),
-            None => self.drive(errand).await.map_err(|fault| self.vigil.seat.fail(0, &fault, &errand.call)),
+            None => {
+                self.drive(errand).await.map_err(|fault| self.watchdog.comm.fail(0, &fault, &errand.call))
+            }
         };
         self.links.flush();
-        self.vigil.progress();
+        self.watchdog.progress();
         outcome.inspect_err(|error| self.abandon(error))
     }
 
@@ -125,10 +127,10 @@ impl Post {
     }
 
     async fn drive(&mut self, errand: &mut Errand<'_>) -> Result<(), Fault> {
-        if let Some(fault) = self.vigil.seat.inbox.firm_verdict() {
+        if let Some(fault) = self.watchdog.comm.inbox.firm_verdict() {
             return Err(fault);
         }
-        let courier = self.vigil.waiter.mode == Mode::Background;
+        let courier = self.watchdog.waiter.mode == Mode::Background;
         let mut outcome = self.begin(errand);
         let mut frames = 0;
         loop {
@@ -136,7 +138,7 @@ impl Post {
                 Ok(moved) => moved,
                 Err(Trouble::Link(broken)) => return self.stall(errand, Some(broken)).await,
                 Err(Trouble::Own(fault)) => {
-                    self.vigil.seat.confess(0, fault.clone());
+                    self.watchdog.comm.confess(0, fault.clone());
                     return Err(fault);
                 }
             };
@@ -148,13 +150,13 @@ impl Post {
             }
             if moved {
                 self.links.flush();
-                self.vigil.progress();
+                self.watchdog.progress();
                 frames += 1;
-                if frames % FRAMES_PER_TURN == 0 && self.vigil.waiter.mode == Mode::Async {
+                if frames % FRAMES_PER_TURN == 0 && self.watchdog.waiter.mode == Mode::Async {
                     give_turn().await;
                 }
-            } else if !self.vigil.waiter.is_fresh() {
-                match self.vigil.waiter.pause() {
+            } else if !self.watchdog.waiter.is_fresh() {
+                match self.watchdog.waiter.pause() {
                     Pause::Over => {}
                     Pause::Turn => give_turn().await,
                     Pause::Sleep => Box::pin(self.stall(errand, None)).await?,
@@ -173,15 +175,15 @@ impl Post {
         }
         if let Some(recv) = &mut errand.recv {
             let peer = self.peers.entry(recv.from).or_default();
-            peer.serve(&self.vigil.seat, recv)?;
+            peer.serve(&self.watchdog.comm, recv)?;
         }
         // Nothing that this rank asks of itself can be waited for.
-        let seat = &self.vigil.seat;
+        let comm = &self.watchdog.comm;
         let overdrawn = errand
             .send
-            .is_some_and(|(to, ..)| to == seat.rank && self.peers[&to].inbound.is_over_allowance());
-        if overdrawn || errand.receives_from(seat.rank) {
-            let (rank, call) = (seat.job_rank(), errand.call);
+            .is_some_and(|(to, ..)| to == comm.rank && self.peers[&to].inbound.is_over_allowance());
+        if overdrawn || errand.receives_from(comm.rank) {
+            let (rank, call) = (comm.job_rank(), errand.call);
             return Err(Trouble::Own(Fault::Deadlock(vec![Blocked {
                 rank,
                 call,
@@ -199,9 +201,15 @@ impl Post {
         }
     }
 
-    fn post(&mut self, to: usize, message: Message, borrowed: &[u8], call: &Call) -> Result<(), Trouble> {
-        let (seat, peer) = (&self.vigil.seat, self.peers.entry(to).or_default());
-        if to == seat.rank {
+    fn post(
+        &mut self,
+        to: usize,
+        message: Message,
+        borrowed: &[u8],
+        call: &Signature,
+    ) -> Result<(), Trouble> {
+        let (comm, peer) = (&self.watchdog.comm, self.peers.entry(to).or_default());
+        if to == comm.rank {
             peer.inbound
                 .keep(message.envelope, message.parcel.as_ref().map_or(borrowed, |parcel| parcel.bytes()));
             message.parcel.into_iter().for_each(|parcel| parcel.settle(Ok(())));
@@ -212,29 +220,29 @@ impl Post {
             return Ok(());
         }
         let why = format!("more than {MAX_OFFERS} messages are waiting for rank {to} to receive them");
-        Err(Trouble::Own(Fault::Invalid { rank: seat.job_rank(), call: call.title(), why }))
+        Err(Trouble::Own(Fault::Invalid { rank: comm.job_rank(), call: call.title(), why }))
     }
 
     /// Tries once whatever can be done, and returns whether anything moved.
     fn advance(&mut self, errand: &mut Errand<'_>) -> Result<bool, Trouble> {
-        let Self { links, vigil: Vigil { seat, .. }, peers, .. } = self;
+        let Self { links, watchdog: Watchdog { comm, .. }, peers, .. } = self;
         let mut moved = false;
-        for (&rank, peer) in peers.iter_mut().filter(|(rank, _)| **rank != seat.rank) {
+        for (&rank, peer) in peers.iter_mut().filter(|(rank, _)| **rank != comm.rank) {
             if peer.outbound.has_frames() {
                 let borrowed = errand.send.map_or(&[][..], |(.., data)| data);
-                match peer.write(seat, links, rank, borrowed) {
+                match peer.write(comm, links, rank, borrowed) {
                     Ok(wrote) => moved |= wrote,
                     // A peer that has left needs no credit.
                     Err(_) if peer.outbound.shrug() => {}
                     Err(broken) => return Err(broken.into()),
                 }
             }
-            let link = seat.size() + rank;
-            if peer.listens(errand, rank) && open(seat, links, link, mail_lane(rank, seat.rank), rank)? {
+            let link = comm.size() + rank;
+            if peer.listens(errand, rank) && open(comm, links, link, mail_lane(rank, comm.rank), rank)? {
                 let mut recv = errand.recv.as_mut().filter(|recv| recv.from == rank);
                 if peer.inbound.read(links, link, &mut peer.outbound, recv.as_deref_mut())? {
                     moved = true;
-                    recv.map_or(Ok(()), |recv| peer.serve(seat, recv))?;
+                    recv.map_or(Ok(()), |recv| peer.serve(comm, recv))?;
                 }
             }
         }
@@ -256,26 +264,26 @@ impl Post {
     }
 
     fn mail_wait(&self, errand: &Errand<'_>, broken: Option<&Broken>) -> MailWait {
-        let seat = &self.vigil.seat;
+        let comm = &self.watchdog.comm;
         let mut awaited = BTreeMap::from_iter(self.awaited(errand));
         if let Some(broken) = broken {
-            awaited.entry(broken.peer % seat.size()).or_default();
+            awaited.entry(broken.peer % comm.size()).or_default();
         }
         let heard = |rank| self.peers.get(&rank).map_or(0, |peer| peer.inbound.heard);
         let peers =
-            awaited.into_iter().map(|(rank, needs_call)| (seat.members[rank], (needs_call, heard(rank))));
+            awaited.into_iter().map(|(rank, needs_call)| (comm.members[rank], (needs_call, heard(rank))));
         MailWait { collectives: errand.collectives, peers: peers.collect() }
     }
 
     /// Sleeps or, after a break, waits for the verdict on it.
     async fn stall(&mut self, errand: &Errand<'_>, broken: Option<Broken>) -> Result<(), Fault> {
         self.links.flush();
-        let seat = &self.vigil.seat;
+        let comm = &self.watchdog.comm;
         let mut wants = Vec::new();
         for (&rank, peer) in &self.peers {
             wants.extend(peer.outbound.has_frames().then_some((rank, Want { frame: false, room: true })));
             wants.extend(
-                peer.listens(errand, rank).then_some((seat.size() + rank, Want { frame: true, room: false })),
+                peer.listens(errand, rank).then_some((comm.size() + rank, Want { frame: true, room: false })),
             );
         }
         let mail = self.mail_wait(errand, broken.as_ref());
@@ -288,15 +296,15 @@ impl Post {
             mail: Some(&mail),
         };
         match broken {
-            Some(broken) => Err(self.vigil.verdict_on(&broken, &stall).await),
-            None => self.vigil.sleep(&mut self.links, &stall).await,
+            Some(broken) => Err(self.watchdog.verdict_on(&broken, &stall).await),
+            None => self.watchdog.sleep(&mut self.links, &stall).await,
         }
     }
 }
 
 impl Drop for Post {
     fn drop(&mut self) {
-        self.vigil.seat.fail_job_if_panicking();
+        self.watchdog.comm.fail_job_if_panicking();
         self.links.hang_up(Some(&Header::goodbye(0)));
     }
 }
@@ -306,18 +314,18 @@ impl Peer {
         self.outbound.offers() > 0 || errand.receives_from(rank)
     }
 
-    fn serve(&mut self, seat: &Seat, recv: &mut Receiving<'_>) -> Result<(), Trouble> {
+    fn serve(&mut self, comm: &Comm, recv: &mut Receiving<'_>) -> Result<(), Trouble> {
         let answer = self.inbound.serve(recv).map_err(|sent| {
-            let (ends, tag) = ([seat.members[recv.from], seat.job_rank()], sent.tag);
-            Trouble::Own(Fault::Misfit {
+            let (ends, tag) = ([comm.members[recv.from], comm.job_rank()], sent.tag);
+            Trouble::Own(Fault::PairMismatch {
                 ends,
                 what: format!("a message with tag {tag}"),
                 sent: sent.contents(),
                 expected: recv.envelope.contents(),
             })
         })?;
-        if let Some((kind, value)) = answer.filter(|_| recv.from != seat.rank) {
-            seat.tell(recv.from);
+        if let Some((kind, value)) = answer.filter(|_| recv.from != comm.rank) {
+            comm.tell(recv.from);
             self.outbound.answer(kind, value);
         }
         Ok(())
@@ -325,16 +333,16 @@ impl Peer {
 
     fn write(
         &mut self,
-        seat: &Seat,
+        comm: &Comm,
         links: &mut Links,
         rank: usize,
         borrowed: &[u8],
     ) -> Result<bool, Broken> {
-        let lane = mail_lane(seat.rank, rank);
+        let lane = mail_lane(comm.rank, rank);
         if !links.is_open(rank) && !std::mem::replace(&mut self.outbound.dialled, true) {
-            seat.dial(lane, rank);
+            comm.dial(lane, rank);
         }
-        if !open(seat, links, rank, lane, rank)? {
+        if !open(comm, links, rank, lane, rank)? {
             return Ok(false);
         }
         let moved = self.outbound.write(links, rank, borrowed)?;
@@ -346,9 +354,9 @@ impl Peer {
 }
 
 /// Whether a link is open, once it is taken from the inbox if it has come.
-fn open(seat: &Seat, links: &mut Links, link: usize, lane: u16, rank: usize) -> Result<bool, Broken> {
+fn open(comm: &Comm, links: &mut Links, link: usize, lane: u16, rank: usize) -> Result<bool, Broken> {
     if !links.is_open(link) {
-        let Some(arrival) = seat.take_link(lane, rank) else { return Ok(false) };
+        let Some(arrival) = comm.take_link(lane, rank) else { return Ok(false) };
         links.install(
             link,
             arrival.map_err(|why| Broken { peer: link, how: Break::Closed(io::Error::other(why)) })?,

@@ -23,14 +23,14 @@ use super::{
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
-    control::wire,
+    net::{
+        codec,
+        handshake::{Purpose, Refusal},
+        socket,
+    },
     reduce::{bytes_of, type_of},
     sys::lock,
     text::{escape, seconds},
-    transport::{
-        handshake::{Purpose, Refusal},
-        net,
-    },
 };
 
 /// A connection to a [`Server`](super::Server). Clones share it, and any number of calls can run at once.
@@ -94,12 +94,12 @@ impl ClientBuilder {
         if self.worker.as_ref().is_some_and(|name| !(1..=MAX_NAME).contains(&name.len())) {
             return Err(Error::config(format!("a worker's name has 1 to {MAX_NAME} bytes")));
         }
-        let hosts = [net::split_address(address).map(|(host, port)| (host.to_owned(), port))?];
+        let hosts = [socket::split_address(address).map(|(host, port)| (host.to_owned(), port))?];
         let (address, secret) = (escape(address), config.secret.unwrap_or_default());
         let attempt = || async {
-            let stream = net::dial_any(&hosts, &secret, Purpose::Service).await?;
-            net::tune(&stream, config.dead_after, None)?;
-            let silence = net::silence(&stream, config.dead_after)?;
+            let stream = socket::dial_any(&hosts, &secret, Purpose::Service).await?;
+            socket::tune(&stream, config.dead_after, None)?;
+            let silence = socket::silence(&stream, config.dead_after)?;
             let (mut reader, mut writer) = message::split(stream);
             writer
                 .write(Message { name: self.worker.as_deref().unwrap_or(""), ..Message::empty(HELLO, 0) })
@@ -179,7 +179,7 @@ impl Client {
         U: Element,
     {
         let value =
-            wire::encode_value(&value).map_err(|why| self.error(name, (ErrorKind::InvalidArgument, why)))?;
+            codec::encode_value(&value).map_err(|why| self.error(name, (ErrorKind::InvalidArgument, why)))?;
         let request = Message {
             name,
             value: &value,
@@ -191,7 +191,7 @@ impl Client {
             let misfit = || format!("the reply has a tensor of {}, not of {}", head.element, type_of::<U>());
             let decoded = tensor
                 .ok_or_else(misfit)
-                .and_then(|tensor| Ok((wire::decode_value(&head.value)?, into_vec(tensor))));
+                .and_then(|tensor| Ok((codec::decode_value(&head.value)?, into_vec(tensor))));
             decoded.map_err(|why| (ErrorKind::Mismatch, why))
         });
         reply.map_err(|failure| self.error(name, failure))
@@ -251,7 +251,8 @@ impl Client {
                 Err((ErrorKind::RankLost, format!("the server has stopped or is lost: {cause}")))
             }
             Ok(Ok((head, _))) if head.kind == FAILURE => {
-                Err(wire::decode(&head.value).unwrap_or_else(|cause| (ErrorKind::Handler, cause.to_string())))
+                Err(codec::decode(&head.value)
+                    .unwrap_or_else(|cause| (ErrorKind::Handler, cause.to_string())))
             }
             Ok(Ok(arrival)) => Ok(arrival),
         }

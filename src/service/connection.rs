@@ -21,7 +21,12 @@ use super::{
     },
     state::{Calls, Workers},
 };
-use crate::{Config, ErrorKind, control::wire, sys::lock, text, transport::net};
+use crate::{
+    Config, ErrorKind,
+    net::{codec, socket},
+    sys::lock,
+    text,
+};
 
 /// A connection has at most this many calls in flight, and they hold at most about twice the largest request.
 /// Further calls wait in its socket.
@@ -46,8 +51,8 @@ struct Connection {
 }
 
 pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
-    net::tune(&stream, shared.config.dead_after, None)?;
-    let silence = net::silence(&stream, shared.config.dead_after)?;
+    socket::tune(&stream, shared.config.dead_after, None)?;
+    let silence = socket::silence(&stream, shared.config.dead_after)?;
     let place = stream.peer_addr()?.ip().to_canonical().to_string();
     let (mut reader, writer) = message::split(stream);
     let mut stopping = shared.stopping.subscribe();
@@ -188,6 +193,6 @@ fn within_limit(reply: Reply) -> Result<Reply, Failure> {
 }
 
 fn describe((kind, why): Failure) -> Reply {
-    let value = wire::encode_value(&(kind, text::escape(&why))).unwrap_or_default();
+    let value = codec::encode_value(&(kind, text::escape(&why))).unwrap_or_default();
     Reply { value, element: crate::reduce::ElementType::U8, tensor: Box::new(Vec::new()) }
 }

@@ -13,8 +13,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::message::{Shape, Tensor, into_vec};
 use crate::{
     Element, ErrorKind,
-    control::wire,
     mail::Parcel,
+    net::codec,
     reduce::{ElementType, bytes_of, type_of},
 };
 
@@ -53,11 +53,11 @@ impl Handler {
         F: Future<Output = Result<(R, B), HandlerError>> + Send + 'static,
     {
         let start = move |value: &[u8], tensor| -> Result<Replying, Failure> {
-            let value = wire::decode_value(value).map_err(|why| (ErrorKind::Mismatch, why))?;
+            let value = codec::decode_value(value).map_err(|why| (ErrorKind::Mismatch, why))?;
             let reply = handler(value, into_vec(tensor));
             Ok(Box::pin(async {
                 let (value, tensor) = reply.await.map_err(|error| (ErrorKind::Handler, error.to_string()))?;
-                let value = wire::encode_value(&value).map_err(|why| (ErrorKind::Handler, why))?;
+                let value = codec::encode_value(&value).map_err(|why| (ErrorKind::Handler, why))?;
                 Ok(Reply { value, element: type_of::<U>(), tensor: Box::new(Typed(tensor, PhantomData)) })
             }))
         };

@@ -24,10 +24,10 @@ use super::{
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
-    observe::window::{self, Answer, Question},
+    net::{acceptor::Acceptor, handshake::Purpose, socket},
     sys::lock,
+    telemetry::window::{self, Answer, Question},
     text::{escape, seconds},
-    transport::{door::Door, handshake::Purpose, net},
 };
 
 /// A server that is not running yet.
@@ -190,9 +190,9 @@ impl Running {
 }
 
 async fn listen(endpoint: &str, config: &Config, retry: Duration) -> Result<TcpListener> {
-    let (host, port) = net::split_address(endpoint)?;
+    let (host, port) = socket::split_address(endpoint)?;
     let failed = |cause| Error::io(&format!("listen on {}", escape(endpoint)), cause);
-    let ip = match net::spelled_loopback(host) {
+    let ip = match socket::spelled_loopback(host) {
         Some(ip) => ip,
         None if config.secret.is_none() => {
             return Err(Error::config(
@@ -201,12 +201,12 @@ async fn listen(endpoint: &str, config: &Config, retry: Duration) -> Result<TcpL
         }
         None => {
             let mut addrs = tokio::net::lookup_host((host, port)).await.map_err(failed)?;
-            addrs.find(|addr| !addr.ip().is_loopback()).map_or(net::ANYWHERE, |addr| addr.ip())
+            addrs.find(|addr| !addr.ip().is_loopback()).map_or(socket::ANYWHERE, |addr| addr.ip())
         }
     };
     let began = Instant::now();
     loop {
-        match net::listen(ip, Some(port..=port)) {
+        match socket::listen(ip, Some(port..=port)) {
             Err(busy) if busy.kind() == ErrorKind::Config && began.elapsed() >= retry => {
                 return Err(Error::config(format!("{busy}, and stayed so for {}", seconds(retry))));
             }
@@ -222,7 +222,7 @@ async fn serve(
     shared: Arc<Shared>,
     fan_in: Option<usize>,
 ) -> Result<()> {
-    let mut door = Door::new(listener, shared.config.secret.clone().unwrap_or_default());
+    let mut door = Acceptor::new(listener, shared.config.secret.clone().unwrap_or_default());
     let (desk, mut questions) = mpsc::unbounded_channel();
     let mut observers = JoinSet::from_iter([window::attend_locally(address.clone(), desk.clone())]);
     let mut connections = JoinSet::new();

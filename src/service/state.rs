@@ -8,9 +8,9 @@ use std::{
 
 use crate::{
     Error, ErrorKind, Result,
-    observe::{
+    telemetry::{
         Activity, Reading, Record,
-        ledger::Ledger,
+        aggregator::Aggregator,
         now,
         window::{Answer, Question},
     },
@@ -71,14 +71,14 @@ pub(super) struct Calls {
     running: HashMap<u64, (Arc<str>, u64)>,
     last_end: Instant,
     bytes: u64,
-    ledger: Ledger,
+    aggregator: Aggregator,
 }
 
 impl Calls {
     pub fn new() -> Self {
-        let mut ledger = Ledger::default();
-        ledger.enrol(0, &crate::sys::host_name(), std::process::id());
-        Self { next: 0, running: HashMap::new(), last_end: Instant::now(), bytes: 0, ledger }
+        let mut aggregator = Aggregator::default();
+        aggregator.enrol(0, &crate::sys::host_name(), std::process::id());
+        Self { next: 0, running: HashMap::new(), last_end: Instant::now(), bytes: 0, aggregator }
     }
 
     pub fn begin(&mut self, name: Arc<str>) -> u64 {
@@ -89,7 +89,7 @@ impl Calls {
 
     pub fn end(&mut self, call: u64, bytes: usize) {
         (self.bytes, self.last_end) = (self.bytes + bytes as u64, Instant::now());
-        if let Some((name, start)) = self.running.remove(&call).filter(|_| self.ledger.recording) {
+        if let Some((name, start)) = self.running.remove(&call).filter(|_| self.aggregator.recording) {
             let record = Record {
                 name: name.to_string().into(),
                 world: 0,
@@ -98,19 +98,19 @@ impl Calls {
                 end: now(),
                 bytes: bytes as u64,
             };
-            self.ledger.enter(0, None, Reading { records: vec![record], ..Reading::default() });
+            self.aggregator.enter(0, None, Reading { records: vec![record], ..Reading::default() });
         }
     }
 
     pub fn answer(&mut self, question: Question, address: &str) -> Answer {
-        if let Err(refusal) = self.ledger.hear(question) {
+        if let Err(refusal) = self.aggregator.hear(question) {
             return refusal;
         }
         let oldest = self.running.values().min_by_key(|(_, start)| start);
         let call = oldest.map(|(name, _)| format!("{name} ({} in flight)", self.running.len()));
         let lasted = oldest.map_or(self.last_end.elapsed(), |(_, start)| Duration::from_nanos(now() - start));
         let activities = vec![Activity { world: 0, begun: None, call, peer: None, lasted }];
-        self.ledger.enter(0, None, Reading { activities, bytes: self.bytes, ..Reading::default() });
-        self.ledger.answer(question, address, 1, 0)
+        self.aggregator.enter(0, None, Reading { activities, bytes: self.bytes, ..Reading::default() });
+        self.aggregator.answer(question, address, 1, 0)
     }
 }

@@ -20,11 +20,13 @@ mod os;
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "splice/portable.rs")]
 mod splice;
 
+mod block_on;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
 mod watch;
 
+pub(crate) use block_on::block_on;
 pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{

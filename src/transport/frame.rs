@@ -3,6 +3,8 @@
 //! On TCP it is 64 little-endian bytes: the payload's length (`u32`), the frame's kind (`u32`), a label
 //! of three `u64`, and zeroes. A collective puts its signature in the label of every frame.
 
+use crate::signature::Label;
+
 /// What a frame is for. Unknown values are carried as they are, so that they fail a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kind(pub u32);
@@ -17,8 +19,6 @@ impl Kind {
     pub const ACCEPT: Self = Self(5);
     pub const CREDIT: Self = Self(6);
 }
-
-pub(crate) type Label = [u64; 3];
 
 #[derive(Clone, Copy, Debug, Eq)]
 pub(crate) struct Header {

@@ -4,11 +4,8 @@
 //! called again with the same arguments until it is done.
 
 pub(crate) mod copy;
-pub(crate) mod door;
 pub(crate) mod frame;
-pub(crate) mod handshake;
 pub(crate) mod links;
-pub(crate) mod net;
 pub(crate) mod shm;
 mod step;
 pub(crate) mod tcp;

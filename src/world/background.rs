@@ -80,10 +80,10 @@ impl World {
         if let Err(error) = self.check() {
             return Pending::failed(error);
         }
-        let (sender, pending) = Pending::new(&self.seat.awaited);
+        let (sender, pending) = Pending::new(&self.comm.awaited);
         let begun = self.collectives_begun();
         // With no core to spare, the work must come out of the caller's, or else two ranks' shares pile up on one.
-        let cpu = sys::current_cpu().filter(|_| self.seat.load.is_eq());
+        let cpu = sys::current_cpu().filter(|_| self.comm.load.is_eq());
         let lent = self.engine.lend(move |engine| {
             cpu.into_iter().for_each(sys::move_to);
             let mut world = blocking::World(Self::around(engine, Mode::Background));

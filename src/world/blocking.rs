@@ -17,7 +17,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Buckets, Config, Element, Gathered, Op, Pending, Result,
     launch::{self, Job},
-    transport::wait::{Mode, block_on},
+    sys::block_on,
+    transport::wait::Mode,
 };
 
 /// [`crate::World`], with calls that block the thread. They also work inside a runtime.

@@ -3,15 +3,13 @@
 use super::{Gathered, World, arguments, collectives::gather};
 use crate::{
     Element, Op, Result,
-    collective::{
+    job::fault::Fault,
+    reduce::{Reducer, type_of},
+    schedule::{
         Blocks, Request, Widths,
         executor::{Note, Work},
     },
-    control::{
-        call::{Call, Kind},
-        fault::Fault,
-    },
-    reduce::{Reducer, type_of},
+    signature::{Kind, Signature},
 };
 
 const ONE_COUNT_EACH: Blocks<'static> = Blocks::Equal(size_of::<usize>());
@@ -37,7 +35,7 @@ impl World {
             Reducer::new(type_of::<T>(), op, self.size())
         });
         let engine = self.engine.get();
-        let reducer = engine.begin(Call::of(Kind::Reduce, data).op(op).root(root), checked)?;
+        let reducer = engine.begin(Signature::of(Kind::Reduce, data).op(op).root(root), checked)?;
         engine
             .finish(&mut reduce_blocks(
                 data,
@@ -56,7 +54,7 @@ impl World {
         let fits = arguments::length("input", data.len(), output.len().saturating_mul(self.size()));
         let checked = fits.and_then(|()| Reducer::new(type_of::<T>(), op, self.size()));
         let engine = self.engine.get();
-        let reducer = engine.begin(Call::of(Kind::ReduceScatter, data).op(op), checked)?;
+        let reducer = engine.begin(Signature::of(Kind::ReduceScatter, data).op(op), checked)?;
         let blocks = Blocks::Equal(size_of_val(output));
         engine.finish(&mut reduce_blocks(data, output, blocks, reducer)).await
     }
@@ -71,12 +69,13 @@ impl World {
     ) -> Result<()> {
         self.settle().await?;
         let checked =
-            arguments::divide(data, "input", counts, self.seat.size(), &mut self.starts).and_then(|()| {
+            arguments::divide(data, "input", counts, self.comm.size(), &mut self.starts).and_then(|()| {
                 arguments::length("output", output.len(), counts[self.rank()])?;
                 Reducer::new(type_of::<T>(), op, self.size())
             });
         let engine = self.engine.get();
-        let reducer = engine.begin(Call::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
+        let reducer =
+            engine.begin(Signature::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
         engine
             .finish(
                 &mut reduce_blocks(data, output, Blocks::Starts(&self.starts), reducer)
@@ -92,7 +91,7 @@ impl World {
         let len = if is_root { data.len().saturating_mul(self.size()) } else { 0 };
         let all = arguments::rank("root", root, self.size()).and_then(|()| arguments::allocate(len));
         let engine = self.engine.get();
-        let mut all = engine.begin(Call::of(Kind::Gather, data).root(root), all)?;
+        let mut all = engine.begin(Signature::of(Kind::Gather, data).root(root), all)?;
         let request = Request::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
         engine.finish(&mut Work::new(request, data, &mut all)).await?;
         Ok(is_root.then_some(all))
@@ -101,9 +100,9 @@ impl World {
     /// [`gather`](Self::gather) of parts of any lengths.
     pub async fn gatherv<T: Element>(&mut self, data: &[T], root: usize) -> Result<Option<Gathered<T>>> {
         self.settle().await?;
-        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
         engine.begin(
-            Call::new(Kind::Gatherv).element(type_of::<T>()).root(root),
+            Signature::new(Kind::Gatherv).element(type_of::<T>()).root(root),
             arguments::rank("root", root, size),
         )?;
         let counts = engine.gather_counts(data.len(), Note::None).await?;
@@ -119,11 +118,11 @@ impl World {
     /// On other ranks `data` is ignored, and may be empty.
     pub async fn scatter<T: Element>(&mut self, data: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.settle().await?;
-        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
         let needed = if is_root { output.len().saturating_mul(size) } else { data.len() };
         let checked =
             arguments::rank("root", root, size).and_then(|()| arguments::length("input", data.len(), needed));
-        engine.begin(Call::of(Kind::Scatter, output).root(root), checked)?;
+        engine.begin(Signature::of(Kind::Scatter, output).root(root), checked)?;
         let request = Request::Scatter { blocks: Blocks::Equal(size_of_val(output)), root };
         engine.finish(&mut Work::new(request, data, output)).await
     }
@@ -138,20 +137,20 @@ impl World {
         root: usize,
     ) -> Result<Vec<T>> {
         self.settle().await?;
-        let (size, is_root, engine) = (self.seat.size(), self.seat.rank == root, self.engine.get());
+        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
         let checked = if is_root {
             arguments::divide(data, "input", counts, size, &mut self.starts)
         } else {
             arguments::rank("root", root, size)
         };
-        engine.begin(Call::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
+        engine.begin(Signature::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
         let mut told = if is_root { counts.to_vec() } else { vec![0; size] };
         engine
             .run(&mut gather(None, &mut told, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
             .await?;
         let counts = if is_root { counts } else { &told };
         engine.lay_out::<T>(counts, &mut self.starts)?;
-        let mut part = engine.buffer(counts[self.seat.rank])?;
+        let mut part = engine.buffer(counts[self.comm.rank])?;
         let request = Request::Scatter { blocks: Blocks::Starts(&self.starts), root };
         engine.finish(&mut Work::new(request, data, &mut part)).await?;
         Ok(part)
@@ -162,10 +161,11 @@ impl World {
     /// Both have the same length, a multiple of `size()`.
     pub async fn alltoall<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
         self.settle().await?;
-        let (size, engine) = (self.seat.size(), self.engine.get());
+        let (size, engine) = (self.comm.size(), self.engine.get());
         let checked = arguments::length("output", output.len(), data.len())
             .and_then(|()| arguments::share(data.len(), size));
-        let blocks = Blocks::Equal(engine.begin(Call::of(Kind::Alltoall, data), checked)? * size_of::<T>());
+        let blocks =
+            Blocks::Equal(engine.begin(Signature::of(Kind::Alltoall, data), checked)? * size_of::<T>());
         engine.finish(&mut exchange(data, blocks, output, blocks)).await
     }
 
@@ -196,10 +196,10 @@ impl World {
             let [sent, expected] =
                 [incoming[from], output_counts[from]].map(|count| format!("{} × {count}", type_of::<T>()));
             let (ends, what) = (
-                [self.seat.members[from], self.seat.job_rank()],
+                [self.comm.members[from], self.comm.job_rank()],
                 format!("collective #{}, an alltoallv", engine.finished() + 1),
             );
-            return Err(engine.confess(Fault::Misfit { ends, what, sent, expected }));
+            return Err(engine.confess(Fault::PairMismatch { ends, what, sent, expected }));
         }
         engine
             .finish(&mut exchange(data, Blocks::Starts(&self.starts), output, Blocks::Starts(&starts)))
@@ -214,9 +214,9 @@ impl World {
         fits: arguments::Checked,
     ) -> Result<Vec<usize>> {
         self.settle().await?;
-        let (size, engine) = (self.seat.size(), self.engine.get());
+        let (size, engine) = (self.comm.size(), self.engine.get());
         let checked = arguments::divide(data, "input", counts, size, &mut self.starts).and(fits);
-        engine.begin(Call::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
+        engine.begin(Signature::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
         let mut incoming = vec![0; size];
         engine.run(&mut exchange(counts, ONE_COUNT_EACH, &mut incoming, ONE_COUNT_EACH)).await?;
         Ok(incoming)

@@ -12,18 +12,16 @@ use super::{
 };
 use crate::{
     Element, Error, ErrorKind, Op, Result,
-    collective::{
+    job::fault::Fault,
+    net::codec,
+    reduce::{Reducer, type_of},
+    schedule::{
         Request, Widths,
         executor::{Note, Work},
     },
-    control::{
-        call::{Call, Kind, digest},
-        fault::Fault,
-        wire,
-    },
-    reduce::{Reducer, type_of},
+    signature::{Kind, Signature, digest},
+    sys::block_on,
     text::{escape, list},
-    transport::wait::block_on,
 };
 
 /// From this many bytes on, copying a tensor costs more than reducing it by itself.
@@ -158,7 +156,8 @@ impl World {
         let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
         let (small, large): (Vec<_>, Vec<_>) =
             tensors.into_iter().partition(|tensor| size_of_val(*tensor) < WORTH_A_PLAN);
-        let call = Call::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
+        let call =
+            Signature::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
         let checked = Reducer::new(type_of::<T>(), op, self.size());
         let engine = self.engine.get();
         let reducer = engine.begin(call.counts(&counts), checked)?;
@@ -190,11 +189,11 @@ impl World {
         let mut ours = BTreeMap::new();
         let encoded = match listed.iter().find(|&&(name, len)| ours.insert(name, len).is_some()) {
             Some((name, _)) => Err(format!("two tensors are named \"{name}\"")),
-            None if self.rank() == 0 => wire::encode_value(&(&listed, bucket_bytes)),
+            None if self.rank() == 0 => codec::encode_value(&(&listed, bucket_bytes)),
             None => Ok(Vec::new()),
         };
         let encoded = Reducer::new(type_of::<T>(), op, self.size()).and(encoded);
-        let call = Call::new(Kind::RegisterBuckets).element(type_of::<T>()).op(op);
+        let call = Signature::new(Kind::RegisterBuckets).element(type_of::<T>()).op(op);
         let (agreed, bucket_bytes): (Vec<(String, usize)>, usize) =
             self.share(call, encoded, 0..1).await?.pop().expect("rank 0's value was asked for");
 
@@ -204,7 +203,7 @@ impl World {
         engine.begin(call.digest([digest_of(ours.into_iter())]), Ok(()))?;
         engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
         let buckets = Buckets::new(agreed, op, bucket_bytes)
-            .map_err(|why| engine.confess(Fault::Unable { rank: self.seat.job_rank(), why }))?;
+            .map_err(|why| engine.confess(Fault::Unable { rank: self.comm.job_rank(), why }))?;
         engine.finish(&mut Work::barrier()).await?;
         Ok(buckets)
     }
@@ -220,7 +219,7 @@ impl World {
         let is_due = |bucket: &&mut Bucket<T>| bucket.ready == bucket.tensors;
         while let Some(bucket) = buckets.buckets.get_mut(buckets.started).filter(is_due) {
             let (mut data, op) = (std::mem::take(&mut bucket.data), buckets.op);
-            let call = Call::of(Kind::AllreduceBucket, &data)
+            let call = Signature::of(Kind::AllreduceBucket, &data)
                 .op(op)
                 .digest([buckets.layout, buckets.started as u64]);
             bucket.pending = Some(
@@ -249,7 +248,7 @@ impl World {
         Ok(())
     }
 
-    async fn reduce_bucket<T: Element>(&mut self, call: Call, data: &mut [T], op: Op) -> Result<()> {
+    async fn reduce_bucket<T: Element>(&mut self, call: Signature, data: &mut [T], op: Op) -> Result<()> {
         let checked = Reducer::new(type_of::<T>(), op, self.size());
         let engine = self.engine.get();
         let reducer = engine.begin(call, checked)?;
@@ -257,8 +256,8 @@ impl World {
     }
 
     fn refuse(&mut self, kind: Kind, why: String) -> Error {
-        let call = Call::new(kind);
-        self.confess(Fault::Invalid { rank: self.seat.job_rank(), call: call.title(), why }, &call)
+        let call = Signature::new(kind);
+        self.confess(Fault::Invalid { rank: self.comm.job_rank(), call: call.title(), why }, &call)
     }
 }
 

@@ -3,12 +3,12 @@
 use super::{Gathered, World, arguments};
 use crate::{
     Element, Op, Result,
-    collective::{
+    reduce::{Reducer, type_of},
+    schedule::{
         Blocks, Request, Widths,
         executor::{Note, Work},
     },
-    control::call::{Call, Kind},
-    reduce::{Reducer, type_of},
+    signature::{Kind, Signature},
 };
 
 impl World {
@@ -16,7 +16,7 @@ impl World {
     pub async fn barrier(&mut self) -> Result<()> {
         self.settle().await?;
         let engine = self.engine.get();
-        engine.begin(Call::new(Kind::Barrier), Ok(()))?;
+        engine.begin(Signature::new(Kind::Barrier), Ok(()))?;
         engine.finish(&mut Work::barrier()).await
     }
 
@@ -27,8 +27,8 @@ impl World {
         self.settle().await?;
         let engine = self.engine.get();
         engine.begin(
-            Call::of(Kind::Broadcast, data).root(root),
-            arguments::rank("root", root, self.seat.size()),
+            Signature::of(Kind::Broadcast, data).root(root),
+            arguments::rank("root", root, self.comm.size()),
         )?;
         let blocks = Blocks::Only { rank: root, len: size_of_val(data) };
         engine.finish(&mut gather(None, data, blocks)).await
@@ -40,8 +40,8 @@ impl World {
     pub async fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         self.settle().await?;
         let (engine, element) = (self.engine.get(), type_of::<T>());
-        let reducer = Reducer::new(element, op, self.seat.size());
-        let reducer = engine.begin(Call::of(Kind::Allreduce, data).op(op), reducer)?;
+        let reducer = Reducer::new(element, op, self.comm.size());
+        let reducer = engine.begin(Signature::of(Kind::Allreduce, data).op(op), reducer)?;
         let request = Request::Allreduce { len: size_of_val(data), widths: Widths::of(element) };
         engine.finish(&mut Work::new(request, &[], data).reducing(reducer)).await
     }
@@ -56,8 +56,8 @@ impl World {
     pub async fn allgather<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
         self.settle().await?;
         let (engine, all) =
-            (self.engine.get(), arguments::allocate(data.len().saturating_mul(self.seat.size())));
-        let mut all = engine.begin(Call::of(Kind::Allgather, data), all)?;
+            (self.engine.get(), arguments::allocate(data.len().saturating_mul(self.comm.size())));
+        let mut all = engine.begin(Signature::of(Kind::Allgather, data), all)?;
         engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)))).await?;
         Ok(all)
     }
@@ -67,7 +67,7 @@ impl World {
         self.settle().await?;
         let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.size()));
         let engine = self.engine.get();
-        engine.begin(Call::of(Kind::Allgather, data), fits)?;
+        engine.begin(Signature::of(Kind::Allgather, data), fits)?;
         engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
     }
 
@@ -75,7 +75,7 @@ impl World {
     pub async fn allgatherv<T: Element>(&mut self, data: &[T]) -> Result<Gathered<T>> {
         self.settle().await?;
         let engine = self.engine.get();
-        engine.begin(Call::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
+        engine.begin(Signature::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
         let counts = engine.gather_counts(data.len(), Note::None).await?;
         let mut all = engine.allocate(&counts, &mut self.starts)?;
         engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts))).await?;
@@ -92,10 +92,10 @@ impl World {
         output: &mut [T],
     ) -> Result<()> {
         self.settle().await?;
-        let fits = arguments::divide(output, "output", counts, self.seat.size(), &mut self.starts)
+        let fits = arguments::divide(output, "output", counts, self.comm.size(), &mut self.starts)
             .and_then(|()| arguments::length("input", data.len(), counts[self.rank()]));
         let engine = self.engine.get();
-        engine.begin(Call::of(Kind::AllgathervInto, output).counts(counts), fits)?;
+        engine.begin(Signature::of(Kind::AllgathervInto, output).counts(counts), fits)?;
         engine
             .finish(
                 &mut gather(Some(data), output, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)),
@@ -106,9 +106,9 @@ impl World {
     /// [`allgatherv_into`](Self::allgatherv_into) where each rank's part is already in its place in `data`.
     pub async fn allgatherv_in_place<T: Element>(&mut self, data: &mut [T], counts: &[usize]) -> Result<()> {
         self.settle().await?;
-        let fits = arguments::divide(data, "output", counts, self.seat.size(), &mut self.starts);
+        let fits = arguments::divide(data, "output", counts, self.comm.size(), &mut self.starts);
         let engine = self.engine.get();
-        engine.begin(Call::of(Kind::AllgathervInto, data).counts(counts), fits)?;
+        engine.begin(Signature::of(Kind::AllgathervInto, data).counts(counts), fits)?;
         engine
             .finish(&mut gather(None, data, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)))
             .await

@@ -3,7 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
-use crate::{Error, ErrorKind, Result, control::meeting::NOT_ELASTIC, observe::Aside};
+use crate::{Error, ErrorKind, Result, coordinator::NOT_ELASTIC, telemetry::Aside};
 
 impl World {
     /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
@@ -17,22 +17,22 @@ impl World {
     ///
     /// If the future is dropped, the next call of `shrink` carries on.
     pub async fn shrink(&mut self) -> Result<Vec<usize>> {
-        if self.seat.fork.in_child() {
-            self.seat.check()?;
+        if self.comm.fork.in_child() {
+            self.comm.check()?;
         }
-        if self.seat.key.id.number != 0 {
+        if self.comm.key.id.number != 0 {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 "only the world from init can shrink, not a subgroup",
             ));
         }
-        let member = self.seat.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
+        let member = self.comm.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
         let _shown = self.show(Aside::Shrink, None);
         let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
         self.application = None;
-        let seat = super::Seat::admitted(member, admission?, self.seat.tenancy.clone())?;
-        let before = self.seat.members.clone();
-        *self = Self::seated(seat, None, self.mode)?;
+        let comm = super::Comm::admitted(member, admission?, self.comm.job.clone())?;
+        let before = self.comm.members.clone();
+        *self = Self::seated(comm, None, self.mode)?;
         Ok(self.gone_from(&before))
     }
 
@@ -47,7 +47,7 @@ impl World {
         step: &mut u64,
         state: &mut V,
     ) -> Result<Vec<usize>> {
-        let before = self.seat.members.clone();
+        let before = self.comm.members.clone();
         loop {
             self.shrink().await?;
             match self.catch_up(step, state).await {
@@ -60,7 +60,7 @@ impl World {
 
     /// The ranks of an earlier world, given by its members, that are not in this one.
     fn gone_from(&self, before: &[usize]) -> Vec<usize> {
-        (0..before.len()).filter(|&rank| self.seat.members.binary_search(&before[rank]).is_err()).collect()
+        (0..before.len()).filter(|&rank| self.comm.members.binary_search(&before[rank]).is_err()).collect()
     }
 
     async fn catch_up<V: Serialize + DeserializeOwned>(

@@ -7,40 +7,38 @@ use tracing::{Instrument, Span};
 use super::{arguments, collectives::gather, eager::Eager};
 use crate::{
     Element, Error, Result,
-    collective::{
+    client::comm::Comm,
+    coordinator::protocol::ToCoordinator,
+    job::fault::Fault,
+    schedule::{
         Blocks,
         executor::{Executor, Note, Work},
-        switches::Switches,
+        tuning::Tuning,
     },
-    control::{
-        call::{Call, Kind},
-        fault::Fault,
-        message::Report,
-        seat::Seat,
-    },
-    observe::gauge::Gauge,
+    signature::{Kind, Signature},
+    telemetry::stats::CallStats,
     transport::{frame::Header, wait::Mode},
 };
 
 /// A collective is [`begin`](Self::begin), any number of [`run`](Self::run), and [`finish`](Self::finish).
 pub(super) struct Engine {
-    pub seat: Arc<Seat>,
+    pub comm: Arc<Comm>,
     executor: Executor,
-    gauge: Arc<Gauge>,
+    stats: Arc<CallStats>,
     /// How many collectives have finished.
     finished: u64,
     /// The latest call, and its span if anyone listens.
-    call: Call,
+    call: Signature,
     span: Option<Span>,
     /// Whether that call has begun and not ended. If so when the next begins, its future was forgotten.
     underway: bool,
 }
 
 impl Engine {
-    pub fn new(seat: Arc<Seat>, switches: Option<Switches>) -> Result<Self> {
-        let executor = Executor::new(seat.clone(), switches)?;
-        let call = Call::new(Kind::Barrier);
-        Ok(Self { executor, gauge: seat.gauge(true), seat, finished: 0, call, span: None, underway: false })
+    pub fn new(comm: Arc<Comm>, tuning: Option<Tuning>) -> Result<Self> {
+        let executor = Executor::new(comm.clone(), tuning)?;
+        let call = Signature::new(Kind::Barrier);
+        Ok(Self { executor, stats: comm.stats(true), comm, finished: 0, call, span: None, underway: false })
     }
 
     pub fn set_mode(&mut self, mode: Mode) {
@@ -53,22 +51,22 @@ impl Engine {
 
     /// Starts the next collective, given what came of checking its arguments.
     #[inline(always)]
-    pub fn begin<T>(&mut self, mut call: Call, arguments: Result<T, String>) -> Result<T> {
+    pub fn begin<T>(&mut self, mut call: Signature, arguments: Result<T, String>) -> Result<T> {
         if self.underway {
             self.cancel();
         }
-        self.seat.check()?;
+        self.comm.check()?;
         call.number = self.finished + 1;
         self.call = call;
         let checked = arguments.map_err(|why| self.refuse(why))?;
-        if let Some(fault) = self.seat.inbox.verdict(call.number) {
+        if let Some(fault) = self.comm.inbox.verdict(call.number) {
             return Err(self.meet(fault));
         }
         if tracing::level_enabled!(tracing::Level::DEBUG) {
-            self.span = Some(self.call.span(self.seat.rank));
+            self.span = Some(self.call.span(self.comm.rank));
         }
         self.underway = true;
-        self.gauge.begin(&self.call);
+        self.stats.begin(&self.call);
         Ok(checked)
     }
 
@@ -92,7 +90,7 @@ impl Engine {
     fn end(&mut self, work: &Work<'_>) {
         self.underway = false;
         self.finished += 1;
-        self.gauge.end(&self.call, work.bytes());
+        self.stats.end(&self.call, work.bytes());
         if self.span.is_some() {
             self.span = None;
         }
@@ -100,11 +98,11 @@ impl Engine {
 
     /// Runs the plan that tells every rank all ranks' counts.
     pub async fn gather_counts(&mut self, ours: usize, note: Note<'_>) -> Result<Vec<usize>> {
-        let mut counts = vec![0; self.seat.size()];
+        let mut counts = vec![0; self.comm.size()];
         self.run(&mut gather(Some(&[ours]), &mut counts, Blocks::Equal(size_of::<usize>())).noting(note))
             .await?;
         // Ours may have come back through a peer, and must still fit our buffer.
-        counts[self.seat.rank] = ours;
+        counts[self.comm.rank] = ours;
         Ok(counts)
     }
 
@@ -125,7 +123,7 @@ impl Engine {
 
     #[cold]
     fn unable(&mut self, why: String) -> Error {
-        self.confess(Fault::Unable { rank: self.seat.job_rank(), why })
+        self.confess(Fault::Unable { rank: self.comm.job_rank(), why })
     }
 
     #[inline(always)]
@@ -156,21 +154,21 @@ impl Engine {
     /// Fails the call for an argument of this rank's.
     #[cold]
     pub fn refuse(&mut self, why: String) -> Error {
-        self.confess(Fault::Invalid { rank: self.seat.job_rank(), call: self.call.title(), why })
+        self.confess(Fault::Invalid { rank: self.comm.job_rank(), call: self.call.title(), why })
     }
 
     /// Fails the call for a reason that only this rank knows.
     #[cold]
     pub fn confess(&mut self, fault: Fault) -> Error {
-        self.seat.confess(self.call.number, fault.clone());
+        self.comm.confess(self.call.number, fault.clone());
         self.fail(&fault)
     }
 
     /// Breaks the world if a call has begun and will never end.
     #[cold]
     pub fn cancel(&mut self) {
-        if self.underway && !self.seat.fork.in_child() {
-            self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call: self.call });
+        if self.underway && !self.comm.fork.in_child() {
+            self.confess(Fault::Cancelled { rank: self.comm.job_rank(), call: self.call });
         }
     }
 
@@ -178,7 +176,7 @@ impl Engine {
     #[cold]
     fn meet(&mut self, fault: Fault) -> Error {
         match fault {
-            Fault::Unable { rank, .. } if rank == self.seat.job_rank() => self.confess(fault),
+            Fault::Unable { rank, .. } if rank == self.comm.job_rank() => self.confess(fault),
             _ => self.fail(&fault),
         }
     }
@@ -187,18 +185,18 @@ impl Engine {
     #[cold]
     fn fail(&mut self, fault: &Fault) -> Error {
         (self.underway, self.span) = (false, None);
-        self.gauge.abandon();
+        self.stats.abandon();
         self.executor.hang_up(None);
-        self.seat.fail(self.call.number, fault, &self.call)
+        self.comm.fail(self.call.number, fault, &self.call)
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
         self.cancel();
-        self.seat.report_told();
-        self.seat.report(Report::Left(self.seat.key, self.finished));
+        self.comm.report_told();
+        self.comm.report(ToCoordinator::Left(self.comm.key, self.finished));
         self.executor
-            .hang_up(self.seat.error.get().is_none().then(|| Header::goodbye(self.finished)).as_ref());
+            .hang_up(self.comm.error.get().is_none().then(|| Header::goodbye(self.finished)).as_ref());
     }
 }

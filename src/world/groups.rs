@@ -3,8 +3,8 @@
 use super::{World, collectives::gather};
 use crate::{
     Result,
-    collective::Blocks,
-    control::call::{Call, Kind},
+    schedule::Blocks,
+    signature::{Kind, Signature},
 };
 
 impl World {
@@ -28,19 +28,19 @@ impl World {
 
     /// A new world of the ranks on this host.
     pub async fn split_by_host(&mut self) -> Result<World> {
-        self.divide(Kind::SplitByHost, self.seat.card(self.rank()).site, 0).await
+        self.divide(Kind::SplitByHost, self.comm.info(self.rank()).host_id, 0).await
     }
 
     async fn divide(&mut self, kind: Kind, colour: u64, key: usize) -> Result<World> {
         self.settle().await?;
         let engine = self.engine.get();
-        engine.begin(Call::new(kind), Ok(()))?;
-        let reservation = self.seat.reserve(engine.finished() + 1);
-        let mut choices = vec![0; 2 * self.seat.size()];
+        engine.begin(Signature::new(kind), Ok(()))?;
+        let reservation = self.comm.reserve(engine.finished() + 1);
+        let mut choices = vec![0; 2 * self.comm.size()];
         engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
         let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
         ranks.sort_by_key(|rank| choices[2 * rank + 1]);
-        let seat = self.seat.subgroup(reservation, &ranks);
-        seat.and_then(|seat| Self::seated(seat, None, self.mode)).map_err(|error| self.give_up(&error))
+        let comm = self.comm.subgroup(reservation, &ranks);
+        comm.and_then(|comm| Self::seated(comm, None, self.mode)).map_err(|error| self.give_up(&error))
     }
 }

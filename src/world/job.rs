@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, future::pending, time::Duration};
 use super::World;
 use crate::{
     Error, ErrorKind, Result,
-    control::{
-        fault::{Death, Fault},
-        shared::Adjourned,
-        store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
-        tenancy::{Tenancy, within},
+    client::{
+        job_info::{JobInfo, within},
+        shared::Closed,
     },
-    observe::Aside,
+    job::fault::{Death, Fault},
+    store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
+    telemetry::Aside,
     text::seconds,
 };
 
@@ -20,17 +20,17 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 impl World {
     /// Text that all ranks of this job share, and no other job has.
     pub fn job_id(&self) -> &str {
-        &self.seat.tenancy.id
+        &self.comm.job.id
     }
 
     /// The id of the job that [spawned](Self::spawn) this one, if one did.
     pub fn parent_job_id(&self) -> Option<&str> {
-        self.seat.tenancy.parent.as_deref()
+        self.comm.job.parent.as_deref()
     }
 
     /// The number of this rank's program among the job's, from 0, as the launcher or `RANKWISE_PROGRAM` gives it.
     pub fn program(&self) -> usize {
-        self.seat.tenancy.program
+        self.comm.job.program
     }
 
     /// This rank's host: its name as our launcher was given it, or else as the system has it.
@@ -44,12 +44,12 @@ impl World {
     ///
     /// If `rank` is not in the world.
     pub fn host_of(&self, rank: usize) -> &str {
-        &self.seat.card(rank).host
+        &self.comm.info(rank).host
     }
 
     /// The world's ranks on this host, ascending, this one included.
     pub fn local_peers(&self) -> Vec<usize> {
-        self.seat.local_ranks().collect()
+        self.comm.local_ranks().collect()
     }
 
     /// Publishes `value` under one of this rank's keys. Once it returns, any rank can [`get`](Self::get) it.
@@ -65,7 +65,7 @@ impl World {
     /// assert_eq!(heard, [b"from 1", b"from 0"]);
     /// ```
     pub async fn put(&self, key: &str, value: &[u8]) -> Result<()> {
-        let ask = Ask::put(self.seat.job_rank(), key, value);
+        let ask = Ask::put(self.comm.job_rank(), key, value);
         self.consult("put", ask, Duration::ZERO)
             .await?
             .map(drop)
@@ -80,9 +80,9 @@ impl World {
     /// `RANKWISE_TIMEOUT`. Asking for a key that this rank itself has not put is [`ErrorKind::InvalidArgument`].
     pub async fn get(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
         let absent = || Failure::Refused(format!("there is no rank {rank} in a world of {}", self.size()));
-        let name = self.seat.members.get(rank).ok_or_else(absent).and_then(|&rank| Name::new(rank, key));
-        let is_own = rank == self.rank() && !self.seat.fork.in_child();
-        let ask = name.and_then(|name| match is_own && self.seat.tenancy.store.peek(&name).is_none() {
+        let name = self.comm.members.get(rank).ok_or_else(absent).and_then(|&rank| Name::new(rank, key));
+        let is_own = rank == self.rank() && !self.comm.fork.in_child();
+        let ask = name.and_then(|name| match is_own && self.comm.job.store.peek(&name).is_none() {
             true => {
                 Err(Failure::Refused(format!("this rank has not put `{key}`, and would wait for itself")))
             }
@@ -114,27 +114,27 @@ impl World {
     /// A [`fence`](Self::fence) that also fetches everything, and returns each rank's pairs in rank order.
     /// Other ranks may call the plain one.
     pub async fn fence_and_collect(&mut self, timeout: Duration) -> Result<Vec<BTreeMap<String, Vec<u8>>>> {
-        let mut by_rank = vec![BTreeMap::new(); self.seat.roster.0.len()];
+        let mut by_rank = vec![BTreeMap::new(); self.comm.peer_table.0.len()];
         for (name, value) in self.meet(timeout, true).await? {
             if let Some(pairs) = by_rank.get_mut(name.rank) {
                 pairs.insert(name.key, value.into());
             }
         }
-        Ok(self.seat.members.iter().map(|&member| std::mem::take(&mut by_rank[member])).collect())
+        Ok(self.comm.members.iter().map(|&member| std::mem::take(&mut by_rank[member])).collect())
     }
 
     async fn meet(&self, timeout: Duration, collect: bool) -> Result<Pairs> {
-        let seat = &self.seat;
-        let members = (seat.size() < seat.roster.0.len()).then(|| seat.members.clone());
-        let arrival = Arrival { world: seat.key, members, rank: seat.job_rank(), timeout, collect };
+        let comm = &self.comm;
+        let members = (comm.size() < comm.peer_table.0.len()).then(|| comm.members.clone());
+        let arrival = Arrival { world: comm.key, members, rank: comm.job_rank(), timeout, collect };
         let pairs = self.consult("fence", Ok(Ask::Fence(arrival)), timeout).await?;
         pairs.map_err(|failure| self.blame(failure, "reached the fence"))
     }
 
-    /// What a job that this rank spawns starts with: this job's tenancy, and all that has been put.
-    pub(crate) async fn bequest(&self) -> Result<(&Tenancy, Pairs)> {
+    /// What a job that this rank spawns starts with: this job's job, and all that has been put.
+    pub(crate) async fn bequest(&self) -> Result<(&JobInfo, Pairs)> {
         let pairs = self.consult("spawn", Ok(Ask::Collect), Duration::ZERO).await?;
-        Ok((&self.seat.tenancy, pairs.map_err(|failure| self.blame(failure, "answered"))?))
+        Ok((&self.comm.job, pairs.map_err(|failure| self.blame(failure, "answered"))?))
     }
 
     /// Asks the store, which may take `longer` than other calls. The outer error is a broken world's.
@@ -144,10 +144,10 @@ impl World {
         ask: Result<Ask, Failure>,
         longer: Duration,
     ) -> Result<Result<Pairs, Failure>> {
-        let seat = &self.seat;
-        let check = || seat.inbox.firm_verdict().map_or(Ok(()), |fault| Err(seat.error(&fault, call)));
-        if seat.fork.in_child() {
-            seat.check()?;
+        let comm = &self.comm;
+        let check = || comm.inbox.firm_verdict().map_or(Ok(()), |fault| Err(comm.error(&fault, call)));
+        if comm.fork.in_child() {
+            comm.check()?;
         }
         check()?;
         let ask = match ask {
@@ -160,10 +160,10 @@ impl World {
             Ask::Fence(_) => self.show(Aside::Fence, None),
             _ => None,
         };
-        let answer = seat.tenancy.store.ask(ask);
+        let answer = comm.job.store.ask(ask);
         // In a job of one, no call waits.
-        let Some(member) = &seat.member else { return Ok(answer.await) };
-        let (limit, inbox) = (seat.tenancy.timeout.saturating_add(longer), seat.inbox.clone());
+        let Some(member) = &comm.member else { return Ok(answer.await) };
+        let (limit, inbox) = (comm.job.timeout.saturating_add(longer), comm.inbox.clone());
         match within(&member.shared.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
             Some(Ok(pairs)) => Ok(Ok(pairs)),
             Some(Err(Failure::HostLeft)) => {
@@ -172,14 +172,14 @@ impl World {
                 within(
                     &member.shared.runtime,
                     LAST_WORDS,
-                    move || shared.adjourned().is_some(),
+                    move || shared.closed().is_some(),
                     pending::<()>(),
                 )
                 .await;
                 check()?;
-                match member.shared.adjourned() {
-                    Some(Adjourned::Cleanly) => Ok(Err(Failure::HostLeft)),
-                    _ => Err(seat.error(&Fault::Died { rank: 0, how: Death::Vanished }, call)),
+                match member.shared.closed() {
+                    Some(Closed::Cleanly) => Ok(Err(Failure::HostLeft)),
+                    _ => Err(comm.error(&Fault::Died { rank: 0, how: Death::Vanished }, call)),
                 }
             }
             Some(Err(failure)) => check().map(|()| Err(failure)),
@@ -192,7 +192,7 @@ impl World {
     }
 
     fn blame(&self, failure: Failure, deed: &str) -> Error {
-        let names = self.seat.names();
+        let names = self.comm.names();
         failure.into_error(deed, |rank| (names.name(rank), names.rank_of(rank)))
     }
 }

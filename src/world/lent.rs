@@ -102,7 +102,7 @@ impl<T: Send + 'static> Lent<T> {
             idle: Condvar::new(),
         });
         let ours = shelf.clone();
-        let subscriber = crate::control::member::subscriber();
+        let subscriber = crate::client::process::subscriber();
         let work = move || {
             let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
             for job in queue {

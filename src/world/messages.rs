@@ -11,25 +11,23 @@ use tracing::Instrument;
 use super::{Guard, Pending, World, arguments, lent::Lent};
 use crate::{
     Element, Error, Result,
-    control::{
-        call::{Call, Kind},
-        fault::Fault,
-    },
+    job::fault::Fault,
     mail::{
         Counter, Envelope, Message, Parcel,
         post::{Errand, Post, Receiving},
     },
-    observe::gauge::Gauge,
     reduce::{bytes_of, bytes_of_mut, type_of},
-    sys::lock,
-    transport::wait::{Mode, block_on},
+    signature::{Kind, Signature},
+    sys::{block_on, lock},
+    telemetry::stats::CallStats,
+    transport::wait::Mode,
 };
 
 /// A world's post, made when it is first used.
 pub(super) struct Office {
     pub post: Lent<Post>,
     counter: Arc<Counter>,
-    gauge: Arc<Gauge>,
+    stats: Arc<CallStats>,
 }
 
 impl World {
@@ -39,14 +37,15 @@ impl World {
     /// 256 KiB, each counting 64 bytes extra. Beyond that it waits for the `recv`. Ranks that would wait
     /// for each other for ever get [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock).
     pub async fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> Result<()> {
-        self.exchange(Call::of(Kind::Send, data), Some((to, envelope(data, tag), bytes_of(data))), None).await
+        self.exchange(Signature::of(Kind::Send, data), Some((to, envelope(data, tag), bytes_of(data))), None)
+            .await
     }
 
     /// Receives the oldest message with this `tag` from rank `from`. Other tags may be received before or after it.
     ///
     /// The message must have the type and the length of `data`, or it is a mismatch.
     pub async fn recv<T: Element>(&mut self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
-        let call = Call::of(Kind::Recv, data);
+        let call = Signature::of(Kind::Recv, data);
         self.exchange(call, None, Some(Receiving::new(from, envelope(data, tag), bytes_of_mut(data)))).await
     }
 
@@ -61,7 +60,7 @@ impl World {
     ) -> Result<()> {
         let recv = Receiving::new(from, envelope(output, tag), bytes_of_mut(output));
         self.exchange(
-            Call::of(Kind::SendRecv, data),
+            Signature::of(Kind::SendRecv, data),
             Some((to, envelope(data, tag), bytes_of(data))),
             Some(recv),
         )
@@ -79,28 +78,32 @@ impl World {
         tag: u32,
     ) -> Pending<B> {
         if let Err(error) =
-            self.open_office(&Call::of(Kind::Send, buffer.as_ref()), &[("receiver", Some(to))])
+            self.open_office(&Signature::of(Kind::Send, buffer.as_ref()), &[("receiver", Some(to))])
         {
             return Pending::failed(error);
         }
-        let (sender, pending) = Pending::new(&self.seat.awaited);
+        let (sender, pending) = Pending::new(&self.comm.awaited);
         let envelope = envelope(buffer.as_ref(), tag);
         let parcel = Box::new(Started { buffer, sender, element: PhantomData });
-        self.seat.tell(to);
+        self.comm.tell(to);
         lock(&self.office().counter.messages).push_back((to, Message { envelope, parcel: Some(parcel) }));
         // A courier that is already out may be asleep.
-        self.seat.inbox.ring_bells();
+        self.comm.inbox.ring_bells();
         self.call_courier().map_or_else(Pending::failed, |()| pending)
     }
 
     /// Waits until every message has gone.
     pub(super) async fn flush_messages(&mut self) -> Result<()> {
-        if self.office.is_none() { Ok(()) } else { self.exchange(Call::new(Kind::Send), None, None).await }
+        if self.office.is_none() {
+            Ok(())
+        } else {
+            self.exchange(Signature::new(Kind::Send), None, None).await
+        }
     }
 
     async fn exchange(
         &mut self,
-        call: Call,
+        call: Signature,
         send: Option<(usize, Envelope, &[u8])>,
         recv: Option<Receiving<'_>>,
     ) -> Result<()> {
@@ -109,39 +112,39 @@ impl World {
         let bytes = send.map_or(0, |(_, envelope, _)| envelope.len)
             + recv.as_ref().map_or(0, |recv| recv.envelope.len);
         let peer = self.job_rank(recv.as_ref().map(|recv| recv.from).or(to).unwrap_or(self.rank()));
-        self.office().gauge.wait_for(peer);
-        self.office().gauge.begin(&call);
+        self.office().stats.wait_for(peer);
+        self.office().stats.begin(&call);
         let mut errand = Errand { call, collectives: self.collectives_begun(), send, recv };
         let (mode, span) = (self.mode, call.span(self.rank()));
         self.posting = Some(call);
         let guard = Guard(self);
         let outcome = async {
             guard.0.recall_courier().await?;
-            to.inspect(|&to| guard.0.seat.tell(to));
+            to.inspect(|&to| guard.0.comm.tell(to));
             guard.0.office().post.get().run(mode, &mut errand).await
         };
         let outcome = outcome.instrument(span).await;
         guard.0.posting = None;
-        guard.0.office().gauge.end(&call, bytes);
+        guard.0.office().stats.end(&call, bytes);
         outcome?;
         if guard.0.office().post.get().has_work() { guard.0.call_courier() } else { Ok(()) }
     }
 
-    fn open_office(&mut self, call: &Call, peers: &[(&str, Option<usize>)]) -> Result<()> {
+    fn open_office(&mut self, call: &Signature, peers: &[(&str, Option<usize>)]) -> Result<()> {
         self.check()?;
         let checked = |&(role, peer): &(&str, Option<usize>)| {
             peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()))
         };
         if let Err(why) = peers.iter().try_for_each(checked) {
             return Err(
-                self.confess(Fault::Invalid { rank: self.seat.job_rank(), call: call.title(), why }, call)
+                self.confess(Fault::Invalid { rank: self.comm.job_rank(), call: call.title(), why }, call)
             );
         }
         if self.office.is_none() {
             let counter = Arc::<Counter>::default();
-            let post = Post::new(self.seat.clone(), counter.clone()).map_err(|error| self.give_up(&error))?;
+            let post = Post::new(self.comm.clone(), counter.clone()).map_err(|error| self.give_up(&error))?;
             self.office =
-                Some(Office { post: Lent::new(Box::new(post)), counter, gauge: self.seat.gauge(false) });
+                Some(Office { post: Lent::new(Box::new(post)), counter, stats: self.comm.stats(false) });
         }
         Ok(())
     }
@@ -177,7 +180,7 @@ impl World {
     async fn recall_courier(&mut self) -> Result<()> {
         if self.office().post.at_home().is_none() {
             self.office().counter.recalled.store(true, Ordering::Relaxed);
-            self.seat.inbox.ring_bells();
+            self.comm.inbox.ring_bells();
             self.office().post.reclaim().await?;
             self.office().counter.recalled.store(false, Ordering::Relaxed);
         }

@@ -6,14 +6,11 @@ pub use self::{buckets::Buckets, gathered::Gathered, pending::Pending};
 use self::{eager::Eager, engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
 use crate::{
     Config, Error, Result,
-    collective::switches::Switches,
-    control::{
-        call::{Call, Kind},
-        fault::Fault,
-        member::Application,
-        seat::Seat,
-    },
-    observe::{Aside, gauge::Gauge},
+    client::{comm::Comm, process::Application},
+    job::fault::Fault,
+    schedule::tuning::Tuning,
+    signature::{Kind, Signature},
+    telemetry::{Aside, stats::CallStats},
     text::MAX_TEXT,
     transport::wait::{Mode, give_turn},
 };
@@ -54,7 +51,7 @@ const CALLS_PER_TURN: u32 = 512;
 /// Dropping a call before its first poll has no effect. Dropping it later breaks the world with
 /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), here and on the other ranks.
 pub struct World {
-    seat: Arc<Seat>,
+    comm: Arc<Comm>,
     mode: Mode,
     calls: u32,
     engine: Lent<Engine>,
@@ -62,7 +59,7 @@ pub struct World {
     promised: u64,
     office: Option<Office>,
     /// The call that has begun and not ended, if it is a message or is waiting for the engine.
-    posting: Option<Call>,
+    posting: Option<Signature>,
     /// The `shrink` that has begun and not ended.
     application: Option<Application>,
     /// Where blocks start, kept between calls so that they allocate nothing.
@@ -82,20 +79,20 @@ impl World {
         Self::join(config, None).await
     }
 
-    /// Only tests pass `switches`.
-    pub(crate) async fn join(config: Config, switches: Option<Switches>) -> Result<Self> {
-        Self::seated(Seat::join(&config.checked()?).await?, switches, Mode::Async)
+    /// Only tests pass `tuning`.
+    pub(crate) async fn join(config: Config, tuning: Option<Tuning>) -> Result<Self> {
+        Self::seated(Comm::join(&config.checked()?).await?, tuning, Mode::Async)
     }
 
-    fn seated(seat: Seat, switches: Option<Switches>, mode: Mode) -> Result<Self> {
-        Ok(Self::around(Box::new(Engine::new(Arc::new(seat), switches)?), mode))
+    fn seated(comm: Comm, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
+        Ok(Self::around(Box::new(Engine::new(Arc::new(comm), tuning)?), mode))
     }
 
     fn around(mut engine: Box<Engine>, mode: Mode) -> Self {
         engine.set_mode(mode);
-        let (seat, engine) = (engine.seat.clone(), Lent::new(engine));
+        let (comm, engine) = (engine.comm.clone(), Lent::new(engine));
         Self {
-            seat,
+            comm,
             mode,
             engine,
             calls: 0,
@@ -110,23 +107,23 @@ impl World {
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.comm.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.seat.size()
+        self.comm.size()
     }
 
     /// This rank's number among the world's ranks on this host.
     pub fn local_rank(&self) -> usize {
-        self.seat.local_ranks().take_while(|&rank| rank < self.rank()).count()
+        self.comm.local_ranks().take_while(|&rank| rank < self.rank()).count()
     }
 
     /// The number of the world's ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.seat.local_ranks().count()
+        self.comm.local_ranks().count()
     }
 
     /// The number that this world's `rank` had when the job was launched.
@@ -135,15 +132,15 @@ impl World {
     ///
     /// If `rank` is not in the world.
     pub fn job_rank(&self, rank: usize) -> usize {
-        self.seat.members[rank]
+        self.comm.members[rank]
     }
 
     /// Fails the whole job. Every rank's current or next call, this rank's too, returns
     /// [`ErrorKind::Aborted`](crate::ErrorKind::Aborted) with the first 2,000 characters of `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
-        if !self.seat.fork.in_child() {
+        if !self.comm.fork.in_child() {
             let reason = reason.to_string().chars().take(MAX_TEXT + 1).collect();
-            self.seat.fail_job(Fault::Aborted { rank: self.seat.job_rank(), reason });
+            self.comm.fail_job(Fault::Aborted { rank: self.comm.job_rank(), reason });
         }
     }
 
@@ -157,11 +154,11 @@ impl World {
             self.flush_messages().await?;
             self.check()
         };
-        let outcome = settled.await.and_then(|()| match self.seat.inbox.verdict(0) {
-            Some(fault @ Fault::Aborted { .. }) => Err(self.seat.error(&fault, "close")),
+        let outcome = settled.await.and_then(|()| match self.comm.inbox.verdict(0) {
+            Some(fault @ Fault::Aborted { .. }) => Err(self.comm.error(&fault, "close")),
             _ => Ok(()),
         });
-        let member = self.seat.member.clone();
+        let member = self.comm.member.clone();
         drop(self);
         if let Some(member) = member.and_then(Arc::into_inner) {
             member.close().await;
@@ -188,8 +185,8 @@ impl World {
 
     async fn reclaim(&mut self) -> Result<()> {
         self.check()?;
-        let _awaiting = Awaiting::new(&self.seat.awaited);
-        self.posting = Some(Call::new(Kind::Start));
+        let _awaiting = Awaiting::new(&self.comm.awaited);
+        self.posting = Some(Signature::new(Kind::Start));
         let guard = Guard(self);
         if guard.0.mode == Mode::Async && guard.0.calls.is_multiple_of(CALLS_PER_TURN) {
             give_turn().await;
@@ -203,12 +200,12 @@ impl World {
 
     /// Fails if the world is broken, as it is when an earlier call was left midway.
     fn check(&mut self) -> Result<()> {
-        self.seat.check()?;
+        self.comm.check()?;
         self.engine.at_home().into_iter().for_each(Engine::cancel);
         if let Some(call) = self.posting.take() {
-            self.confess(Fault::Cancelled { rank: self.seat.job_rank(), call }, &call);
+            self.confess(Fault::Cancelled { rank: self.comm.job_rank(), call }, &call);
         }
-        self.seat.check()
+        self.comm.check()
     }
 
     fn collectives_begun(&mut self) -> u64 {
@@ -216,11 +213,11 @@ impl World {
     }
 
     /// Breaks the world for all, outside a collective, through a fault of this rank's.
-    fn confess(&mut self, fault: Fault, call: &Call) -> Error {
+    fn confess(&mut self, fault: Fault, call: &Signature) -> Error {
         // Collectives that are queued in the background will now never begin, so nobody may wait in them.
         let from = self.engine.at_home().map_or(0, |engine| engine.finished() + 1);
-        self.seat.confess(from, fault.clone());
-        let error = self.seat.fail(from, &fault, call);
+        self.comm.confess(from, fault.clone());
+        let error = self.comm.fail(from, &fault, call);
         self.abandon_messages(&error);
         error
     }
@@ -228,16 +225,16 @@ impl World {
     /// Breaks the world because the system has denied this rank something.
     fn give_up(&mut self, error: &Error) -> Error {
         self.confess(
-            Fault::Unable { rank: self.seat.job_rank(), why: error.to_string() },
-            &Call::new(Kind::Start),
+            Fault::Unable { rank: self.comm.job_rank(), why: error.to_string() },
+            &Signature::new(Kind::Start),
         )
     }
 
     /// Shows `rankwise status` a wait for the meeting point, and for `peer`, until the result is dropped.
-    fn show(&self, aside: Aside, peer: Option<usize>) -> Option<Arc<Gauge>> {
-        let gauge = self.seat.member.as_ref()?.shared.panel.gauge(aside as u64, peer.is_none());
-        peer.inspect(|&job_rank| gauge.wait_for(job_rank));
-        Some(gauge)
+    fn show(&self, aside: Aside, peer: Option<usize>) -> Option<Arc<CallStats>> {
+        let stats = self.comm.member.as_ref()?.shared.registry.stats(aside as u64, peer.is_none());
+        peer.inspect(|&job_rank| stats.wait_for(job_rank));
+        Some(stats)
     }
 
     fn set_mode(&mut self, mode: Mode) {
@@ -257,12 +254,12 @@ impl Drop for Guard<'_> {
 
 impl Drop for World {
     fn drop(&mut self) {
-        if self.seat.fork.in_child() {
+        if self.comm.fork.in_child() {
             // The sockets and the memory are the parent's too, and its threads are not here.
             self.engine.forget();
-            std::mem::forget((self.office.take(), self.seat.clone()));
+            std::mem::forget((self.office.take(), self.comm.clone()));
         } else {
-            self.seat.fail_job_if_panicking();
+            self.comm.fail_job_if_panicking();
             let _ = self.check();
         }
     }

@@ -13,7 +13,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::lent;
-use crate::{Error, Result, transport::wait::block_on};
+use crate::{Error, Result, sys::block_on};
 
 /// A call that goes on while the caller does something else. `.await` it or [`wait`](Self::wait) for it, in
 /// any order, to get its buffer back.

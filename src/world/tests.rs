@@ -13,17 +13,17 @@ use half::bf16;
 use crate::{
     Config, ErrorKind, Op, Transport,
     blocking::World,
-    collective::{
-        switches::Switches,
-        table::coverage::{Coverage, NARROW, WIDE},
+    schedule::{
+        selector::coverage::{Coverage, NARROW, WIDE},
+        tuning::Tuning,
     },
+    sys::block_on,
     testing::run_tuned,
-    transport::wait::block_on,
 };
 
-/// The lengths of the symbolic tests' switches, for elements of several bytes.
-fn tiny(switches: Switches) -> Switches {
-    Switches {
+/// The lengths of the symbolic tests' tuning, for elements of several bytes.
+fn tiny(tuning: Tuning) -> Tuning {
+    Tuning {
         segment: 64,
         reduction_rides: 100,
         pair_rides: 200,
@@ -33,7 +33,7 @@ fn tiny(switches: Switches) -> Switches {
         direct_root_block: 80,
         copied: 300,
         beyond_cache: 1000,
-        ..switches
+        ..tuning
     }
 }
 
@@ -104,7 +104,7 @@ fn exercise(mut world: World, lengths: &[usize]) {
 fn check(
     size: usize,
     configure: fn(usize, Config) -> Config,
-    switches: Option<Switches>,
+    tuning: Option<Tuning>,
     lengths: &'static [usize],
 ) -> Coverage {
     let play = move |world: World| match world.rank() {
@@ -115,7 +115,7 @@ fn check(
         }
     };
     let (done, finished) = mpsc::channel();
-    thread::spawn(move || done.send(run_tuned(size, configure, switches, play)).is_ok());
+    thread::spawn(move || done.send(run_tuned(size, configure, tuning, play)).is_ok());
     finished.recv_timeout(Duration::from_secs(300)).expect("a rank failed or hung").swap_remove(0)
 }
 
@@ -132,16 +132,16 @@ fn hosts_of<const N: usize>(rank: usize, mut config: Config) -> Config {
 #[test]
 fn every_entry_of_the_table_gives_exact_results_on_every_mix_of_transports() {
     let mut coverage = Coverage::default();
-    let mut run = |size, configure, switches| {
-        coverage.add(check(size, configure, Some(tiny(switches)), &[0, 1, 5, 40, 333]));
+    let mut run = |size, configure, tuning| {
+        coverage.add(check(size, configure, Some(tiny(tuning)), &[0, 1, 5, 40, 333]));
     };
     for size in [1, 2, 3, 5, 7, 13] {
         for configure in [|_, config| config, narrow_tcp, hosts_of::<2>, hosts_of::<3>] {
             run(size, configure, NARROW);
         }
     }
-    for switches in [NARROW, WIDE] {
-        run(9, hosts_of::<4>, switches);
+    for tuning in [NARROW, WIDE] {
+        run(9, hosts_of::<4>, tuning);
     }
     run(7, narrow_tcp, WIDE);
     assert_eq!(coverage.missing(), [""; 0]);
@@ -155,15 +155,15 @@ fn frames_larger_than_the_socket_buffers_resume_after_partial_writes() {
 
 #[test]
 fn uncopied_frames_resume_after_partial_writes_and_share_calls_with_shared_memory() {
-    let switches = Some(Switches { copied: 0, ..Switches::NETWORK });
-    check(2, narrow_tcp, switches, &[40_001]);
-    check(5, hosts_of::<2>, switches, &[100_003]);
+    let tuning = Some(Tuning { copied: 0, ..Tuning::NETWORK });
+    check(2, narrow_tcp, tuning, &[40_001]);
+    check(5, hosts_of::<2>, tuning, &[100_003]);
 }
 
 #[test]
 fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
     const LEN: usize = 40 << 10;
-    let switches = Some(Switches { copied: 0, gather_rides: 0, ..Switches::LOOPBACK });
+    let tuning = Some(Tuning { copied: 0, gather_rides: 0, ..Tuning::LOOPBACK });
     let turn = Barrier::new(2);
     let play = |mut world: World| {
         world.barrier().unwrap();
@@ -185,7 +185,7 @@ fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
             block_on(call)
         }
     };
-    let outcomes = run_tuned(2, |_, config| config.transport(Transport::Tcp), switches, play);
+    let outcomes = run_tuned(2, |_, config| config.transport(Transport::Tcp), tuning, play);
     assert!(outcomes.into_iter().all(|outcome| outcome.unwrap_err().kind() == ErrorKind::Cancelled));
 }
 

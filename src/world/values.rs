@@ -7,14 +7,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{World, collectives::gather};
 use crate::{
     Result,
-    collective::{
+    net::codec,
+    schedule::{
         Blocks,
         executor::{Note, Work},
     },
-    control::{
-        call::{Call, Kind},
-        wire,
-    },
+    signature::{Kind, Signature},
 };
 
 impl World {
@@ -30,9 +28,9 @@ impl World {
     ) -> Result<()> {
         let is_root = self.rank() == root;
         let encoded = super::arguments::rank("root", root, self.size())
-            .and_then(|()| if is_root { wire::encode_value(value) } else { Ok(Vec::new()) });
+            .and_then(|()| if is_root { codec::encode_value(value) } else { Ok(Vec::new()) });
         let shared = self
-            .share(Call::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
+            .share(Signature::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
             .await?;
         // The root keeps its own, which may hold fields that are not serialized.
         shared.into_iter().filter(|_| !is_root).for_each(|theirs| *value = theirs);
@@ -41,7 +39,7 @@ impl World {
 
     /// Returns every rank's `value`, in rank order. [`broadcast_value`](Self::broadcast_value) says which types can travel.
     pub async fn allgather_value<V: Serialize + DeserializeOwned>(&mut self, value: V) -> Result<Vec<V>> {
-        self.share(Call::new(Kind::AllgatherValue), wire::encode_value(&value), 0..self.size()).await
+        self.share(Signature::new(Kind::AllgatherValue), codec::encode_value(&value), 0..self.size()).await
     }
 
     /// Combines every rank's `value` in the order of [`allreduce`](Self::allreduce), lower ranks on the left.
@@ -61,8 +59,9 @@ impl World {
         value: V,
         mut combine: impl FnMut(V, V) -> V,
     ) -> Result<V> {
-        let mut values =
-            self.share(Call::new(Kind::AllreduceWith), wire::encode_value(&value), 0..self.size()).await?;
+        let mut values = self
+            .share(Signature::new(Kind::AllreduceWith), codec::encode_value(&value), 0..self.size())
+            .await?;
         while values.len() > 1 {
             let mut below = values.into_iter();
             let pair = || below.next().map(|left| below.next().into_iter().fold(left, &mut combine));
@@ -74,7 +73,7 @@ impl World {
     /// Gathers each rank's bytes, and decodes those of the ranks in `from`.
     pub(super) async fn share<V: DeserializeOwned>(
         &mut self,
-        call: Call,
+        call: Signature,
         encoded: Result<Vec<u8>, String>,
         from: std::ops::Range<usize>,
     ) -> Result<Vec<V>> {
@@ -86,7 +85,7 @@ impl World {
         let blocks = Blocks::Starts(&self.starts);
         engine.run(&mut gather(Some(&ours), &mut all, blocks)).await?;
         let values: Result<Vec<V>, String> =
-            from.map(|rank| wire::decode_value(&all[blocks.of(rank)])).collect();
+            from.map(|rank| codec::decode_value(&all[blocks.of(rank)])).collect();
         let values = values.map_err(|why| engine.refuse(why))?;
         // Nobody succeeds until all could decode.
         engine.finish(&mut Work::barrier()).await?;

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    control::fault::Ending,
+    job::fault::Ending,
     sys::{
         self,
         process::{self, Exit, Guard},

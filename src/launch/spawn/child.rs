@@ -10,16 +10,14 @@ use tokio::{
 use super::tether::{Record, Unread};
 use crate::{
     Error, ErrorKind, Result,
-    control::{
-        fault::{Death, Ending},
-        store::{Ask, Failure, Hub, Name, only_value, putting},
-        tenancy::within,
-    },
+    client::job_info::within,
     error::Details,
+    job::fault::{Death, Ending},
     launch::{
         console::Feedback,
         protocol::{Source, Stream},
     },
+    store::{Ask, Failure, Hub, Name, only_value, putting},
 };
 
 /// A job that [`World::spawn`](crate::World::spawn) has started. Dropping it kills the job.

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result, World,
-    control::store::{Ask, Failure, Hub, Name, Reply, Request, Requests},
+    store::{Ask, Failure, Hub, Name, Reply, Request, Requests},
     sys,
 };
 

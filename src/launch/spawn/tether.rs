@@ -7,12 +7,13 @@ use tokio::sync::{
 
 use crate::{
     Result,
-    control::{fault::Ending, store::Hub},
+    job::fault::Ending,
     launch::{
         console::Feedback,
         layout::Layout,
         protocol::{Event, Report},
     },
+    store::Hub,
     text::escape,
 };
 
@@ -60,7 +61,7 @@ impl Record {
         let ranks = layout
             .seats
             .iter()
-            .map(|seat| Rank { host: layout.hosts[seat.host].name.clone(), ..Rank::default() });
+            .map(|comm| Rank { host: layout.hosts[comm.host].name.clone(), ..Rank::default() });
         Self { ranks: ranks.collect(), started: 0, summary: String::new(), outcome: None }
     }
 }
@@ -73,7 +74,7 @@ impl Tether {
             }
             Event::Failed { host, ref problem, .. } => {
                 for (rank, _) in
-                    record.ranks.iter_mut().zip(&layout.seats).filter(|(_, seat)| seat.host == host)
+                    record.ranks.iter_mut().zip(&layout.seats).filter(|(_, comm)| comm.host == host)
                 {
                     rank.problem.get_or_insert_with(|| escape(problem));
                 }

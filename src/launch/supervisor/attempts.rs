@@ -9,7 +9,7 @@ use tokio::{
 use super::{Phase, Supervisor};
 use crate::{
     Config, Result,
-    control::{host::Host, meeting::Rules, store::Hub},
+    coordinator::{Rules, server::Server},
     launch::{
         after,
         agent::Agent,
@@ -25,11 +25,12 @@ use crate::{
         spawn::Tether,
         until,
     },
-    observe::{
+    store::Hub,
+    sys::{self, process},
+    telemetry::{
         profile::TraceFile,
         window::{Answer, Question},
     },
-    sys::{self, process},
 };
 
 /// What lasts from one attempt to the next.
@@ -67,7 +68,7 @@ fn descriptors(job: &Job, layout: &Layout) -> usize {
     const PER_HOST: usize = 5;
     let size = layout.seats.len();
     let logs = if job.output_dir.is_some() { size } else { 0 };
-    let local = layout.seats.iter().filter(|seat| seat.host == 0).count();
+    let local = layout.seats.iter().filter(|comm| comm.host == 0).count();
     STANDING + size + logs + PER_HOST * layout.hosts.len() + ranks::descriptors(local)
 }
 
@@ -90,7 +91,7 @@ async fn run(
         Some(tether) => (tether.id.clone(), tether.parent.clone(), tether.store.clone()),
         None => (sys::random_hex()?, String::new(), Hub::origin(size)),
     };
-    let (meeting, mut notices) = Host::with_store(
+    let (meeting, mut notices) = Server::with_store(
         vec![meeting],
         secret.clone(),
         store,

@@ -23,7 +23,8 @@ use super::{
     tree,
 };
 use crate::{
-    control::{fault::Ending, host::Host, meeting::Notice},
+    coordinator::{Notice, server::Server},
+    job::fault::Ending,
     text::{escape, list},
 };
 
@@ -55,7 +56,7 @@ struct Supervisor<'a> {
     /// What tells every rank of its job.
     env: Vec<(String, String)>,
     directions: Directions,
-    meeting: Host,
+    meeting: Server,
     orders: UnboundedSender<Order>,
     console: Console,
     /// A spawned job has this in place of a console.
@@ -91,7 +92,7 @@ impl Supervisor<'_> {
     }
 
     fn host_of(&self, rank: usize) -> Option<usize> {
-        self.layout.seats.get(rank).map(|seat| seat.host)
+        self.layout.seats.get(rank).map(|comm| comm.host)
     }
 
     fn name(&self, host: usize) -> &str {
@@ -189,7 +190,7 @@ impl Supervisor<'_> {
             .seats
             .iter()
             .enumerate()
-            .for_each(|(rank, seat)| ranks[seat.host].push((rank, seat.program)));
+            .for_each(|(rank, comm)| ranks[comm.host].push((rank, comm.program)));
         let facts = self.pmi_facts();
         for (host, (ranks, meeting)) in ranks.into_iter().zip(self.directions.for_hosts()).enumerate() {
             let mut env = self.env.clone();

@@ -15,7 +15,7 @@ impl Supervisor<'_> {
         Facts {
             name: self.id.clone(),
             size: seats.len(),
-            mapping: pmi::mapping(seats.iter().map(|seat| seat.host)),
+            mapping: pmi::mapping(seats.iter().map(|comm| comm.host)),
         }
     }
 

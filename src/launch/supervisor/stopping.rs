@@ -6,7 +6,7 @@ use libc::{SIGINT, SIGTERM, SIGTSTP};
 
 use super::{MOMENT, Phase, Supervisor};
 use crate::{
-    control::fault::Ending,
+    job::fault::Ending,
     launch::{
         after,
         outcome::Cause,

@@ -33,12 +33,12 @@ pub(crate) const PASSING: usize = 2;
 /// Where a rank's sends of descriptors queue. Linux counts those that all of a user's processes have in
 /// flight against the sender's limit, so among many ranks a send may have to wait. Receiving never does.
 #[derive(Default)]
-pub(crate) struct Turnstile {
+pub(crate) struct InFlightLimit {
     /// How long the system has refused every send.
     refused: Mutex<Duration>,
 }
 
-impl Turnstile {
+impl InFlightLimit {
     const PATIENCE: Duration = Duration::from_secs(60);
 
     async fn send<T>(&self, socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
@@ -62,14 +62,14 @@ pub(crate) async fn offer(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
     tray_size: usize,
-    turnstile: &Turnstile,
+    in_flight: &InFlightLimit,
 ) -> io::Result<ShmLink> {
     let send = || {
         let file = sys::shared_file(MailboxMemory::size(tray_size))?;
         let mailbox = MailboxMemory::map(&file, true)?;
         pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
     };
-    let mailbox = turnstile.send(&socket, send).await?;
+    let mailbox = in_flight.send(&socket, send).await?;
     let theirs = take(&socket, |[ring]| RingReader::map(ring)).await?;
     socket.write_u8(0).await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
@@ -78,12 +78,12 @@ pub(crate) async fn offer(
 pub(crate) async fn accept(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
-    turnstile: &Turnstile,
+    in_flight: &InFlightLimit,
 ) -> io::Result<ShmLink> {
     let map =
         |[mailbox, ring]: [OwnedFd; 2]| Ok((MailboxMemory::map(mailbox, false)?, RingReader::map(ring)?));
     let (mailbox, theirs) = take(&socket, map).await?;
-    turnstile.send(&socket, || pass(&socket, &[ring.as_fd()])).await?;
+    in_flight.send(&socket, || pass(&socket, &[ring.as_fd()])).await?;
     socket.read_u8().await?;
     Ok(ShmLink::new(socket.into_std()?, mailbox, ring, theirs))
 }

@@ -1,0 +1,70 @@
+//! Which rank this process is, and where its job meets.
+
+use super::Bootstrap;
+use crate::{Config, Error, Result, config::MAX_RANKS, net::socket::split_address, text::list};
+
+pub(crate) struct Identity {
+    pub rank: usize,
+    pub size: usize,
+    /// The hosts and ports at which the meeting point may be found.
+    pub meeting: Vec<(String, u16)>,
+    /// Whether one of our launchers hosts the meeting point. If not, rank 0 does.
+    pub launched: bool,
+    /// Under another launcher, what brings the meeting point's address.
+    pub courier: Option<Bootstrap>,
+}
+
+impl Identity {
+    /// [`find`](Self::find), after the launcher that started this process has completed `config`.
+    pub fn discover(config: &mut Config) -> Result<Option<Self>> {
+        match (super::consult(config)?, config.rank, config.size) {
+            (courier @ Some(_), Some(rank), Some(size)) => {
+                Ok(Some(Self { rank, size, meeting: Vec::new(), launched: false, courier }))
+            }
+            _ => Self::find(config),
+        }
+    }
+
+    /// `None` for a process that is a job by itself.
+    pub fn find(config: &Config) -> Result<Option<Self>> {
+        let launched = config.job.is_some();
+        let (rank, size, addr) = match (config.rank, config.size, &config.addr) {
+            (None, None, None) => return Ok(None),
+            (None | Some(0), Some(1), _) if !launched => return Ok(None),
+            (Some(rank), Some(size), Some(addr)) => (rank, size, addr),
+            (rank, size, addr) => {
+                let all = [
+                    ("RANKWISE_RANK", rank.is_some()),
+                    ("RANKWISE_SIZE", size.is_some()),
+                    ("RANKWISE_ADDR", addr.is_some()),
+                ];
+                let names =
+                    |set: bool| list(all.iter().filter(|(_, is_set)| *is_set == set).map(|(name, _)| name));
+                return Err(Error::config(format!(
+                    "the job is half described: it has {} but lacks {}",
+                    names(true),
+                    names(false)
+                )));
+            }
+        };
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(Error::config(format!(
+                "RANKWISE_SIZE is {size}, but a job has 1 to {MAX_RANKS} ranks"
+            )));
+        }
+        if rank >= size {
+            return Err(Error::config(format!(
+                "RANKWISE_RANK is {rank}, but it must be less than RANKWISE_SIZE, {size}"
+            )));
+        }
+        let meeting = addr.split(',').map(|one| match split_address(one)? {
+            (_, 0) => Err(Error::config("RANKWISE_ADDR has port 0, but all ranks need to know the port")),
+            (host, port) => Ok((host.to_owned(), port)),
+        });
+        Ok(Some(Self { rank, size, meeting: meeting.collect::<Result<_>>()?, launched, courier: None }))
+    }
+
+    pub fn hosts_meeting(&self) -> bool {
+        self.rank == 0 && !self.launched
+    }
+}

@@ -1,0 +1,158 @@
+use std::{
+    io::Write,
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    time::Duration,
+};
+
+use super::*;
+use crate::ErrorKind;
+
+const OURS: &str = "RANKWISE_JOB=j RANKWISE_RANK=6 RANKWISE_SIZE=7";
+const TORCHRUN: &str = "TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True RANK=1 WORLD_SIZE=2 \
+                        MASTER_ADDR=head MASTER_PORT=29500";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=3 \
+                        PMIX_NAMESPACE=n PMIX_SERVER_TMPDIR=/t";
+const PMI: &str = "PMI_RANK=3 PMI_SIZE=4 PMI_FD=9";
+const SRUN: &str = "SLURM_PROCID=4 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=5";
+
+fn env(entries: &str) -> Variables {
+    Variables::from_block(entries.replace(' ', "\0").as_bytes())
+}
+
+fn settle(mut config: Config, entries: &str) -> Result<(Config, Option<Bootstrap>)> {
+    let courier = complete(&mut config, &env(entries), std::iter::empty())?;
+    Ok((config, courier))
+}
+
+/// The rank, the size, the address, and whether there is a courier.
+#[track_caller]
+fn found(config: Config, entries: &str) -> (Option<usize>, Option<usize>, Option<String>, bool) {
+    let (config, courier) = settle(config, entries).unwrap();
+    (config.rank, config.size, config.addr, courier.is_some())
+}
+
+#[test]
+fn each_launcher_gives_the_rank_and_the_size() {
+    let (bare, addr) = (Config::isolated, || Some("a:1".to_owned()));
+    assert_eq!(found(bare(), TORCHRUN), (Some(1), Some(2), None, true));
+    assert_eq!(found(bare(), OPEN_MPI), (Some(2), Some(3), None, true));
+    assert_eq!(found(bare(), PMI), (Some(3), Some(4), None, true));
+    assert_eq!(found(bare().addr("a:1"), SRUN), (Some(4), Some(5), addr(), false));
+    assert_eq!(
+        found(bare().addr("a:1").size(9), "JOB_COMPLETION_INDEX=8"),
+        (Some(8), Some(9), addr(), false)
+    );
+    let kubeflow = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=fd00::1 MASTER_PORT=7 JOB_COMPLETION_INDEX=0";
+    assert_eq!(found(bare(), kubeflow), (Some(1), Some(2), Some("[fd00::1]:7".into()), false));
+    assert_eq!(found(bare(), "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"), (Some(0), Some(1), None, false));
+}
+
+#[test]
+fn a_batch_script_or_an_interactive_shell_is_no_rank() {
+    let shell = "SLURM_PROCID=0 SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=4";
+    for entries in ["", "SLURM_PROCID=0 SLURM_NTASKS=4", shell, "RANK=captain PMI_RANK="] {
+        assert_eq!(Launcher::innermost(&env(entries), std::iter::empty()), None, "{entries}");
+    }
+}
+
+#[test]
+fn the_innermost_of_any_two_launchers_wins() {
+    let all = Launcher::NESTING.into_iter().zip([OURS, TORCHRUN, OPEN_MPI, PMI, SRUN]);
+    for (inner, added) in all.clone() {
+        for (_, outer) in all.clone().filter(|(outer, _)| *outer != inner) {
+            let both = format!("JOB_COMPLETION_INDEX=0 {outer} {added}");
+            // A wrapper script, the inner launcher, the outer one.
+            let ancestors = [&both, outer, ""].into_iter().map(env);
+            assert_eq!(Launcher::innermost(&env(&both), ancestors), Some(inner), "{both}");
+        }
+    }
+    assert_eq!(found(Config::isolated(), &format!("{SRUN} {PMI}")).0, Some(3));
+    assert_eq!(found(Config::isolated(), &format!("{SRUN} {PMI} {TORCHRUN}")).0, Some(1));
+}
+
+#[test]
+fn settings_win_over_a_launcher() {
+    let bare = Config::isolated;
+    assert_eq!(found(bare().rank(0), PMI), (Some(0), None, None, false));
+    assert_eq!(found(bare().size(1), PMI), (None, Some(1), None, false));
+    assert_eq!(found(bare().size(8), PMI), (Some(3), Some(8), None, true));
+    assert_eq!(found(bare().addr("a:1"), TORCHRUN), (Some(1), Some(2), Some("a:1".into()), false));
+}
+
+#[test]
+fn what_is_missing_or_wrong_is_named() {
+    for (entries, said) in [
+        (SRUN, "lacks RANKWISE_ADDR and RANKWISE_SECRET; use `srun --mpi=pmi2`"),
+        ("JOB_COMPLETION_INDEX=0", "lacks RANKWISE_SIZE, RANKWISE_ADDR and RANKWISE_SECRET"),
+        (&OPEN_MPI.replace("LOCAL_SIZE=3", "LOCAL_SIZE=1"), "lacks RANKWISE_ADDR"),
+        ("OMPI_COMM_WORLD_RANK=0", "lacks OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK=0 PMI_SIZE=2", "lacks PMI_FD"),
+        ("PMI_PORT=a:1", "lacks PMI_RANK, PMI_SIZE and PMI_FD"),
+        ("RANK=0", "lacks WORLD_SIZE, MASTER_ADDR and MASTER_PORT"),
+        ("WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "lacks RANK "),
+        (&TORCHRUN.replace("29500", "http"), "MASTER_PORT is `http`"),
+        ("PMI_RANK=\x1b PMI_SIZE=2 PMI_FD=9", "PMI_RANK is `\\u{1b}`"),
+        ("PMI_RANK=2 PMI_SIZE=2 PMI_FD=9", "PMI_RANK is 2 and PMI_SIZE is 2"),
+        ("PMI_RANK=0 PMI_SIZE=70000 PMI_FD=9", "1 to 65536 ranks"),
+    ] {
+        let error = settle(Config::isolated(), entries).unwrap_err();
+        assert!(error.kind() == ErrorKind::Config && error.to_string().contains(said), "{entries}: {error}");
+    }
+}
+
+fn after(time: Duration) -> tokio::time::Instant {
+    tokio::time::Instant::now() + time
+}
+
+const LONG: Duration = Duration::from_secs(60);
+
+#[tokio::test]
+async fn the_latest_invitation_counts_and_holds_no_secret_of_the_users() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("invitation");
+    let courier = || Bootstrap::new(Way::File(path.clone()), true);
+    let (bare, secret) = (Config::isolated(), Config::isolated().secret("sesame"));
+    let late = courier().latest(&bare, after(Duration::ZERO)).await.unwrap_err();
+    assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[0][..]));
+
+    let mut guest = courier();
+    for (config, secret_len) in [(&bare, 32), (&secret, 6)] {
+        let bound = courier().invite(config, after(LONG)).await.unwrap().local_addr().unwrap();
+        let (meeting, secret) = guest.latest(config, after(LONG)).await.unwrap();
+        assert!(bound.ip().is_loopback());
+        assert_eq!(
+            (meeting, secret.expose().len()),
+            (vec![(bound.ip().to_string(), bound.port())], secret_len)
+        );
+    }
+    assert!(!std::fs::read_to_string(&path).unwrap().contains("sesame"));
+    assert!(guest.latest(&bare, after(LONG)).await.unwrap_err().to_string().contains("RANKWISE_SECRET"));
+}
+
+#[tokio::test]
+async fn a_pmi_server_that_misbehaves_gives_an_error() {
+    let good = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=k\ncmd=barrier_out\n";
+    for (replies, said) in [
+        (String::new(), "it hung up; it serves each rank once"),
+        ("x".repeat(4096), "no `cmd`"),
+        (format!("{good}cmd=get_result rc=1\n"), "get_result with rc=1"),
+        (
+            format!("{good}cmd=get_result rc=0 value=a=b\ncmd=appnum appnum=-1\ncmd=finalize_ack\n"),
+            "other than the address",
+        ),
+    ] {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        theirs.write_all(replies.as_bytes()).unwrap();
+        theirs.shutdown(std::net::Shutdown::Write).unwrap();
+        let mut courier = Bootstrap::new(Way::Pmi(ours.as_raw_fd()), true);
+        let error = courier.latest(&Config::isolated(), after(LONG)).await.unwrap_err();
+        assert!(error.to_string().contains(said), "{error}");
+    }
+
+    let file = tempfile::tempfile().unwrap();
+    let mut courier = Bootstrap::new(Way::Pmi(file.as_raw_fd()), true);
+    assert!(
+        courier.latest(&Config::isolated(), after(LONG)).await.unwrap_err().to_string().contains("PMI_FD")
+    );
+    assert_eq!(file.metadata().unwrap().len(), 0);
+}

@@ -1,0 +1,259 @@
+//! The ways in which a job fails, and the words for each.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::peers::Names;
+use crate::{
+    ErrorKind,
+    error::Details,
+    signature::Signature,
+    text::{escape, list, seconds, signal_name},
+};
+
+/// How a launcher saw a rank's process end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    Status(i32),
+    Signal(i32),
+    /// Its host is out of reach, for this reason.
+    HostLost(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Death {
+    Ended(Ending),
+    Panicked,
+    /// Its connections closed without a goodbye, and no launcher knows why.
+    Vanished,
+    Silent(Duration),
+}
+
+/// Ranks that made the same call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Side {
+    pub call: Signature,
+    pub note: String,
+    pub ranks: Vec<usize>,
+}
+
+/// A rank in a deadlock.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Blocked {
+    pub rank: usize,
+    pub call: Signature,
+    pub note: String,
+    pub on: Vec<usize>,
+}
+
+/// A first cause. Ranks go by their numbers in the job, and text is raw until it is [described](Fault::describe).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Fault {
+    Died {
+        rank: usize,
+        how: Death,
+    },
+    /// Ranks ended cleanly after finishing that many collectives.
+    Left {
+        ranks: Vec<usize>,
+        after: u64,
+    },
+    Mismatch(Vec<Side>),
+    /// What the first of `ends` sends is not what the second expects.
+    PairMismatch {
+        ends: [usize; 2],
+        what: String,
+        sent: String,
+        expected: String,
+    },
+    Deadlock(Vec<Blocked>),
+    /// Ranks that are alive have not reached the call, or have stopped in it.
+    Late {
+        ranks: Vec<usize>,
+        arrived: bool,
+        waited: Duration,
+    },
+    LinkDown {
+        ends: [usize; 2],
+        cause: String,
+    },
+    Cancelled {
+        rank: usize,
+        call: Signature,
+    },
+    Invalid {
+        rank: usize,
+        call: String,
+        why: String,
+    },
+    Aborted {
+        rank: usize,
+        reason: String,
+    },
+    /// The system denied a rank something.
+    Unable {
+        rank: usize,
+        why: String,
+    },
+    /// The launcher is gone or out of reach.
+    LauncherLost(String),
+}
+
+impl Fault {
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Died { .. } | Self::LinkDown { .. } | Self::LauncherLost(_) => ErrorKind::RankLost,
+            Self::Left { .. } => ErrorKind::RankLeft,
+            Self::Mismatch(_) | Self::PairMismatch { .. } => ErrorKind::Mismatch,
+            Self::Deadlock(_) => ErrorKind::Deadlock,
+            Self::Late { .. } => ErrorKind::Timeout,
+            Self::Cancelled { .. } => ErrorKind::Cancelled,
+            Self::Invalid { .. } => ErrorKind::InvalidArgument,
+            Self::Aborted { .. } => ErrorKind::Aborted,
+            Self::Unable { .. } => ErrorKind::Io,
+        }
+    }
+
+    pub fn culprits(&self) -> Vec<usize> {
+        match self {
+            Self::Died { rank, .. }
+            | Self::Cancelled { rank, .. }
+            | Self::Invalid { rank, .. }
+            | Self::Aborted { rank, .. }
+            | Self::Unable { rank, .. } => vec![*rank],
+            Self::Left { ranks, .. } | Self::Late { ranks, .. } => ranks.clone(),
+            Self::LinkDown { ends, .. } | Self::PairMismatch { ends, .. } => ends.to_vec(),
+            Self::Deadlock(cycle) => cycle.iter().map(|blocked| blocked.rank).collect(),
+            Self::LauncherLost(_) => Vec::new(),
+            Self::Mismatch(sides) => {
+                let most = sides.iter().map(|side| side.ranks.len()).max();
+                let largest = |side: &&Side| Some(side.ranks.len()) == most;
+                let tie = sides.iter().filter(largest).count() > 1;
+                sides
+                    .iter()
+                    .filter(|side| tie || !largest(side))
+                    .flat_map(|side| side.ranks.clone())
+                    .collect()
+            }
+        }
+    }
+
+    /// The error for a rank that meets this fault in the call titled `during`.
+    pub fn details(&self, names: Names<'_>, during: &str) -> Details {
+        let mut ranks: Vec<usize> =
+            self.culprits().into_iter().filter_map(|rank| names.rank_of(rank)).collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        Details { kind: self.kind(), ranks, message: self.describe(names, during) }
+    }
+
+    /// `during` is the title of a call, or empty.
+    pub fn describe(&self, names: Names<'_>, during: &str) -> String {
+        let at = |word: &str| if during.is_empty() { String::new() } else { format!(" {word} {during}") };
+        match self {
+            Self::Died { rank, how } => {
+                let (what, hint) = how.describe();
+                format!("{} {what}{}{hint}", names.name(*rank), at("during"))
+            }
+            Self::Left { ranks, after } => {
+                let when = match after {
+                    0 => "before any collective".into(),
+                    _ => format!("after collective #{after}"),
+                };
+                let (who, needed) = (names.list(ranks), at("and did not take part in"));
+                format!("{who} left {when}{needed}; every rank must make the same number of calls")
+            }
+            Self::Mismatch(sides) => {
+                let number = sides.first().map_or(0, |side| side.call.number);
+                let calls = list(sides.iter().map(|side| {
+                    let note = with(&side.note);
+                    format!("{} called {}{note}", names.list(&side.ranks), side.call)
+                }));
+                format!("ranks disagree on collective #{number}: {calls}")
+            }
+            Self::PairMismatch { ends: [from, to], what, sent, expected } => {
+                let ([from, to], [what, sent, expected]) = (
+                    [from, to].map(|&rank| names.name(rank)),
+                    [what, sent, expected].map(|text| escape(text)),
+                );
+                format!("ranks disagree on {what}: {from} sends {sent}, but {to} expects {expected}")
+            }
+            Self::Deadlock(cycle) => {
+                let waits = cycle.iter().map(|Blocked { rank, call, note, on }| {
+                    let number = if call.number == 0 { String::new() } else { format!(" #{}", call.number) };
+                    format!(
+                        "{} waits for {} in {call}{number}{}",
+                        names.name(*rank),
+                        names.list(on),
+                        with(note)
+                    )
+                });
+                format!("deadlock: {}", list(waits))
+            }
+            Self::Late { ranks, arrived, waited } => {
+                let state = if *arrived {
+                    format!("made no progress{}", at("in"))
+                } else {
+                    format!("not arrived{}", at("at"))
+                };
+                let verb = if ranks.len() == 1 { "has" } else { "have" };
+                format!("{} {verb} {state} after {} of waiting", names.list(ranks), seconds(*waited))
+            }
+            Self::LinkDown { ends, cause } => {
+                let (ends, during, cause) = (names.list(ends), at("during"), escape(cause));
+                format!("the link between {ends} failed{during}, although both are alive: {cause}")
+            }
+            Self::Cancelled { rank, call } => {
+                let (who, call) = (names.name(*rank), call.title());
+                format!("{who} dropped {call} midway; a call that has begun must be awaited to its end")
+            }
+            Self::Invalid { rank, call, why } => {
+                format!(
+                    "{} passed an invalid argument to {}: {}",
+                    names.name(*rank),
+                    escape(call),
+                    escape(why)
+                )
+            }
+            Self::Aborted { rank, reason } => {
+                format!("{} aborted the job: {}", names.name(*rank), escape(reason))
+            }
+            Self::Unable { rank, why } => {
+                format!("{} failed{}: {}", names.name(*rank), at("during"), escape(why))
+            }
+            Self::LauncherLost(cause) => format!("the launcher was lost{}: {}", at("during"), escape(cause)),
+        }
+    }
+}
+
+fn with(note: &str) -> String {
+    if note.is_empty() { String::new() } else { format!(" with {}", escape(note)) }
+}
+
+impl Death {
+    /// What happened, and what to think of.
+    pub fn describe(&self) -> (String, String) {
+        match self {
+            Self::Ended(Ending::Status(status)) => (format!("exited with status {status}"), String::new()),
+            Self::Ended(Ending::Signal(libc::SIGKILL)) => (
+                "was killed by SIGKILL".into(),
+                "; the kernel's out-of-memory killer is a common cause".into(),
+            ),
+            Self::Ended(Ending::Signal(signal)) => {
+                (format!("was killed by {}", signal_name(*signal)), String::new())
+            }
+            Self::Ended(Ending::HostLost(why)) => {
+                ("was lost with its host".into(), format!(": {}", escape(why)))
+            }
+            Self::Panicked => ("panicked".into(), String::new()),
+            Self::Vanished => {
+                ("hung up without a goodbye".into(), "; it was killed, crashed or exited abruptly".into())
+            }
+            Self::Silent(limit) => (
+                format!("sent no heartbeat for {}", seconds(*limit)),
+                "; it is frozen or out of reach (under a debugger, set RANKWISE_DEAD_AFTER=0)".into(),
+            ),
+        }
+    }
+}

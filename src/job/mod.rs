@@ -1,0 +1,23 @@
+//! What every layer knows of a job: its ranks, the names of its worlds, and the ways in which it fails.
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) mod fault;
+pub(crate) mod peers;
+
+/// Names a world among those of one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WorldId {
+    /// Counts the job's memberships from 1.
+    pub generation: u32,
+    /// 0 for the world from `init`. The worlds that one `split` makes share a number.
+    pub number: u64,
+}
+
+/// Names a world among those of the whole job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct WorldKey {
+    pub id: WorldId,
+    /// The job rank of its rank 0.
+    pub first: usize,
+}

@@ -1,0 +1,125 @@
+//! A listener that lets in only those who know the secret, and that strangers cannot block.
+
+use std::{collections::VecDeque, future::Future, io, time::Duration};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream, UnixListener, UnixStream},
+    sync::oneshot,
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use super::handshake::{self, Purpose};
+use crate::{config::Secret, sys};
+
+/// Handshakes in progress at once. Beyond it, the oldest makes way.
+const CAP: usize = 128;
+/// No handshake makes way before it has had this long, so that a crowd of real ranks gets in.
+const GRACE: Duration = Duration::from_millis(50);
+const DEADLINE: Duration = Duration::from_secs(10);
+
+pub(crate) trait Listener {
+    type Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static;
+
+    fn take(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+}
+
+impl Listener for TcpListener {
+    type Stream = TcpStream;
+
+    async fn take(&self) -> io::Result<TcpStream> {
+        let (stream, _) = self.accept().await?;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+impl Listener for UnixListener {
+    type Stream = UnixStream;
+
+    async fn take(&self) -> io::Result<UnixStream> {
+        Ok(self.accept().await?.0)
+    }
+}
+
+pub(crate) struct Acceptor<L: Listener = TcpListener> {
+    listener: L,
+    secret: Secret,
+    handshakes: JoinSet<Option<(L::Stream, Purpose)>>,
+    /// When each unfinished handshake began, oldest first. Dropping its sender ends it.
+    waiting: VecDeque<(Instant, oneshot::Sender<()>)>,
+    /// After a failed `accept`, when to try again.
+    resume: Option<Instant>,
+}
+
+impl<L: Listener> Acceptor<L> {
+    pub fn new(listener: L, secret: Secret) -> Self {
+        Self { listener, secret, handshakes: JoinSet::new(), waiting: VecDeque::new(), resume: None }
+    }
+
+    /// The next connection that has proved itself. Cancel safe.
+    pub async fn next(&mut self) -> (L::Stream, Purpose) {
+        loop {
+            if let Ok(admitted) = self.try_next().await {
+                return admitted;
+            }
+        }
+    }
+
+    /// Like [`next`](Self::next), but tells when descriptors have run out and no stranger holds any.
+    pub async fn try_next(&mut self) -> io::Result<(L::Stream, Purpose)> {
+        loop {
+            self.waiting.retain(|(_, handshake)| !handshake.is_closed());
+            let full =
+                self.waiting.front().filter(|_| self.waiting.len() >= CAP).map(|(began, _)| *began + GRACE);
+            let pause = full.max(self.resume);
+            tokio::select! {
+                biased;
+                Some(finished) = self.handshakes.join_next() => {
+                    if let Ok(Some(admitted)) = finished {
+                        return Ok(admitted);
+                    }
+                }
+                () = async { if let Some(until) = pause { sleep_until(until).await } }, if pause.is_some() => {
+                    self.resume = None;
+                    if full.is_some() {
+                        self.waiting.pop_front();
+                    }
+                }
+                accepted = self.listener.take(), if pause.is_none() => match accepted {
+                    Ok(stream) => self.greet(stream),
+                    Err(error) => self.back_off(error)?,
+                },
+            }
+        }
+    }
+
+    fn greet(&mut self, mut stream: L::Stream) {
+        let (keep, evicted) = oneshot::channel();
+        self.waiting.push_back((Instant::now(), keep));
+        let secret = self.secret.clone();
+        self.handshakes.spawn(async move {
+            let admitted = tokio::select! {
+                biased;
+                outcome = tokio::time::timeout(DEADLINE, handshake::answer(&mut stream, &secret)) => outcome.ok()?.ok()?,
+                _ = evicted => return None,
+            };
+            let purpose = admitted.confirm(&mut stream).await.ok()?;
+            Some((stream, purpose))
+        });
+    }
+
+    fn back_off(&mut self, error: io::Error) -> io::Result<()> {
+        let now = Instant::now();
+        self.resume = Some(now + GRACE / 5);
+        if !sys::is_out_of_descriptors(&error) {
+            return Ok(());
+        }
+        if self.handshakes.is_empty() {
+            return Err(error);
+        }
+        self.waiting.retain(|(began, _)| now < *began + GRACE);
+        Ok(())
+    }
+}

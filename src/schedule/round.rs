@@ -1,0 +1,183 @@
+//! The language of plans.
+//!
+//! Rounds have the same numbers on every rank: a frame sent in a round is received in that round.
+//! Ranks do not otherwise wait for each other between rounds, and links buffer, so segments pipeline.
+
+use std::ops::Range;
+
+use crate::reduce::Stage;
+
+/// One rank's part in a collective.
+pub(crate) trait Algorithm {
+    fn rounds(&self) -> usize;
+
+    /// Writes round number `index` into `round`, which is empty.
+    fn plan(&self, index: usize, round: &mut Round);
+
+    /// The bytes of scratch that the spans reach into.
+    fn scratch(&self) -> usize {
+        0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Buffer {
+    /// The caller's, only read.
+    Input,
+    /// The caller's, written.
+    Output,
+    Scratch,
+}
+
+/// Bytes of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub buffer: Buffer,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Buffer {
+    #[inline]
+    pub fn span(self, range: Range<usize>) -> Span {
+        Span { buffer: self, start: range.start, len: range.len() }
+    }
+}
+
+impl Span {
+    pub const EMPTY: Self = Self { buffer: Buffer::Output, start: 0, len: 0 };
+
+    #[inline]
+    pub fn range(self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    /// Piece number `index`, when cut into pieces of `size`. Past the end it is empty.
+    #[inline]
+    pub fn segment(self, index: usize, size: usize) -> Self {
+        let skipped = (index * size).min(self.len);
+        Self { buffer: self.buffer, start: self.start + skipped, len: size.min(self.len - skipped) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Send {
+    pub peer: usize,
+    pub from: Span,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Receive {
+    pub peer: usize,
+    pub len: usize,
+    /// Without a destination, the payload stays with the link and is a source of the fold.
+    pub into: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    Peer(usize),
+    /// Either the fold's destination itself, or apart from it.
+    Local(Span),
+}
+
+/// Combines the round's sources, in tree order.
+#[derive(Clone, Copy)]
+pub(crate) struct Fold {
+    /// The bytes of each source.
+    pub len: usize,
+    pub into: Span,
+    pub stage: Stage,
+}
+
+/// At most one frame to and from each peer, all in flight together, then at most one fold.
+///
+/// A fold's sources stay in their senders' rings until all have come. So in a round with a fold, what
+/// a rank sends through shared memory must fit its ring: [`selector`](super::selector) sizes segments to suit.
+#[derive(Default)]
+pub(crate) struct Round {
+    /// Neighbouring sends of one span share a copy in shared memory.
+    pub sends: Vec<Send>,
+    pub receives: Vec<Receive>,
+    /// From the input to scratch, or from either to the output. It is done while the frames travel.
+    pub copy: Option<(Span, Span)>,
+    pub sources: Vec<Source>,
+    pub fold: Option<Fold>,
+}
+
+impl Round {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.sends.clear();
+        self.receives.clear();
+        self.sources.clear();
+        (self.copy, self.fold) = (None, None);
+    }
+
+    /// Roughly the bytes that the round handles.
+    #[inline]
+    pub fn weight(&self) -> usize {
+        let sent = self.sends.first().map_or(0, |send| send.from.len * self.sends.len());
+        let received = self.receives.first().map_or(0, |receive| receive.len * self.receives.len());
+        sent.max(received).max(self.copy.map_or(0, |(from, _)| from.len))
+    }
+
+    /// Sends a frame, even an empty one.
+    #[inline]
+    pub fn send(&mut self, peer: usize, from: Span) {
+        self.sends.push(Send { peer, from });
+    }
+
+    #[inline]
+    pub fn receive(&mut self, peer: usize, into: Span) {
+        self.receives.push(Receive { peer, len: into.len, into: Some(into) });
+    }
+
+    /// Sends a frame unless it would be empty.
+    #[inline]
+    pub fn send_any(&mut self, peer: usize, from: Span) {
+        if from.len > 0 {
+            self.send(peer, from);
+        }
+    }
+
+    #[inline]
+    pub fn receive_any(&mut self, peer: usize, into: Span) {
+        if into.len > 0 {
+            self.receive(peer, into);
+        }
+    }
+
+    /// Combines `own`, which is `rank`'s, with as many bytes from each of the other `ranks`.
+    #[inline]
+    pub fn fold(
+        &mut self,
+        ranks: impl Iterator<Item = usize>,
+        rank: usize,
+        own: Span,
+        into: Span,
+        stage: Stage,
+    ) {
+        for peer in ranks {
+            if peer == rank {
+                self.sources.push(Source::Local(own));
+            } else {
+                self.receives.push(Receive { peer, len: own.len, into: None });
+                self.sources.push(Source::Peer(peer));
+            }
+        }
+        self.fold = Some(Fold { len: own.len, into, stage });
+    }
+}
+
+/// The other ranks, starting after `rank`, so that all do not turn to the same one first.
+#[inline]
+pub(super) fn others(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    (rank + 1..size).chain(0..rank)
+}
+
+/// How many segments of `size` hold `len`. A small call is spared the division.
+#[inline]
+pub(super) fn segments(len: usize, size: usize) -> usize {
+    if len <= size { len.min(1) } else { len.div_ceil(size) }
+}

@@ -1,0 +1,292 @@
+//! Runs every plan on symbols instead of numbers, which proves both the result and the order of combining.
+
+use std::ops::Range;
+
+use proptest::prelude::*;
+
+use self::{
+    machine::{Machine, Term},
+    steadiness::Steadiness,
+};
+use super::{
+    Blocks, Request, Widths,
+    round::{Algorithm, Round},
+    selector::{
+        Selector,
+        coverage::{self, Coverage},
+    },
+    tuning::Tuning,
+};
+
+mod costs;
+mod machine;
+mod scale;
+mod steadiness;
+
+const PLAIN: Widths = Widths { element: 1, partial: 1 };
+const HALF: Widths = Widths { element: 1, partial: 2 };
+
+/// Small enough that a few dozen bytes reach every entry of the selector.
+const TINY: Tuning = coverage::NARROW;
+
+/// Ranks fill hosts of `per_host`.
+fn selectors(size: usize, per_host: usize, tuning: Tuning) -> Vec<Selector> {
+    let homes = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
+    Selector::new(0, &homes, tuning).of_every_rank()
+}
+
+/// The promised order, for `count` terms from `first` on: the left subtree is the largest full one.
+fn pairwise(first: usize, count: usize, term: &impl Fn(usize) -> Term) -> Term {
+    if count == 1 {
+        return term(first);
+    }
+    let left = 1 << (count - 1).ilog2();
+    pairwise(first, left, term).with(pairwise(first + left, count - left, term))
+}
+
+fn sums(size: usize, elements: Range<usize>) -> Vec<Term> {
+    elements.map(|at| pairwise(0, size, &|rank| Term::element(rank, at)).rounded()).collect()
+}
+
+fn check_allreduce(selectors: &[Selector], len: usize, widths: Widths) {
+    let size = selectors.len();
+    let mut machine = Machine::new(size, widths, |_| Vec::new(), |rank| Term::buffer(rank, len));
+    machine.run(selectors, |_| Request::Allreduce { len, widths });
+    let sums = sums(size, 0..len);
+    (0..size)
+        .for_each(|rank| assert_eq!(machine.output(rank), sums, "rank {rank} of {size}, {len} elements"));
+}
+
+fn check_allgather(selectors: &[Selector], blocks: Blocks<'_>, in_place: bool) {
+    let size = selectors.len();
+    let own = |rank| Term::buffer(rank, blocks.of(rank).len());
+    let output = |rank| {
+        let mut output = vec![Term::UNSET; blocks.of_all(0..size).len()];
+        if in_place {
+            output[blocks.of(rank)].copy_from_slice(&own(rank));
+        }
+        output
+    };
+    let mut machine = Machine::new(size, PLAIN, |rank| if in_place { Vec::new() } else { own(rank) }, output);
+    machine.run(selectors, |_| Request::Allgather { blocks, in_place });
+    let all = Vec::from_iter((0..size).flat_map(own));
+    (0..size).for_each(|rank| assert_eq!(machine.output(rank), all, "rank {rank} of {size}"));
+}
+
+fn check_reduce_scatter(selectors: &[Selector], blocks: Blocks<'_>, widths: Widths) {
+    let size = selectors.len();
+    let input = |rank| Term::buffer(rank, blocks.of_all(0..size).len());
+    let mut machine = Machine::new(size, widths, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
+    machine.run(selectors, |_| Request::ReduceScatter { blocks, widths });
+    for rank in 0..size {
+        assert_eq!(machine.output(rank), sums(size, blocks.of(rank)), "rank {rank} of {size}");
+    }
+}
+
+/// A gather, and then the scatter that undoes it.
+fn check_rooted(selectors: &[Selector], blocks: Blocks<'_>, root: usize) {
+    let size = selectors.len();
+    let own = |rank| Term::buffer(rank, blocks.of(rank).len());
+    let all = |rank| if rank == root { Vec::from_iter((0..size).flat_map(own)) } else { Vec::new() };
+    let mut machine = Machine::new(size, PLAIN, own, |rank| vec![Term::UNSET; all(rank).len()]);
+    machine.run(selectors, |_| Request::Gather { blocks, root });
+    assert_eq!(machine.output(root), all(root), "rank {root} of {size}");
+
+    let mut machine = Machine::new(size, PLAIN, all, |rank| vec![Term::UNSET; own(rank).len()]);
+    machine.run(selectors, |_| Request::Scatter { blocks, root });
+    (0..size).for_each(|rank| assert_eq!(machine.output(rank), own(rank), "rank {rank} of {size}"));
+}
+
+/// `count` says how much one rank has for another.
+fn check_exchange(selectors: &[Selector], count: impl Fn(usize, usize) -> usize) {
+    let size = selectors.len();
+    let sends = Vec::from_iter((0..size).map(|from| starts((0..size).map(|to| count(from, to)))));
+    let receives = Vec::from_iter((0..size).map(|to| starts((0..size).map(|from| count(from, to)))));
+    let input = |rank: usize| Term::buffer(rank, sends[rank][size]);
+    let mut machine = Machine::new(size, PLAIN, input, |rank| vec![Term::UNSET; receives[rank][size]]);
+    machine.run(selectors, |rank| Request::Exchange {
+        sends: Blocks::Starts(&sends[rank]),
+        receives: Blocks::Starts(&receives[rank]),
+    });
+    for to in 0..size {
+        let block =
+            |from: usize| (sends[from][to]..sends[from][to + 1]).map(move |at| Term::element(from, at));
+        assert_eq!(machine.output(to), Vec::from_iter((0..size).flat_map(block)), "rank {to} of {size}");
+    }
+}
+
+fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    counts.into_iter().fold(vec![0], |mut starts, count| {
+        starts.push(starts[starts.len() - 1] + count);
+        starts
+    })
+}
+
+/// One host with direct algorithms, a host each, and hosts of 4.
+fn placement(size: usize, number: usize) -> Vec<Selector> {
+    let direct =
+        Tuning { direct_ranks: 40, direct_reduce_ranks: 40, direct_root_ranks: 40, ..coverage::WIDE };
+    match number {
+        0 => selectors(size, size, Tuning { fan: 8, top: 8, blockwise_fan: 8, blockwise_top: 16, ..direct }),
+        1 => selectors(size, 1, TINY),
+        _ => selectors(size, 4, coverage::WIDE),
+    }
+}
+
+fn placements(size: usize) -> [Vec<Selector>; 3] {
+    [0, 1, 2].map(|number| placement(size, number))
+}
+
+#[test]
+fn allreduce_follows_the_pairwise_tree_for_1_to_64_ranks() {
+    for selectors in (1..=64).flat_map(placements) {
+        for (len, widths) in [(0, PLAIN), (1, PLAIN), (9, HALF), (11, PLAIN), (71, HALF)] {
+            check_allreduce(&selectors, len, widths);
+        }
+    }
+}
+
+#[test]
+fn gathers_and_broadcasts_place_every_block_for_1_to_64_ranks() {
+    for selectors in (1..=64).flat_map(placements) {
+        let size = selectors.len();
+        check_allgather(&selectors, Blocks::Equal(0), false);
+        check_allgather(&selectors, Blocks::Equal(1), false);
+        check_allgather(
+            &selectors,
+            Blocks::Starts(&starts((0..size).map(|rank| usize::from(rank % 7 == 2)))),
+            false,
+        );
+        check_allgather(
+            &selectors,
+            Blocks::Starts(&starts((0..size).map(|rank| rank * 5 % 11))),
+            size % 2 == 0,
+        );
+        check_allgather(&selectors, Blocks::Only { rank: size - 1, len: 3 }, true);
+        check_allgather(&selectors, Blocks::Only { rank: size / 2, len: 20 }, true);
+        check_allgather(&selectors, Blocks::Only { rank: size / 3, len: 4 * size + 9 }, true);
+    }
+}
+
+#[test]
+fn reduce_scatter_and_reduce_follow_the_pairwise_tree_for_1_to_64_ranks() {
+    for selectors in (1..=64).flat_map(placements) {
+        let size = selectors.len();
+        check_reduce_scatter(&selectors, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))), HALF);
+        check_reduce_scatter(&selectors, Blocks::Only { rank: size / 2, len: 11 }, HALF);
+        check_reduce_scatter(&selectors, Blocks::Only { rank: size - 1, len: 19 }, PLAIN);
+    }
+}
+
+#[test]
+fn gathers_and_scatters_place_every_block_for_1_to_64_ranks() {
+    for selectors in (1..=64).flat_map(placements) {
+        let size = selectors.len();
+        check_rooted(&selectors, Blocks::Starts(&starts((0..size).map(|rank| (rank + 1) % 3))), size - 1);
+        check_rooted(&selectors, Blocks::Equal(size % 6), size / 3);
+    }
+}
+
+/// Every call, with `len` bytes in a block or in all.
+fn check_all(selectors: &[Selector], len: usize) {
+    let last = selectors.len() - 1;
+    check_allreduce(selectors, len, HALF);
+    for blocks in [Blocks::Equal(len / 8), Blocks::Only { rank: last, len }] {
+        check_allgather(selectors, blocks, matches!(blocks, Blocks::Only { .. }));
+        check_reduce_scatter(selectors, blocks, HALF);
+        check_rooted(selectors, blocks, last / 2);
+    }
+}
+
+#[test]
+fn short_parts_within_short_parts_are_relayed_in_order() {
+    for (size, per_host) in [(129, 1), (137, 8), (145, 2), (209, 16), (256, 8)] {
+        check_all(&selectors(size, per_host, Tuning { segment: 32, ..coverage::WIDE }), 15);
+    }
+}
+
+#[test]
+fn every_entry_of_the_table_is_proved() {
+    let coverage = Coverage::of(|| {
+        for tuning in [TINY, coverage::WIDE] {
+            for (size, per_host) in [(2, 1), (3, 3), (5, 1), (7, 1), (9, 4), (13, 4)] {
+                let selectors = selectors(size, per_host, tuning);
+                [0, 9, 15, 41].into_iter().for_each(|len| check_all(&selectors, len));
+                [9, 41].into_iter().for_each(|len| check_allreduce(&selectors, len, PLAIN));
+                check_exchange(&selectors, |from, to| from + to);
+            }
+        }
+    });
+    assert_eq!(coverage.missing(), [""; 0]);
+}
+
+#[test]
+#[should_panic = "overwrites what it sent"]
+fn a_plan_that_overwrites_what_a_socket_still_holds_is_caught() {
+    let selectors = selectors(2, 1, TINY);
+    let plan = |rank: usize, len| selectors[rank].plan(&Request::Allreduce { len, widths: PLAIN });
+    // A reduction that rides folds into the very bytes that it sends, so it cannot have a long call's closing.
+    let rounds = [0, 1].map(|rank| {
+        let mut round = Round::default();
+        plan(rank, 4).plan(0, &mut round);
+        round
+    });
+    Steadiness::new(2).step(0, &[plan(0, 99), plan(1, 99)], &rounds);
+}
+
+#[test]
+fn entries_that_no_call_reaches_are_reported() {
+    let missing = Coverage::of(|| check_allreduce(&selectors(2, 1, TINY), 1, PLAIN)).missing();
+    let is_missing = |entry| missing.contains(&entry);
+    assert!(!is_missing("a reduction rides") && !is_missing("pair_rides, if lower"));
+    assert!(is_missing("ring allgather") && is_missing("pair_rides, if higher"));
+}
+
+#[test]
+fn exchanges_place_every_block_for_1_to_64_ranks() {
+    for selectors in (1..=64).map(|size| placement(size, size % 3)) {
+        let root = selectors.len() / 2;
+        check_exchange(&selectors, |from, to| if from == root { 9 } else { (from + 2 * to) % 3 });
+    }
+}
+
+#[test]
+fn a_host_combines_before_it_uses_the_network() {
+    let (selectors, len) = (selectors(16, 4, TINY), 320);
+    let mut machine = Machine::new(16, PLAIN, |_| Vec::new(), |rank| Term::buffer(rank, len));
+    machine.run(&selectors, |_| Request::Allreduce { len, widths: PLAIN });
+    assert_eq!(machine.traffic(|from, to| from / 4 == 0 && to / 4 != 0), len * 3 / 2);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 96,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_placement_gives_the_same_order(size in 1..100usize, per_host in 1..20usize, len in 0..90usize, half: bool) {
+        let (selectors, widths) = (selectors(size, per_host, TINY), if half { HALF } else { PLAIN });
+        check_allreduce(&selectors, len, widths);
+        check_reduce_scatter(&selectors, Blocks::Only { rank: len % size, len: len / 4 }, widths);
+    }
+
+    #[test]
+    fn any_counts_are_scattered_and_exchanged(counts in prop::collection::vec(0..20usize, 1..10), per_host in 1..9usize) {
+        let selectors = selectors(counts.len(), per_host, TINY);
+        check_reduce_scatter(&selectors, Blocks::Equal(counts[0]), PLAIN);
+        check_reduce_scatter(&selectors, Blocks::Starts(&starts(counts.clone())), HALF);
+        check_exchange(&selectors, |from, to| counts[(from + 2 * to) % counts.len()]);
+    }
+
+    #[test]
+    fn any_counts_are_gathered(counts in prop::collection::vec(0..20usize, 1..24), per_host in 1..9usize, ring: bool, in_place: bool) {
+        let block = if ring { 0 } else { usize::MAX };
+        let selectors = selectors(counts.len(), per_host, Tuning { ring_block: block, direct_root_block: block, ..TINY });
+        let (root, starts) = (counts[0] % counts.len(), starts(counts));
+        check_allgather(&selectors, Blocks::Starts(&starts), in_place);
+        check_rooted(&selectors, Blocks::Starts(&starts), root);
+    }
+}

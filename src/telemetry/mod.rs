@@ -1,0 +1,78 @@
+//! Looking into a running job or service.
+//!
+//! Calls leave their marks on a [`stats`]. A job's meeting point polls its ranks for them and keeps the
+//! [`aggregator`]; a service keeps its own. Either answers observers at a [`window`].
+
+use std::{borrow::Cow, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) mod aggregator;
+pub(crate) mod profile;
+pub(crate) mod stats;
+pub(crate) mod status;
+pub(crate) mod window;
+
+/// Nanoseconds on a clock that all processes of a host share.
+pub(crate) fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// One call that has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub name: Cow<'static, str>,
+    /// The world and the number of a collective, which are the same on all its ranks. Otherwise the number is 0.
+    pub world: u64,
+    pub number: u64,
+    pub start: u64,
+    pub end: u64,
+    pub bytes: u64,
+}
+
+/// Where a rank stands in one world, or what a service is doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Activity {
+    pub world: u64,
+    /// How many collectives it has begun there. `None` for messages and handlers.
+    pub begun: Option<u64>,
+    /// The call in progress.
+    pub call: Option<String>,
+    /// The job rank that a message waits for.
+    pub peer: Option<usize>,
+    /// How long it has been in that call, or out of any.
+    pub lasted: Duration,
+}
+
+/// A wait for the meeting point. It is in no world, so its stats has this number for one, and lasts as long as it does.
+#[derive(Clone, Copy)]
+pub(crate) enum Aside {
+    Shrink = 1,
+    Fence,
+    Get,
+}
+
+impl Activity {
+    fn is(&self, aside: Aside) -> bool {
+        self.world == aside as u64
+    }
+
+    /// Names the call, if this is an [`Aside`].
+    fn name_aside(&mut self) {
+        let names = [(Aside::Shrink, "shrink"), (Aside::Fence, "fence"), (Aside::Get, "get")];
+        if let Some((_, name)) = names.into_iter().find(|(aside, _)| self.is(*aside)) {
+            self.call = Some(name.into());
+        }
+    }
+}
+
+/// All that a process has to tell.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Reading {
+    pub activities: Vec<Activity>,
+    pub bytes: u64,
+    /// Since the last reading.
+    pub records: Vec<Record>,
+    pub dropped: u64,
+}

@@ -1,0 +1,155 @@
+//! The conversation between an observer and a job or a service.
+//!
+//! From elsewhere an observer proves the secret, like anyone. On the same host it can instead use a Unix
+//! socket with an abstract name, which leaves no file behind, and where the kernel vouches for both users.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{UnixListener, UnixStream},
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::timeout,
+};
+
+use super::{
+    profile::{Profile, Row},
+    status::Status,
+};
+use crate::{
+    net::{codec, handshake::VERSION},
+    sys,
+};
+
+/// How long either side waits for the other.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// Records in one message.
+const CHUNK: usize = 16_384;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Status,
+    StartRecording,
+    StopRecording,
+}
+
+pub(crate) enum Answer {
+    Status(Status),
+    Started,
+    Profile(Profile),
+    Refused(String),
+}
+
+/// An answer on the wire. A profile is any number of rows, then `End`.
+#[derive(Serialize, Deserialize)]
+enum Part {
+    Status(Status),
+    Started,
+    Refused(String),
+    Row(Row),
+    End,
+}
+
+/// The way to whoever has the answers.
+pub(crate) type Desk = mpsc::UnboundedSender<(Question, oneshot::Sender<Answer>)>;
+
+/// Answers one question.
+pub(crate) async fn attend(mut stream: impl AsyncRead + AsyncWrite + Unpin, desk: Desk) {
+    let conversation = async {
+        let (reply, answer) = oneshot::channel();
+        desk.send((codec::read(&mut stream).await.ok()?, reply)).ok()?;
+        let last = match answer.await.ok()? {
+            Answer::Status(status) => Part::Status(status),
+            Answer::Started => Part::Started,
+            Answer::Refused(why) => Part::Refused(why),
+            Answer::Profile(Profile(rows)) => {
+                for row in rows {
+                    for chunk in row.records.chunks(CHUNK).chain([&[][..]]) {
+                        let part = Row { records: chunk.to_vec(), host: row.host.clone(), ..row };
+                        codec::write(&mut stream, &Part::Row(part)).await.ok()?;
+                    }
+                }
+                Part::End
+            }
+        };
+        codec::write(&mut stream, &last).await.ok()
+    };
+    let _ = timeout(PATIENCE, conversation).await;
+}
+
+pub(crate) async fn ask(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    question: Question,
+) -> io::Result<Answer> {
+    codec::write(&mut stream, &question).await?;
+    let mut rows: Vec<Row> = Vec::new();
+    loop {
+        match codec::read(&mut stream).await? {
+            Part::Status(status) => return Ok(Answer::Status(status)),
+            Part::Started => return Ok(Answer::Started),
+            Part::Refused(why) => return Ok(Answer::Refused(why)),
+            Part::End => return Ok(Answer::Profile(Profile(rows))),
+            Part::Row(more) => match rows.last_mut().filter(|row| row.rank == more.rank) {
+                Some(row) => row.records.extend(more.records),
+                None => rows.push(more),
+            },
+        }
+    }
+}
+
+/// How observers know a listener. One on every interface goes by its host's name.
+pub(crate) fn address(bound: SocketAddr) -> String {
+    if bound.ip().is_unspecified() {
+        format!("{:.50}:{}", sys::host_name(), bound.port())
+    } else {
+        bound.to_string()
+    }
+}
+
+fn prefix() -> String {
+    format!("rankwise-window-{VERSION}-{}-", rustix::process::geteuid().as_raw())
+}
+
+fn is_ours(stream: &UnixStream) -> bool {
+    stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw())
+}
+
+/// Attends to this user's observers on this host, where the system allows it. `address` is how they know us.
+pub(crate) async fn attend_locally(address: String, desk: Desk) {
+    let Ok(listener) = UnixListener::bind(format!("\0{}{}-{address}", prefix(), std::process::id())) else {
+        return;
+    };
+    let mut conversations = JoinSet::new();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) if is_ours(&stream) => drop(conversations.spawn(attend(stream, desk.clone()))),
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+        while conversations.try_join_next().is_some() {}
+    }
+}
+
+/// A job or a service of this user's on this host.
+pub(crate) struct Local {
+    pub pid: u32,
+    pub address: String,
+}
+
+impl Local {
+    pub fn all() -> Vec<Self> {
+        let prefix = prefix();
+        let parse = |name: &String| {
+            let (pid, address) = name.strip_prefix(&prefix)?.split_once('-')?;
+            Some(Self { pid: pid.parse().ok()?, address: address.into() })
+        };
+        sys::abstract_sockets().iter().filter_map(parse).collect()
+    }
+
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let stream = UnixStream::connect(format!("\0{}{}-{}", prefix(), self.pid, self.address)).await?;
+        if is_ours(&stream) { Ok(stream) } else { Err(io::Error::other("it belongs to another user")) }
+    }
+}
