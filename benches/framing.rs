@@ -1,4 +1,4 @@
-//! Frames on their own: `cargo bench --bench framing`.
+//! Frames on their own: `cargo bench --bench framing [FILTER]`.
 //!
 //! One thread drives both ends of a loopback connection, so this is the cost of a frame without any waiting.
 
@@ -7,7 +7,7 @@ use std::{
     net::{TcpListener, TcpStream},
 };
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+mod timing;
 
 #[path = "../src/transport"]
 #[expect(unused, reason = "these modules are private to the library, and only a part of them is timed")]
@@ -33,11 +33,11 @@ mod sys {
 
 use transport::{Step, frame::Header, tcp::TcpLink};
 
-fn header(criterion: &mut Criterion) {
+fn header() {
     let header = Header::data([1, 2, 3], 4096);
-    criterion.bench_function("header/encode and decode", |bencher| {
-        bencher.iter(|| Header::decode(&black_box(black_box(header).encode())));
-    });
+    if let Some(case) = timing::Case::new("header/encode and decode".into()) {
+        case.time(header.encode().len(), || Header::decode(&black_box(black_box(header).encode())));
+    }
 }
 
 fn linked() -> std::io::Result<[TcpLink; 2]> {
@@ -50,30 +50,26 @@ fn linked() -> std::io::Result<[TcpLink; 2]> {
     Ok(ends.map(TcpLink::new))
 }
 
-fn frames(criterion: &mut Criterion) {
+fn frames() {
     let [mut near, mut far] = linked().expect("loopback works");
-    let mut group = criterion.benchmark_group("tcp");
     // Several small frames share one read.
     for (burst, len) in [(1, 8), (16, 8), (1, 1 << 10), (1, 32 << 10), (1, 256 << 10)] {
         let (header, payload, mut arrived) = (Header::data([1, 2, 3], len), vec![1; len], vec![0; len]);
-        group.throughput(Throughput::Bytes((burst * len) as u64));
-        group.bench_function(BenchmarkId::new(format!("{burst} frames"), len), |bencher| {
-            bencher.iter(|| {
-                let (mut sent, mut received) = (0, 0);
-                while received < burst {
-                    while sent < burst
-                        && near.send(&header, &payload).expect("the link is open") == Step::Done
-                    {
-                        sent += 1;
-                    }
-                    received += usize::from(
-                        far.receive(&header, &mut arrived).expect("the link is open") == Step::Done,
-                    );
+        let Some(case) = timing::Case::new(format!("tcp/{burst} frames/{len}")) else { continue };
+        case.time(burst * len, || {
+            let (mut sent, mut received) = (0, 0);
+            while received < burst {
+                while sent < burst && near.send(&header, &payload).expect("the link is open") == Step::Done {
+                    sent += 1;
                 }
-            });
+                received +=
+                    usize::from(far.receive(&header, &mut arrived).expect("the link is open") == Step::Done);
+            }
         });
     }
 }
 
-criterion_group!(benches, header, frames);
-criterion_main!(benches);
+fn main() {
+    header();
+    frames();
+}

@@ -3,8 +3,6 @@
 use ElementType::*;
 use Op::*;
 use half::{bf16, f16};
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::table::Table;
 use super::*;
@@ -442,25 +440,15 @@ fn a_short_input_is_never_read() {
     Reducer::new(F32, Sum, 2).unwrap().fold(2, &|_| Some(&[0; 4]), WHOLE, &mut [0; 8]);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 96,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_fold_matches_the_plain_loop(
-        element in prop::sample::select(&TYPES[..]),
-        op in prop::sample::select(&OPS[..]),
-        (count, in_place) in (1..24usize).prop_flat_map(|count| (Just(count), prop::option::of(0..count))),
-        len in 0..600usize,
-        log_run in 0..4u32,
-        seed: u64,
-    ) {
-        let inputs = random_inputs(element, count, len, seed);
-        check(element, op, &inputs, in_place);
-        check_in_stages(element, op, &inputs, 2usize.pow(log_run));
+#[test]
+fn any_fold_matches_the_plain_loop() {
+    for seed in 0..96 {
+        println!("seed {seed}");
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (element, op) = (rng.choice(TYPES).unwrap(), rng.choice(OPS).unwrap());
+        let count = rng.usize(1..24);
+        let inputs = random_inputs(element, count, rng.usize(0..600), seed);
+        check(element, op, &inputs, rng.bool().then(|| rng.usize(0..count)));
+        check_in_stages(element, op, &inputs, 1 << rng.u32(0..4));
     }
 }

@@ -1,10 +1,6 @@
 //! The collectives that give every rank the whole result.
 
-use proptest::{
-    prelude::*,
-    strategy::ValueTree,
-    test_runner::{RngSeed, TestRunner},
-};
+use fastrand::Rng;
 use rankwise::{Op, blocking::World, half::bf16};
 
 use crate::{
@@ -90,12 +86,11 @@ fn thirteen_ranks_agree() {
 fn random_lengths_across_the_switch_points_give_the_expected_bits() {
     on_ranks(&[2, 4], |mut world| {
         // The same seed draws the same cases on every rank.
-        let mut runner =
-            TestRunner::new(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..ProptestConfig::default() });
-        let lengths = (0..17u32).prop_flat_map(|bits| 0..1usize << bits);
-        let cases = (lengths.clone(), prop::collection::vec(lengths, world.size()), 0..world.size());
+        let mut rng = Rng::with_seed(2);
+        let length = |rng: &mut Rng| rng.usize(0..1 << 16) >> rng.u32(0..17);
         for _ in 0..24 {
-            let (len, counts, root) = cases.new_tree(&mut runner).unwrap().current();
+            let (len, root) = (length(&mut rng), rng.usize(0..world.size()));
+            let counts = Vec::from_iter((0..world.size()).map(|_| length(&mut rng)));
             allreduce::<f64>(&mut world, len, &[Op::Sum]);
             broadcast::<u64>(&mut world, len, root);
             allgatherv::<i64>(&mut world, &counts);

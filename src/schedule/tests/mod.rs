@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use proptest::prelude::*;
+use fastrand::Rng;
 
 use self::{
     machine::{Machine, Term},
@@ -258,35 +258,49 @@ fn a_host_combines_before_it_uses_the_network() {
     assert_eq!(machine.traffic(|from, to| from / 4 == 0 && to / 4 != 0), len * 3 / 2);
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 96,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+/// Runs `case` once for each of a fixed set of seeds. The last seed in the output is the one that failed.
+fn for_each_seed(case: impl Fn(&mut Rng)) {
+    for seed in 0..96 {
+        println!("seed {seed}");
+        case(&mut Rng::with_seed(seed));
+    }
+}
 
-    #[test]
-    fn any_placement_gives_the_same_order(size in 1..100usize, per_host in 1..20usize, len in 0..90usize, half: bool) {
-        let (selectors, widths) = (selectors(size, per_host, TINY), if half { HALF } else { PLAIN });
+/// The block lengths of 1 to `most` ranks.
+fn random_counts(rng: &mut Rng, most: usize) -> Vec<usize> {
+    (0..rng.usize(1..=most)).map(|_| rng.usize(0..20)).collect()
+}
+
+#[test]
+fn any_placement_gives_the_same_order() {
+    for_each_seed(|rng| {
+        let (size, per_host, len) = (rng.usize(1..100), rng.usize(1..20), rng.usize(0..90));
+        let (selectors, widths) = (selectors(size, per_host, TINY), if rng.bool() { HALF } else { PLAIN });
         check_allreduce(&selectors, len, widths);
         check_reduce_scatter(&selectors, Blocks::Only { rank: len % size, len: len / 4 }, widths);
-    }
+    });
+}
 
-    #[test]
-    fn any_counts_are_scattered_and_exchanged(counts in prop::collection::vec(0..20usize, 1..10), per_host in 1..9usize) {
-        let selectors = selectors(counts.len(), per_host, TINY);
+#[test]
+fn any_counts_are_scattered_and_exchanged() {
+    for_each_seed(|rng| {
+        let counts = random_counts(rng, 9);
+        let selectors = selectors(counts.len(), rng.usize(1..9), TINY);
         check_reduce_scatter(&selectors, Blocks::Equal(counts[0]), PLAIN);
         check_reduce_scatter(&selectors, Blocks::Starts(&starts(counts.clone())), HALF);
         check_exchange(&selectors, |from, to| counts[(from + 2 * to) % counts.len()]);
-    }
+    });
+}
 
-    #[test]
-    fn any_counts_are_gathered(counts in prop::collection::vec(0..20usize, 1..24), per_host in 1..9usize, ring: bool, in_place: bool) {
-        let block = if ring { 0 } else { usize::MAX };
-        let selectors = selectors(counts.len(), per_host, Tuning { ring_block: block, direct_root_block: block, ..TINY });
+#[test]
+fn any_counts_are_gathered() {
+    for_each_seed(|rng| {
+        let counts = random_counts(rng, 23);
+        let block = if rng.bool() { 0 } else { usize::MAX };
+        let tuning = Tuning { ring_block: block, direct_root_block: block, ..TINY };
+        let selectors = selectors(counts.len(), rng.usize(1..9), tuning);
         let (root, starts) = (counts[0] % counts.len(), starts(counts));
-        check_allgather(&selectors, Blocks::Starts(&starts), in_place);
+        check_allgather(&selectors, Blocks::Starts(&starts), rng.bool());
         check_rooted(&selectors, Blocks::Starts(&starts), root);
-    }
+    });
 }

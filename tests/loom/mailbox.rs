@@ -9,7 +9,7 @@ use loom::{
 use mailbox::{Mailbox, Side, Sides, Tray, Way, Words};
 
 #[expect(clippy::modulo_one)]
-#[path = "../src/transport/shm/mailbox.rs"]
+#[path = "../../src/transport/shm/mailbox.rs"]
 mod mailbox;
 
 /// One slot, so that the second frame reuses it.
