@@ -17,7 +17,7 @@ use crate::{
     },
     job::{
         fault::Ending,
-        peers::{Names, PeerInfo, PeerTable},
+        peers::{PeerInfo, PeerTable, RankNames},
     },
     net::{
         codec,
@@ -110,7 +110,7 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
     let mut admitted = Vec::from_iter(0..usize::from(present).min(3));
     let card = CARD.with(PeerInfo::clone);
     for &rank in &admitted {
-        meeting.join(Join { rank, size: 3, timeout: Duration::from_secs(100), card: card.clone() }).unwrap();
+        meeting.join(Join { rank, size: 3, timeout: Duration::from_secs(100), info: card.clone() }).unwrap();
     }
     let mut failures = 0;
     for &(what, body) in events {
@@ -129,7 +129,7 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
             }
             _ if !admitted.contains(&rank) => {}
             _ => match codec::decode(body) {
-                Ok(report) => meeting.heard(rank, report),
+                Ok(report) => meeting.receive(rank, report),
                 Err(_) => {
                     admitted.retain(|&other| other != rank);
                     meeting.disconnected(rank);
@@ -141,7 +141,7 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
                 Action::Notify(Notice::Warning(message) | Notice::Verdict { message, .. }) => {
                     assert_harmless(&message)
                 }
-                Action::Tell(_, ToRank::Failed(_) | ToRank::Refused(_)) => failures += 1,
+                Action::Send(_, ToRank::Failed(_) | ToRank::Refused(_)) => failures += 1,
                 _ => {}
             }
         }
@@ -156,12 +156,12 @@ fn read_order(body: &[u8]) {
     match codec::decode(body) {
         Ok(ToRank::Failed(fault) | ToRank::Broken { fault, .. }) => {
             assert_harmless(
-                &fault.details(Names { peer_table: &PeerTable::default(), members: &[0, 2] }, "").message,
+                &fault.details(RankNames { peer_table: &PeerTable::default(), members: &[0, 2] }, "").message,
             );
         }
         Ok(ToRank::Welcome { members, peer_table, .. }) => {
             let _ = peer_table.load(0);
-            assert_harmless(&Names { peer_table: &peer_table, members: &members }.list(&members));
+            assert_harmless(&RankNames { peer_table: &peer_table, members: &members }.list(&members));
         }
         _ => {}
     }

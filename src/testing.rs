@@ -88,7 +88,7 @@ fn supervise<T: Send>(
         Server::start(
             vec![listener],
             secret,
-            Rules { stalemate: Some(STALEMATE), ..Rules::supervised(size, None) },
+            Rules { deadlock_after: Some(STALEMATE), ..Rules::supervised(size, None) },
         )
     })?;
 

@@ -21,8 +21,8 @@ use super::{pmi, torch_store::Store};
 use crate::{
     Config, Error, ErrorKind, Result,
     config::Secret,
-    coordinator::WARN_AFTER,
     error::Details,
+    job::WARN_AFTER,
     net::socket,
     sys,
     text::{escape, seconds},

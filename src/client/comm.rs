@@ -2,7 +2,6 @@
 
 use std::{
     cmp::Ordering,
-    collections::BTreeMap,
     sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize},
 };
 
@@ -14,11 +13,11 @@ use super::{
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
-    coordinator::protocol::ToCoordinator,
+    coordinator::protocol::{MessageCounts, ToCoordinator},
     job::{
         WorldId, WorldKey,
         fault::{Death, Fault},
-        peers::{Names, PeerInfo, PeerTable},
+        peers::{PeerInfo, PeerTable, RankNames},
     },
     net::handshake::LinkId,
     signature::{Signature, digest},
@@ -48,7 +47,7 @@ pub(crate) struct Comm {
     /// How many of the world's pending calls somebody waits for.
     pub awaited: Arc<AtomicUsize>,
     /// How many announcements and answers this rank has addressed to each peer, by job rank.
-    told: Mutex<BTreeMap<usize, u64>>,
+    pub counts: Mutex<MessageCounts>,
 }
 
 impl Comm {
@@ -112,7 +111,7 @@ impl Comm {
             fork: ForkGuard::new(),
             error: OnceLock::new(),
             awaited: Arc::default(),
-            told: Mutex::default(),
+            counts: Mutex::default(),
         })
     }
 
@@ -164,14 +163,12 @@ impl Comm {
 
     /// Counts an announcement or an answer for `peer`.
     pub fn tell(&self, peer: usize) {
-        *lock(&self.told).entry(self.members[peer]).or_default() += 1;
+        *lock(&self.counts).sent.entry(self.members[peer]).or_default() += 1;
     }
 
     pub fn report_told(&self) {
-        let told = lock(&self.told);
-        if !told.is_empty() {
-            self.report(ToCoordinator::Told(self.key, told.clone()));
-        }
+        let counts = lock(&self.counts);
+        self.report(ToCoordinator::MessageCounts(self.key, counts.clone()));
     }
 
     #[inline]
@@ -196,8 +193,8 @@ impl Comm {
         (0..self.size()).filter(|&rank| self.info(rank).host_id == self.info(self.rank).host_id)
     }
 
-    pub fn names(&self) -> Names<'_> {
-        Names { peer_table: &self.peer_table, members: &self.members }
+    pub fn names(&self) -> RankNames<'_> {
+        RankNames { peer_table: &self.peer_table, members: &self.members }
     }
 
     /// The error for meeting `fault` in the call titled `during`.

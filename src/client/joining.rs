@@ -99,7 +99,7 @@ pub(super) async fn reach_meeting(
     let mut cause = String::from("no answer");
     let mut pause = Duration::from_millis(1);
     let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
-    let mut warn_at = Some(began + crate::coordinator::WARN_AFTER);
+    let mut warn_at = Some(began + crate::job::WARN_AFTER);
     loop {
         let dial = socket::dial_any(&identity.meeting, secret, Purpose::Coordinator);
         match timeout_at(deadline.min(Instant::now() + ATTEMPT), dial).await {
@@ -109,7 +109,7 @@ pub(super) async fn reach_meeting(
                 let (rank, size, timeout) = (identity.rank, identity.size, config.timeout);
                 let answer = async {
                     let ip = stream.peer_addr()?.ip();
-                    codec::write(&mut stream, &Join { rank, size, timeout, card: card.clone() }).await?;
+                    codec::write(&mut stream, &Join { rank, size, timeout, info: card.clone() }).await?;
                     stream.peek(&mut [0]).await.map(|len| (len, ip))
                 };
                 match timeout_at(deadline, answer).await {

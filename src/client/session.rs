@@ -33,7 +33,7 @@ use crate::{
     },
     job::{
         fault::{Death, Fault},
-        peers::{Names, PeerInfo, PeerTable},
+        peers::{PeerInfo, PeerTable, RankNames},
     },
     net::codec,
     sys,
@@ -184,7 +184,7 @@ impl Session {
                     self.cannot_accept(&cause).await;
                 },
                 _ = clock.tick(), if self.connected => {
-                    self.shared.registry.glance();
+                    self.shared.registry.sample();
                     // Ticks are counted, not timed, so that our own suspension is no silence.
                     self.silence += TICK;
                     if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit.saturating_add((limit / 5).min(4 * TICK) + TICK)) {
@@ -194,7 +194,7 @@ impl Session {
             }
         };
         if self.shared.registry.recording.load(Ordering::Relaxed) {
-            self.report(&ToCoordinator::Reading(None, self.shared.registry.read())).await;
+            self.report(&ToCoordinator::Stats(None, self.shared.registry.read())).await;
         }
         self.report(&ToCoordinator::Goodbye).await;
         drop((tcp, local));
@@ -253,7 +253,7 @@ impl Session {
             }
             ToRank::Poll { record, asked } => {
                 self.shared.registry.recording.store(record, Ordering::Relaxed);
-                self.report(&ToCoordinator::Reading(
+                self.report(&ToCoordinator::Stats(
                     Some([asked, crate::telemetry::now()]),
                     self.shared.registry.read(),
                 ))
@@ -299,7 +299,7 @@ impl Session {
     }
 
     fn fail_init(&mut self, fault: &Fault) {
-        let names = Names { peer_table: &PeerTable::default(), members: &[0] };
+        let names = RankNames { peer_table: &PeerTable::default(), members: &[0] };
         let call = if *self.shared.generation.borrow() == 0 { "init" } else { "shrink" };
         self.answer_init(Err(fault.details(names, call).into_error()));
     }

@@ -10,8 +10,8 @@ use super::{comm::Comm, process::Process, shared::Closed};
 use crate::{
     Error, Result,
     coordinator::protocol::EXIT_GRACE,
-    coordinator::protocol::{Holder, MailWait, ToCoordinator, Wait},
-    job::fault::{Death, Fault, Side},
+    coordinator::protocol::{AwaitedBy, MessageWait, ToCoordinator, Wait},
+    job::fault::{Callers, Death, Fault},
     signature::Signature,
     sys::{self, Bell},
     text::seconds,
@@ -40,7 +40,7 @@ pub(crate) struct Stall<'a> {
     /// Each peer once.
     pub wants: &'a [(usize, Want)],
     /// For a message, whose links are numbered modulo the world's size.
-    pub mail: Option<&'a MailWait>,
+    pub mail: Option<&'a MessageWait>,
 }
 
 pub(crate) struct Watchdog {
@@ -50,7 +50,7 @@ pub(crate) struct Watchdog {
     /// The time slept since the last progress.
     waited: Duration,
     /// Who was kept waiting, if the stall has been reported.
-    reported: Option<Holder>,
+    reported: Option<AwaitedBy>,
     for_mail: bool,
 }
 
@@ -78,17 +78,17 @@ impl Watchdog {
     fn withdraw(&mut self) {
         self.reported = None;
         self.comm.report(if self.for_mail {
-            ToCoordinator::Mail(self.comm.key, None)
+            ToCoordinator::MessageWait(self.comm.key, None)
         } else {
-            ToCoordinator::Moving(self.comm.key)
+            ToCoordinator::CollectiveWait(self.comm.key, None)
         });
     }
 
-    fn holder(&self) -> Holder {
+    fn holder(&self) -> AwaitedBy {
         match self.waiter.mode {
-            Mode::Background if self.comm.awaited.load(Ordering::Relaxed) > 0 => Holder::Pending,
-            Mode::Background => Holder::Nobody,
-            Mode::Async | Mode::Blocking => Holder::Caller,
+            Mode::Background if self.comm.awaited.load(Ordering::Relaxed) > 0 => AwaitedBy::Pending,
+            Mode::Background => AwaitedBy::Nobody,
+            Mode::Async | Mode::Blocking => AwaitedBy::Caller,
         }
     }
 
@@ -149,20 +149,27 @@ impl Watchdog {
 
     fn awaited(&self, stall: &Stall<'_>) -> Vec<usize> {
         match stall.mail {
-            Some(mail) => mail.peers.keys().copied().collect(),
+            Some(_) => sys::lock(&self.comm.counts).read.keys().copied().collect(),
             None => stall.wants.iter().map(|&(peer, _)| self.job_rank(peer)).collect(),
         }
     }
 
     fn report(&mut self, stall: &Stall<'_>, broken: Option<(usize, String)>) {
         let (call, note, on) = (*stall.call, (stall.note)(), self.awaited(stall));
-        let wait =
-            Wait { call, note, opened: stall.opened, on, waited: self.waited, broken, holder: self.holder() };
-        self.reported = Some(wait.holder);
+        let wait = Wait {
+            call,
+            note,
+            all_arrived: stall.opened,
+            on,
+            waited: self.waited,
+            broken,
+            awaited_by: self.holder(),
+        };
+        self.reported = Some(wait.awaited_by);
         self.comm.report_told();
         self.comm.report(match stall.mail {
-            Some(mail) => ToCoordinator::Mail(self.comm.key, Some((wait, mail.clone()))),
-            None => ToCoordinator::Waiting(self.comm.key, wait),
+            Some(mail) => ToCoordinator::MessageWait(self.comm.key, Some((wait, mail.clone()))),
+            None => ToCoordinator::CollectiveWait(self.comm.key, Some(wait)),
         });
     }
 
@@ -205,12 +212,12 @@ impl Watchdog {
                     Break::Unexpected(header) => match Signature::from_label(header.label, stall.call.number)
                     {
                         Some(theirs) => Fault::Mismatch(vec![
-                            Side {
+                            Callers {
                                 call: *stall.call,
                                 note: (stall.note)(),
                                 ranks: vec![self.comm.job_rank()],
                             },
-                            Side { call: theirs, note: String::new(), ranks: vec![peer] },
+                            Callers { call: theirs, note: String::new(), ranks: vec![peer] },
                         ]),
                         None => died(peer),
                     },

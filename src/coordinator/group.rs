@@ -8,7 +8,7 @@ use super::{
     presence::{Presence, Standing},
     protocol::{EXIT_GRACE, Wait},
 };
-use crate::job::fault::{Fault, Side};
+use crate::job::fault::{Callers, Fault};
 
 /// How long news of a rank's end gets to explain a broken link, before the link itself is blamed.
 pub(super) const LINK_GRACE: Duration = Duration::from_millis(1500);
@@ -173,7 +173,7 @@ impl Group {
         if !expired && (waited < WARN_AFTER || self.warned == call.number) {
             return None;
         }
-        let arrived = stuck().any(|(_, wait)| wait.opened) || self.waits.len() == self.members.len();
+        let arrived = stuck().any(|(_, wait)| wait.all_arrived) || self.waits.len() == self.members.len();
         let awaited = |rank| stuck().any(|(_, wait)| wait.on.contains(&rank));
         let mut late =
             self.members_that(|rank| !self.waits.contains_key(&rank) && (!arrived || awaited(rank)));
@@ -195,12 +195,12 @@ impl Group {
 }
 
 /// Sorts ranks by the call that they made.
-fn sides<'a>(waits: impl Iterator<Item = (&'a usize, &'a Wait)>) -> Vec<Side> {
-    let mut sides: Vec<Side> = Vec::new();
+fn sides<'a>(waits: impl Iterator<Item = (&'a usize, &'a Wait)>) -> Vec<Callers> {
+    let mut sides: Vec<Callers> = Vec::new();
     for (&rank, wait) in waits {
         match sides.iter_mut().find(|side| side.call == wait.call) {
             Some(side) => side.ranks.push(rank),
-            None => sides.push(Side { call: wait.call, note: wait.note.clone(), ranks: vec![rank] }),
+            None => sides.push(Callers { call: wait.call, note: wait.note.clone(), ranks: vec![rank] }),
         }
     }
     sides

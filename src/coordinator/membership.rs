@@ -22,18 +22,18 @@ pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks
 
 impl Coordinator {
     /// Admits a process as a rank, or says why not.
-    pub fn join(&mut self, Join { rank, size, timeout, card }: Join) -> Result<(), Details> {
+    pub fn join(&mut self, Join { rank, size, timeout, info }: Join) -> Result<(), Details> {
         if let Some(refusal) = &self.refusal {
             return Err(refusal.clone());
         }
-        let newcomer = format!("pid {} on {}", card.pid, escape(&card.host));
+        let newcomer = format!("pid {} on {}", info.pid, escape(&info.host));
         let problem = if size != self.rules.size || rank >= size {
             let expected = self.rules.size;
             format!(
                 "ranks disagree on the size: {newcomer} is rank {rank} of {size}, but the job has {expected} ranks"
             )
         } else if self.ranks[rank].said_goodbye
-            && self.peer_table.info(rank).is_some_and(|old| old.pid == card.pid)
+            && self.peer_table.info(rank).is_some_and(|old| old.pid == info.pid)
         {
             format!(
                 "rank {rank} called init twice, but a process joins its launcher's job once; keep the first world"
@@ -47,7 +47,7 @@ impl Coordinator {
         } else if self.generation > 0 {
             format!("the job has started without rank {rank}, which was declared lost")
         } else {
-            self.peer_table.0[rank] = Some(card);
+            self.peer_table.0[rank] = Some(info);
             self.ranks[rank].arrive(timeout);
             self.beat(vec![rank]);
             self.review();
@@ -99,7 +99,7 @@ impl Coordinator {
                 return self.review();
             }
         };
-        self.actions.push(Action::Tell(vec![rank], ToRank::Refused(refusal)));
+        self.actions.push(Action::Send(vec![rank], ToRank::Refused(refusal)));
     }
 
     /// The title of the call in which ranks wait for the next membership, if one is due.
@@ -150,7 +150,7 @@ impl Coordinator {
         if members.len() < self.rules.size {
             self.actions.push(Action::Notify(Notice::Shrunk(members.clone())));
         }
-        self.actions.push(Action::Tell(
+        self.actions.push(Action::Send(
             members.clone(),
             ToRank::Welcome { generation: self.generation, members, peer_table },
         ));

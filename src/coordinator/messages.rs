@@ -9,14 +9,14 @@ use super::{
     WARN_AFTER,
     group::{Finding, LINK_GRACE},
     presence::{Presence, Standing},
-    protocol::{EXIT_GRACE, Holder, MailWait, Wait},
+    protocol::{AwaitedBy, EXIT_GRACE, MessageCounts, MessageWait, Wait},
 };
 use crate::job::fault::{Blocked, Fault};
 
 #[derive(Default)]
 pub(super) struct Mail {
-    pub waits: BTreeMap<usize, (Wait, MailWait)>,
-    pub told: BTreeMap<usize, BTreeMap<usize, u64>>,
+    pub waits: BTreeMap<usize, (Wait, MessageWait)>,
+    pub counts: BTreeMap<usize, MessageCounts>,
     warned: BTreeSet<usize>,
 }
 
@@ -30,7 +30,7 @@ pub(super) struct Scene<'a> {
 }
 
 impl Mail {
-    pub fn wait(&mut self, rank: usize, wait: Option<(Wait, MailWait)>) {
+    pub fn wait(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
         self.warned.remove(&rank);
         match wait {
             Some(wait) => self.waits.insert(rank, wait),
@@ -84,25 +84,22 @@ impl Mail {
 
     /// Whether `rank` has heard all that `peer` has told it. `None` if it is not waiting for that peer.
     fn caught_up(&self, rank: usize, peer: usize) -> Option<bool> {
-        let (_, heard) = self.waits.get(&rank)?.1.peers.get(&peer)?;
-        Some(*heard == self.told.get(&peer).and_then(|told| told.get(&rank)).copied().unwrap_or(0))
+        let heard = self.counts.get(&rank)?.read.get(&peer)?;
+        Some(*heard == self.counts.get(&peer).and_then(|counts| counts.sent.get(&rank)).copied().unwrap_or(0))
     }
 
     /// Whether only a further call of `peer`'s can end the wait of `rank`.
     fn needs_call(&self, rank: usize, peer: usize) -> bool {
-        let needs = self
-            .waits
-            .get(&rank)
-            .and_then(|(_, mail)| mail.peers.get(&peer))
-            .is_some_and(|(needs, _)| *needs);
+        let needs = self.waits.get(&rank).is_some_and(|(_, mail)| mail.needs_call.contains(&peer));
         needs && self.caught_up(rank, peer) == Some(true) && self.caught_up(peer, rank) != Some(false)
     }
 
     /// Ranks that can make no further call until one of the others does.
     fn deadlock(&self, scene: &Scene<'_>) -> Option<Vec<Blocked>> {
-        let in_mail = || self.waits.iter().filter(|(_, (wait, _))| wait.holder == Holder::Caller);
+        let in_mail = || self.waits.iter().filter(|(_, (wait, _))| wait.awaited_by == AwaitedBy::Caller);
         let mut blocked = BTreeMap::new();
-        for (&rank, wait) in scene.collectives.iter().filter(|(_, wait)| wait.holder == Holder::Caller) {
+        for (&rank, wait) in scene.collectives.iter().filter(|(_, wait)| wait.awaited_by == AwaitedBy::Caller)
+        {
             let absent = in_mail().filter(|(_, (_, mail))| mail.collectives < wait.call.number);
             blocked.insert(rank, wait.blocked(rank, absent.map(|(&peer, _)| peer).collect()));
         }

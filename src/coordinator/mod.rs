@@ -8,14 +8,14 @@ use std::{collections::BTreeMap, time::Duration};
 use self::{
     group::Group,
     presence::{Presence, Standing},
-    protocol::{Holder, ToCoordinator, ToRank},
+    protocol::{AwaitedBy, ToCoordinator, ToRank},
 };
 use crate::{
     error::Details,
     job::{
-        WorldKey,
+        WARN_AFTER, WorldKey,
         fault::{Blocked, Death, Ending, Fault},
-        peers::{Names, PeerTable},
+        peers::{PeerTable, RankNames},
     },
     store::Failure,
 };
@@ -32,9 +32,6 @@ mod tests;
 
 pub(crate) use membership::NOT_ELASTIC;
 
-/// When ranks are told whom they are waiting for.
-pub(crate) const WARN_AFTER: Duration = Duration::from_secs(60);
-
 #[derive(Clone, Debug)]
 pub(crate) struct Rules {
     pub size: usize,
@@ -43,14 +40,14 @@ pub(crate) struct Rules {
     pub supervised: bool,
     /// When every rank has waited this long, in whichever worlds, it is a deadlock. That is wrong of a
     /// rank that has other threads at work, so only the test kit sets it.
-    pub stalemate: Option<Duration>,
+    pub deadlock_after: Option<Duration>,
     /// The fewest ranks with which the job goes on, if it may lose any.
     pub min_ranks: Option<usize>,
 }
 
 impl Rules {
     pub fn supervised(size: usize, dead_after: Option<Duration>) -> Self {
-        Self { size, dead_after, supervised: true, stalemate: None, min_ranks: None }
+        Self { size, dead_after, supervised: true, deadlock_after: None, min_ranks: None }
     }
 }
 
@@ -70,7 +67,7 @@ pub(crate) enum Notice {
 
 #[derive(Debug)]
 pub(crate) enum Action {
-    Tell(Vec<usize>, ToRank),
+    Send(Vec<usize>, ToRank),
     Notify(Notice),
 }
 
@@ -119,7 +116,7 @@ impl Coordinator {
     }
 
     /// What a wait in the store comes to, if it is for a rank that has ended.
-    pub fn fate(&self, rank: usize) -> Option<Failure> {
+    pub fn store_failure(&self, rank: usize) -> Option<Failure> {
         let presence = &self.ranks[rank];
         match presence.standing(self.rules.supervised) {
             Standing::Alive => None,
@@ -129,20 +126,27 @@ impl Coordinator {
     }
 
     /// A message from a rank that was admitted.
-    pub fn heard(&mut self, rank: usize, report: ToCoordinator) {
+    pub fn receive(&mut self, rank: usize, report: ToCoordinator) {
         if self.ranks[rank].lost && !matches!(report, ToCoordinator::Shrink) {
             return;
         }
         self.ranks[rank].silence = Duration::ZERO;
         match report {
-            ToCoordinator::Beat | ToCoordinator::Reading(..) => {}
-            ToCoordinator::Echo => self.actions.push(Action::Tell(vec![rank], ToRank::Echo)),
-            ToCoordinator::Waiting(world, wait) => self.update(world, |group| group.wait(rank, Some(wait))),
-            ToCoordinator::Moving(world) => self.update(world, |group| group.wait(rank, None)),
-            ToCoordinator::Mail(world, wait) => self.update(world, |group| group.mail.wait(rank, wait)),
-            // The report that it belongs to comes next.
-            ToCoordinator::Told(world, told) => {
-                drop(self.groups.get_mut(&world).map(|group| group.mail.told.insert(rank, told)))
+            ToCoordinator::Beat | ToCoordinator::Stats(..) => {}
+            ToCoordinator::Echo => self.actions.push(Action::Send(vec![rank], ToRank::Echo)),
+            ToCoordinator::CollectiveWait(world, wait) => self.update(world, |group| group.wait(rank, wait)),
+            ToCoordinator::MessageWait(world, wait) => {
+                self.update(world, |group| group.mail.wait(rank, wait))
+            }
+            ToCoordinator::MessageCounts(world, counts) => self.update(world, |group| {
+                group.mail.counts.insert(rank, counts);
+            }),
+            ToCoordinator::NotFormed(id, fault) => {
+                for world in Vec::from_iter(self.groups.keys().copied().filter(|world| world.id == id)) {
+                    if self.groups[&world].members().contains(&rank) {
+                        self.update(world, |group| group.confess(0, fault.clone()));
+                    }
+                }
             }
             ToCoordinator::Formed(world, members) => {
                 let plausible = members.len() <= self.rules.size
@@ -182,16 +186,16 @@ impl Coordinator {
     }
 
     /// Rank 0 is taking the meeting point away. Gives the verdicts that could be needed later.
-    pub fn adjourn(&mut self) {
+    pub fn close(&mut self) {
         for (world, group) in &self.groups {
             if let Some((from, fault)) = group.first_impossible_call() {
-                self.actions.push(Action::Tell(
+                self.actions.push(Action::Send(
                     group.members().to_vec(),
                     ToRank::Ended { world: world.id, from, fault },
                 ));
             }
         }
-        self.actions.push(Action::Tell(self.listening(), ToRank::Closing));
+        self.actions.push(Action::Send(self.listening(), ToRank::Closing));
     }
 
     pub fn tick(&mut self, elapsed: Duration) {
@@ -207,9 +211,12 @@ impl Coordinator {
     }
 
     fn stalemate(&self) -> Option<Vec<Blocked>> {
-        let limit = self.rules.stalemate?;
-        let waits =
-            self.groups.values().flat_map(Group::all_waits).filter(|(_, wait)| wait.holder != Holder::Nobody);
+        let limit = self.rules.deadlock_after?;
+        let waits = self
+            .groups
+            .values()
+            .flat_map(Group::all_waits)
+            .filter(|(_, wait)| wait.awaited_by != AwaitedBy::Nobody);
         let waits = BTreeMap::from_iter(waits.filter(|(_, wait)| wait.waited >= limit));
         let blocked = |rank| waits.get(&rank).map(|wait| wait.blocked(rank, wait.on.clone()));
         self.listening()
@@ -244,7 +251,7 @@ impl Coordinator {
     }
 
     fn beat(&mut self, ranks: Vec<usize>) {
-        self.actions.push(Action::Tell(ranks, ToRank::Beat(self.rules.dead_after.unwrap_or(Duration::MAX))));
+        self.actions.push(Action::Send(ranks, ToRank::Beat(self.rules.dead_after.unwrap_or(Duration::MAX))));
     }
 
     /// Draws whatever follows from the standing of the ranks.
@@ -280,8 +287,8 @@ impl Coordinator {
             None => {}
             Some(group::Finding::Lost(rank)) => self.lose(rank, Death::Vanished),
             Some(group::Finding::Slow { fault, during, waiting }) => {
-                let warning =
-                    fault.describe(Names { peer_table: &self.peer_table, members: group.members() }, &during);
+                let warning = fault
+                    .describe(RankNames { peer_table: &self.peer_table, members: group.members() }, &during);
                 self.warn(waiting, warning);
             }
             // Two ranks that cannot reach each other cannot be in one world, and either may be the cause.
@@ -295,9 +302,9 @@ impl Coordinator {
             Some(group::Finding::Broken { from, fault, during }) => {
                 let members = group.members().to_vec();
                 let message =
-                    fault.describe(Names { peer_table: &self.peer_table, members: &members }, &during);
+                    fault.describe(RankNames { peer_table: &self.peer_table, members: &members }, &during);
                 self.announce(&fault, message);
-                self.actions.push(Action::Tell(members, ToRank::Broken { world: world.id, from, fault }));
+                self.actions.push(Action::Send(members, ToRank::Broken { world: world.id, from, fault }));
             }
         }
     }
@@ -322,7 +329,7 @@ impl Coordinator {
             let message = self.describe(&fault, &during).message;
             self.groups.clear();
             self.announce(&fault, message);
-            self.actions.push(Action::Tell(self.listening(), ToRank::Failed(fault)));
+            self.actions.push(Action::Send(self.listening(), ToRank::Failed(fault)));
         }
         fatal.into_iter().for_each(|refusal| self.refuse(refusal));
     }
@@ -339,19 +346,19 @@ impl Coordinator {
             let verdict =
                 Notice::Verdict { message: refusal.message.clone(), culprits: refusal.ranks.clone() };
             self.actions.push(Action::Notify(verdict));
-            self.actions.push(Action::Tell(self.listening(), ToRank::Refused(refusal.clone())));
+            self.actions.push(Action::Send(self.listening(), ToRank::Refused(refusal.clone())));
             self.refusal = Some(refusal);
         }
     }
 
     fn warn(&mut self, ranks: Vec<usize>, warning: String) {
-        self.actions.push(Action::Tell(ranks, ToRank::Warning(warning.clone())));
+        self.actions.push(Action::Send(ranks, ToRank::Warning(warning.clone())));
         self.actions.push(Action::Notify(Notice::Warning(warning)));
     }
 
     fn describe(&self, fault: &Fault, during: &str) -> Details {
         fault.details(
-            Names { peer_table: &self.peer_table, members: &Vec::from_iter(0..self.rules.size) },
+            RankNames { peer_table: &self.peer_table, members: &Vec::from_iter(0..self.rules.size) },
             during,
         )
     }

@@ -6,14 +6,14 @@ use super::protocol::ToRank;
 use crate::telemetry::{
     aggregator::Aggregator,
     now,
-    window::{Answer, Question},
+    observer::{Answer, Question},
 };
 
 /// How long, in nanoseconds, an answer waits for a rank that does not reply.
 const SILENCE: u64 = 2_000_000_000;
 
 #[derive(Default)]
-pub(crate) struct Watch {
+pub(crate) struct Observers {
     pub aggregator: Aggregator,
     address: String,
     size: usize,
@@ -21,7 +21,7 @@ pub(crate) struct Watch {
     questions: Vec<(Question, u64, oneshot::Sender<Answer>)>,
 }
 
-impl Watch {
+impl Observers {
     pub fn new(address: String, size: usize) -> Self {
         Self { address, size, ..Self::default() }
     }
@@ -30,7 +30,7 @@ impl Watch {
     pub fn keep_only(&mut self, members: &[usize]) {
         (0..self.size)
             .filter(|rank| members.binary_search(rank).is_err())
-            .for_each(|rank| self.aggregator.retire(rank));
+            .for_each(|rank| self.aggregator.mark_ended(rank));
     }
 
     pub fn poll(&self) -> ToRank {
@@ -39,7 +39,7 @@ impl Watch {
 
     /// The ranks must be polled next.
     pub fn ask(&mut self, question: Question, reply: oneshot::Sender<Answer>) {
-        match self.aggregator.hear(question) {
+        match self.aggregator.start_query(question) {
             Ok(()) => self.questions.push((question, now(), reply)),
             Err(refusal) => drop(reply.send(refusal)),
         }

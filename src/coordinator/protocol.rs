@@ -12,7 +12,7 @@ use crate::{
         peers::{PeerInfo, PeerTable},
     },
     signature::Signature,
-    telemetry::Reading,
+    telemetry::ProcessStats,
 };
 
 /// How long a call goes on although a member has ended without a word. If that member finished the
@@ -25,7 +25,7 @@ pub(crate) struct Join {
     pub rank: usize,
     pub size: usize,
     pub timeout: Duration,
-    pub card: PeerInfo,
+    pub info: PeerInfo,
 }
 
 /// From a rank.
@@ -33,21 +33,21 @@ pub(crate) struct Join {
 pub(crate) enum ToCoordinator {
     /// The answer to [`ToRank::Beat`].
     Beat,
-    Waiting(WorldKey, Wait),
-    /// Takes back the last [`ToCoordinator::Waiting`].
-    Moving(WorldKey),
-    /// The same two for a message.
-    Mail(WorldKey, Option<(Wait, MailWait)>),
-    /// How many announcements and answers this rank has addressed to each peer.
-    Told(WorldKey, BTreeMap<usize, u64>),
+    /// A collective is not moving. `None` withdraws the report.
+    CollectiveWait(WorldKey, Option<Wait>),
+    /// The same for sends and receives. A rank may have a report of each kind standing, of which at most one is
+    /// awaited by the caller.
+    MessageWait(WorldKey, Option<(Wait, MessageWait)>),
+    /// Sent before a wait of either kind and before [`Left`](Self::Left), and again whenever the counts change
+    /// while a wait stands.
+    MessageCounts(WorldKey, MessageCounts),
     /// This rank is in a new world, of these members.
     Formed(WorldKey, Vec<usize>),
+    /// This rank failed inside the `split` or `duplicate` that forms the worlds with this id, and will never join
+    /// its one. That world is broken from its first call, whether the others have formed it yet or not.
+    NotFormed(WorldId, Fault),
     /// This rank has broken a world, from collective number `from` on.
-    Broke {
-        world: WorldKey,
-        from: u64,
-        fault: Fault,
-    },
+    Broke { world: WorldKey, from: u64, fault: Fault },
     /// This rank fails the whole job.
     Failed(Fault),
     /// This rank has closed a world, after finishing that many collectives.
@@ -55,7 +55,7 @@ pub(crate) enum ToCoordinator {
     /// This rank asks for a world of the survivors.
     Shrink,
     /// The answer to [`ToRank::Poll`], with its time and ours; or a last one, unasked.
-    Reading(Option<[u64; 2]>, Reading),
+    Stats(Option<[u64; 2]>, ProcessStats),
     /// This rank has closed its last world.
     Goodbye,
     /// Asks for [`ToRank::Echo`], which follows all that earlier reports have set off.
@@ -68,31 +68,47 @@ pub(crate) struct Wait {
     pub call: Signature,
     /// What the call's digest stands for, in words.
     pub note: String,
-    /// Whether the opening is over, which shows that all ranks have arrived.
-    pub opened: bool,
+    /// Whether the signature exchange is over, which shows that all ranks have arrived.
+    pub all_arrived: bool,
+    /// The peers that it waits for.
     pub on: Vec<usize>,
     pub waited: Duration,
     /// A link that the call needs is gone: its peer, and the cause.
     pub broken: Option<(usize, String)>,
-    pub holder: Holder,
+    pub awaited_by: AwaitedBy,
 }
 
 /// Who is kept waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Holder {
+pub(crate) enum AwaitedBy {
     /// The caller, who can therefore make no other call on this world.
     Caller,
     /// The call is in the background, and somebody waits for a `Pending` of this world.
     Pending,
+    /// The call was started and nobody waits for it yet. Such a message never times out.
     Nobody,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct MailWait {
+/// What a [`Wait`] for messages adds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MessageWait {
     /// How many collectives the rank has begun.
     pub collectives: u64,
-    /// For each peer waited for: whether that takes a further call of the peer's, and how much has been heard from it.
-    pub peers: BTreeMap<usize, (bool, u64)>,
+    /// Those of [`Wait::on`] for which only a further call of that peer can end the wait.
+    pub needs_call: Vec<usize>,
+    /// Whether a message from any one of [`Wait::on`] ends the wait, as in `recv_any`.
+    pub any: bool,
+}
+
+/// Counts of announcements (eager message, ready to send) and answers (clear to send, credit), by peer.
+/// Equal counts at the two ends of a link prove that nothing is in flight on it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MessageCounts {
+    /// Queued for each peer.
+    pub sent: BTreeMap<usize, u64>,
+    /// Read from each peer whose link the rank is now reading, because it has a posted receive or an unanswered
+    /// ready to send. Other peers have no entry.
+    pub read: BTreeMap<usize, u64>,
 }
 
 impl Wait {
@@ -128,7 +144,7 @@ pub(crate) enum ToRank {
     /// Every world is broken.
     Failed(Fault),
     Warning(String),
-    /// Asks for a [`ToCoordinator::Reading`], and says whether to record.
+    /// Asks for a [`ToCoordinator::Stats`], and says whether to record.
     Poll {
         record: bool,
         asked: u64,

@@ -13,7 +13,7 @@ use tokio::{
 
 use super::{
     Action, Coordinator, Notice, Rules,
-    observers::Watch,
+    observers::Observers,
     protocol::{Join, ToCoordinator, ToRank},
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
     store::{Hub, link},
     telemetry::{
         now,
-        window::{self, Answer, Question},
+        observer::{self, Answer, Question},
     },
 };
 
@@ -33,7 +33,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// The meeting point stops when this is dropped.
 pub(crate) struct Server {
     events: mpsc::UnboundedSender<Event>,
-    observers: window::Desk,
+    observers: observer::QuerySender,
     _tasks: JoinSet<()>,
 }
 
@@ -75,8 +75,8 @@ impl Server {
         let address = listeners
             .first()
             .and_then(|listener| listener.local_addr().ok())
-            .map_or_else(String::new, window::address);
-        tasks.spawn(window::attend_locally(address.clone(), observers.clone()));
+            .map_or_else(String::new, observer::address);
+        tasks.spawn(observer::serve_locally(address.clone(), observers.clone()));
         for listener in listeners {
             let listener = TcpListener::from_std(listener)
                 .map_err(|cause| Error::io("host the meeting point", cause))?;
@@ -88,7 +88,7 @@ impl Server {
             ));
         }
         let desk = Desk {
-            watch: Watch::new(address, rules.size),
+            watch: Observers::new(address, rules.size),
             meeting: Coordinator::new(rules),
             store,
             lines: HashMap::new(),
@@ -120,7 +120,7 @@ impl Server {
 async fn admit(
     mut door: Acceptor,
     store: Hub,
-    observers: window::Desk,
+    observers: observer::QuerySender,
     events: mpsc::UnboundedSender<Event>,
 ) {
     let mut guests = JoinSet::new();
@@ -128,7 +128,7 @@ async fn admit(
         match door.next().await {
             (stream, Purpose::Coordinator) => drop(events.send(Event::Connected(stream))),
             (stream, Purpose::Store) => drop(guests.spawn(link::serve(store.clone(), stream))),
-            (stream, Purpose::Observer) => drop(guests.spawn(window::attend(stream, observers.clone()))),
+            (stream, Purpose::Observer) => drop(guests.spawn(observer::serve(stream, observers.clone()))),
             _ => {}
         }
         while guests.try_join_next().is_some() {}
@@ -138,7 +138,7 @@ async fn admit(
 /// The meeting, and a line to each rank.
 struct Desk {
     meeting: Coordinator,
-    watch: Watch,
+    watch: Observers,
     store: Hub,
     lines: HashMap<usize, mpsc::UnboundedSender<Bytes>>,
     notices: mpsc::UnboundedSender<Notice>,
@@ -164,7 +164,7 @@ impl Desk {
                     let before = std::mem::replace(&mut last_tick, Instant::now());
                     let elapsed = (last_tick - before).min(2 * TICK);
                     self.meeting.tick(elapsed);
-                    self.store.tick(elapsed, |rank| self.meeting.fate(rank));
+                    self.store.tick(elapsed, |rank| self.meeting.store_failure(rank));
                     if self.watch.aggregator.recording {
                         self.poll();
                     }
@@ -177,14 +177,14 @@ impl Desk {
                 Some(event) = inbox.recv() => match event {
                     Event::Connected(stream) => drop(conversations.spawn(converse(stream, events.clone()))),
                     Event::Join(join, answer) => drop(answer.send(self.join(join))),
-                    Event::Heard(rank, ToCoordinator::Reading(times, reading)) => {
-                        self.watch.aggregator.enter(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                    Event::Heard(rank, ToCoordinator::Stats(times, reading)) => {
+                        self.watch.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
                     }
-                    Event::Heard(rank, report) => self.meeting.heard(rank, report),
+                    Event::Heard(rank, report) => self.meeting.receive(rank, report),
                     Event::Ended(rank, ending) => self.meeting.ended(rank, ending),
                     Event::Disconnected(rank) => {
                         self.lines.remove(&rank);
-                        self.watch.aggregator.retire(rank);
+                        self.watch.aggregator.mark_ended(rank);
                         self.meeting.disconnected(rank);
                     }
                     Event::Close { linger: asked, done } => {
@@ -195,7 +195,7 @@ impl Desk {
             }
             self.act();
         }
-        self.meeting.adjourn();
+        self.meeting.close();
         self.act();
         self.lines.clear();
         // One turn puts every queued order into its socket.
@@ -204,7 +204,7 @@ impl Desk {
 
     fn join(&mut self, join: Join) -> (mpsc::UnboundedReceiver<Bytes>, bool) {
         let (line, orders) = mpsc::unbounded_channel();
-        let (rank, host, pid) = (join.rank, join.card.host.clone(), join.card.pid);
+        let (rank, host, pid) = (join.rank, join.info.host.clone(), join.info.pid);
         if self.meeting.is_for_next_job(rank) {
             // Left with no answer, it tries again.
             return (orders, false);
@@ -214,7 +214,7 @@ impl Desk {
         match outcome {
             Ok(()) => {
                 self.lines.insert(rank, line);
-                self.watch.aggregator.enrol(rank, &host, pid);
+                self.watch.aggregator.add_rank(rank, &host, pid);
                 if self.watch.aggregator.recording {
                     self.tell(&[rank], &self.watch.poll());
                 }
@@ -232,7 +232,7 @@ impl Desk {
         self.watch.answer();
         for action in self.meeting.take_actions() {
             match action {
-                Action::Tell(ranks, order) => self.tell(&ranks, &order),
+                Action::Send(ranks, order) => self.tell(&ranks, &order),
                 Action::Notify(notice) => {
                     if let Notice::Shrunk(members) = &notice {
                         self.watch.keep_only(members);

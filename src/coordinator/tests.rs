@@ -22,9 +22,9 @@ struct Scene {
 }
 
 fn join(rank: usize, size: usize) -> Join {
-    let mut card = PeerInfo::ours(&Config::isolated());
-    (card.host, card.pid) = (format!("host-{rank}"), 100 + rank as u32);
-    Join { rank, size, timeout: Config::isolated().timeout, card }
+    let mut info = PeerInfo::ours(&Config::isolated());
+    (info.host, info.pid) = (format!("host-{rank}"), 100 + rank as u32);
+    Join { rank, size, timeout: Config::isolated().timeout, info }
 }
 
 fn call(number: u64, len: usize) -> Signature {
@@ -56,11 +56,11 @@ impl Scene {
             }
             for action in self.meeting.take_actions() {
                 match action {
-                    Action::Tell(ranks, ToRank::Beat(_)) => ranks
+                    Action::Send(ranks, ToRank::Beat(_)) => ranks
                         .into_iter()
                         .filter(|rank| !self.silent.contains(rank))
-                        .for_each(|rank| self.meeting.heard(rank, ToCoordinator::Beat)),
-                    Action::Tell(ranks, order) => self.orders.push((ranks, order)),
+                        .for_each(|rank| self.meeting.receive(rank, ToCoordinator::Beat)),
+                    Action::Send(ranks, order) => self.orders.push((ranks, order)),
                     Action::Notify(notice) => self.notices.push(notice),
                 }
             }
@@ -74,18 +74,18 @@ impl Scene {
         let wait = Wait {
             call,
             note: String::new(),
-            opened: false,
+            all_arrived: false,
             on: vec![peer],
             waited: TICK,
             broken,
-            holder: Holder::Caller,
+            awaited_by: AwaitedBy::Caller,
         };
-        self.meeting.heard(rank, ToCoordinator::Waiting(WORLD, wait));
+        self.meeting.receive(rank, ToCoordinator::CollectiveWait(WORLD, Some(wait)));
     }
 
     fn leave(&mut self, rank: usize, after: u64) {
-        self.meeting.heard(rank, ToCoordinator::Left(WORLD, after));
-        self.meeting.heard(rank, ToCoordinator::Goodbye);
+        self.meeting.receive(rank, ToCoordinator::Left(WORLD, after));
+        self.meeting.receive(rank, ToCoordinator::Goodbye);
         self.meeting.disconnected(rank);
     }
 
@@ -125,7 +125,10 @@ fn only_the_first_death_is_told() {
 fn last_words_beat_an_exit_status_that_overtakes_them() {
     let mut scene = Scene::running(2, true);
     scene.meeting.ended(1, Ending::Status(3));
-    scene.pass(0.1).meeting.heard(1, ToCoordinator::Failed(Fault::Aborted { rank: 1, reason: "no".into() }));
+    scene
+        .pass(0.1)
+        .meeting
+        .receive(1, ToCoordinator::Failed(Fault::Aborted { rank: 1, reason: "no".into() }));
     assert_eq!(scene.pass(1.0).verdicts(), [(0, ErrorKind::Aborted, vec![1])]);
 }
 
@@ -185,7 +188,7 @@ fn progress_restarts_the_clock() {
     let mut scene = Scene::running(2, true);
     for _ in 0..40 {
         scene.wait(0, call(1, 1), 1, false);
-        scene.pass(50.0).meeting.heard(0, ToCoordinator::Moving(WORLD));
+        scene.pass(50.0).meeting.receive(0, ToCoordinator::CollectiveWait(WORLD, None));
     }
     assert!(scene.orders.is_empty());
 }
@@ -241,7 +244,7 @@ fn link_is_blamed_only_if_both_ends_stay_alive() {
 fn earlier_call_is_still_judged_after_a_later_one_has_broken() {
     let mut scene = Scene::running(3, false);
     let fault = Fault::Invalid { rank: 0, call: "broadcast #5".into(), why: "no".into() };
-    scene.meeting.heard(0, ToCoordinator::Broke { world: WORLD, from: 5, fault });
+    scene.meeting.receive(0, ToCoordinator::Broke { world: WORLD, from: 5, fault });
     scene.meeting.disconnected(1);
     scene.wait(2, call(4, 1), 1, true);
     let verdicts = [(5, ErrorKind::InvalidArgument, vec![0]), (0, ErrorKind::RankLost, vec![1])];

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::peers::Names;
+use super::peers::RankNames;
 use crate::{
     ErrorKind,
     error::Details,
@@ -32,7 +32,7 @@ pub(crate) enum Death {
 
 /// Ranks that made the same call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Side {
+pub(crate) struct Callers {
     pub call: Signature,
     pub note: String,
     pub ranks: Vec<usize>,
@@ -59,7 +59,7 @@ pub(crate) enum Fault {
         ranks: Vec<usize>,
         after: u64,
     },
-    Mismatch(Vec<Side>),
+    Mismatch(Vec<Callers>),
     /// What the first of `ends` sends is not what the second expects.
     PairMismatch {
         ends: [usize; 2],
@@ -128,7 +128,7 @@ impl Fault {
             Self::LauncherLost(_) => Vec::new(),
             Self::Mismatch(sides) => {
                 let most = sides.iter().map(|side| side.ranks.len()).max();
-                let largest = |side: &&Side| Some(side.ranks.len()) == most;
+                let largest = |side: &&Callers| Some(side.ranks.len()) == most;
                 let tie = sides.iter().filter(largest).count() > 1;
                 sides
                     .iter()
@@ -140,7 +140,7 @@ impl Fault {
     }
 
     /// The error for a rank that meets this fault in the call titled `during`.
-    pub fn details(&self, names: Names<'_>, during: &str) -> Details {
+    pub fn details(&self, names: RankNames<'_>, during: &str) -> Details {
         let mut ranks: Vec<usize> =
             self.culprits().into_iter().filter_map(|rank| names.rank_of(rank)).collect();
         ranks.sort_unstable();
@@ -149,7 +149,7 @@ impl Fault {
     }
 
     /// `during` is the title of a call, or empty.
-    pub fn describe(&self, names: Names<'_>, during: &str) -> String {
+    pub fn describe(&self, names: RankNames<'_>, during: &str) -> String {
         let at = |word: &str| if during.is_empty() { String::new() } else { format!(" {word} {during}") };
         match self {
             Self::Died { rank, how } => {

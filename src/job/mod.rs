@@ -1,9 +1,14 @@
 //! What every layer knows of a job: its ranks, the names of its worlds, and the ways in which it fails.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 pub(crate) mod fault;
 pub(crate) mod peers;
+
+/// A rank that has waited this long is warned, and told whom it is waiting for.
+pub(crate) const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// Names a world among those of one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

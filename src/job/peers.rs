@@ -78,13 +78,13 @@ impl PeerTable {
 
 /// Names ranks as the members of one world know them.
 #[derive(Clone, Copy)]
-pub(crate) struct Names<'a> {
+pub(crate) struct RankNames<'a> {
     pub peer_table: &'a PeerTable,
     /// The job rank of each of the world's ranks.
     pub members: &'a [usize],
 }
 
-impl Names<'_> {
+impl RankNames<'_> {
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         self.members.iter().position(|&member| member == job_rank)
     }

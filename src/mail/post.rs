@@ -16,7 +16,7 @@ use crate::{
         inbox::mail_lane,
         watchdog::{Stall, Watchdog},
     },
-    coordinator::protocol::MailWait,
+    coordinator::protocol::MessageWait,
     job::fault::{Blocked, Fault},
     signature::{Kind, Signature},
     sys::lock,
@@ -112,6 +112,7 @@ impl Post {
         };
         self.links.flush();
         self.watchdog.progress();
+        lock(&self.watchdog.comm.counts).read.clear();
         outcome.inspect_err(|error| self.abandon(error))
     }
 
@@ -263,16 +264,16 @@ impl Post {
         })
     }
 
-    fn mail_wait(&self, errand: &Errand<'_>, broken: Option<&Broken>) -> MailWait {
+    fn mail_wait(&self, errand: &Errand<'_>, broken: Option<&Broken>) -> MessageWait {
         let comm = &self.watchdog.comm;
         let mut awaited = BTreeMap::from_iter(self.awaited(errand));
         if let Some(broken) = broken {
             awaited.entry(broken.peer % comm.size()).or_default();
         }
         let heard = |rank| self.peers.get(&rank).map_or(0, |peer| peer.inbound.heard);
-        let peers =
-            awaited.into_iter().map(|(rank, needs_call)| (comm.members[rank], (needs_call, heard(rank))));
-        MailWait { collectives: errand.collectives, peers: peers.collect() }
+        lock(&comm.counts).read = awaited.keys().map(|&rank| (comm.members[rank], heard(rank))).collect();
+        let needs_call = awaited.iter().filter(|(_, needs)| **needs).map(|(&rank, _)| comm.members[rank]);
+        MessageWait { collectives: errand.collectives, needs_call: needs_call.collect(), any: false }
     }
 
     /// Sleeps or, after a break, waits for the verdict on it.

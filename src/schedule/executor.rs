@@ -209,7 +209,7 @@ impl Wiring {
             match self.advance(plan, memory, label).map_err(Halt::Broken)? {
                 Step::Done => return Ok(()),
                 Step::Moved => self.watchdog.progress(),
-                Step::Stuck if self.watchdog.waiter.is_fresh() => self.glance(),
+                Step::Stuck if self.watchdog.waiter.is_fresh() => self.sample(),
                 Step::Stuck => self.pause()?,
             }
         }
@@ -217,7 +217,7 @@ impl Wiring {
 
     /// Does while frames travel what would otherwise delay the next call, and then watches for one of them.
     #[inline]
-    fn glance(&mut self) {
+    fn sample(&mut self) {
         self.links.flush();
         if let Some(receive) = self.round.receives.first().filter(|_| self.sent == self.round.sends.len()) {
             self.links.watch(receive.peer);

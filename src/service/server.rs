@@ -26,7 +26,7 @@ use crate::{
     Config, Element, Error, ErrorKind, Result,
     net::{acceptor::Acceptor, handshake::Purpose, socket},
     sys::lock,
-    telemetry::window::{self, Answer, Question},
+    telemetry::observer::{self, Answer, Question},
     text::{escape, seconds},
 };
 
@@ -149,7 +149,7 @@ impl Server {
             stopping: stopping.clone(),
         };
         let task =
-            JoinSet::from_iter([serve(listener, window::address(address), Arc::new(shared), self.fan_in)]);
+            JoinSet::from_iter([serve(listener, observer::address(address), Arc::new(shared), self.fan_in)]);
         Ok(Running { address, stopping, task })
     }
 }
@@ -224,7 +224,7 @@ async fn serve(
 ) -> Result<()> {
     let mut door = Acceptor::new(listener, shared.config.secret.clone().unwrap_or_default());
     let (desk, mut questions) = mpsc::unbounded_channel();
-    let mut observers = JoinSet::from_iter([window::attend_locally(address.clone(), desk.clone())]);
+    let mut observers = JoinSet::from_iter([observer::serve_locally(address.clone(), desk.clone())]);
     let mut connections = JoinSet::new();
     let mut end = std::pin::pin!(end(&shared, fan_in));
     let answer = |(question, reply): (Question, oneshot::Sender<Answer>)| {
@@ -235,7 +235,7 @@ async fn serve(
             outcome = &mut end => break outcome,
             (stream, purpose) = door.next() => match purpose {
                 Purpose::Service => drop(connections.spawn(connection::serve(stream, shared.clone()))),
-                Purpose::Observer => drop(observers.spawn(window::attend(stream, desk.clone()))),
+                Purpose::Observer => drop(observers.spawn(observer::serve(stream, desk.clone()))),
                 _ => {}
             },
             Some(question) = questions.recv() => answer(question),

@@ -9,10 +9,10 @@ use std::{
 use crate::{
     Error, ErrorKind, Result,
     telemetry::{
-        Activity, Reading, Record,
+        Activity, ProcessStats, Record,
         aggregator::Aggregator,
         now,
-        window::{Answer, Question},
+        observer::{Answer, Question},
     },
     text::{escape, list},
 };
@@ -77,7 +77,7 @@ pub(super) struct Calls {
 impl Calls {
     pub fn new() -> Self {
         let mut aggregator = Aggregator::default();
-        aggregator.enrol(0, &crate::sys::host_name(), std::process::id());
+        aggregator.add_rank(0, &crate::sys::host_name(), std::process::id());
         Self { next: 0, running: HashMap::new(), last_end: Instant::now(), bytes: 0, aggregator }
     }
 
@@ -98,19 +98,27 @@ impl Calls {
                 end: now(),
                 bytes: bytes as u64,
             };
-            self.aggregator.enter(0, None, Reading { records: vec![record], ..Reading::default() });
+            self.aggregator.update(
+                0,
+                None,
+                ProcessStats { records: vec![record], ..ProcessStats::default() },
+            );
         }
     }
 
     pub fn answer(&mut self, question: Question, address: &str) -> Answer {
-        if let Err(refusal) = self.aggregator.hear(question) {
+        if let Err(refusal) = self.aggregator.start_query(question) {
             return refusal;
         }
         let oldest = self.running.values().min_by_key(|(_, start)| start);
         let call = oldest.map(|(name, _)| format!("{name} ({} in flight)", self.running.len()));
         let lasted = oldest.map_or(self.last_end.elapsed(), |(_, start)| Duration::from_nanos(now() - start));
         let activities = vec![Activity { world: 0, begun: None, call, peer: None, lasted }];
-        self.aggregator.enter(0, None, Reading { activities, bytes: self.bytes, ..Reading::default() });
+        self.aggregator.update(
+            0,
+            None,
+            ProcessStats { activities, bytes: self.bytes, ..ProcessStats::default() },
+        );
         self.aggregator.answer(question, address, 1, 0)
     }
 }

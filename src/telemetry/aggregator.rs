@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Activity, Reading,
+    Activity, ProcessStats,
+    observer::{Answer, Question},
     profile::{Profile, Row},
     status::{Member, Status},
-    window::{Answer, Question},
 };
 
 /// The most records in one recording. Later calls are only counted.
@@ -26,22 +26,22 @@ struct Entry {
     ended: bool,
     /// When we sent the latest poll that it has answered.
     answered: u64,
-    reading: Reading,
+    reading: ProcessStats,
     /// The quickest round trip so far, and by how much that showed its clock to be ahead of ours.
     clock: Option<(u64, i64)>,
 }
 
 impl Aggregator {
-    pub fn enrol(&mut self, rank: usize, host: &str, pid: u32) {
+    pub fn add_rank(&mut self, rank: usize, host: &str, pid: u32) {
         self.ranks.insert(rank, Entry { host: host.into(), pid, ..Entry::default() });
     }
 
-    pub fn retire(&mut self, rank: usize) {
+    pub fn mark_ended(&mut self, rank: usize) {
         self.ranks.entry(rank).or_default().ended = true;
     }
 
     /// Enters a reading. `times` are when we asked, when the rank answered by its own clock, and when we heard.
-    pub fn enter(&mut self, rank: usize, times: Option<[u64; 3]>, mut reading: Reading) {
+    pub fn update(&mut self, rank: usize, times: Option<[u64; 3]>, mut reading: ProcessStats) {
         let Some(entry) = self.ranks.get_mut(&rank) else { return };
         if let Some([asked, theirs, heard]) = times {
             let trip = heard.saturating_sub(asked);
@@ -62,7 +62,7 @@ impl Aggregator {
             .saturating_add(reading.dropped)
             .saturating_add((reading.records.len() - kept) as u64);
         entry.reading.records.extend(reading.records.drain(..kept));
-        reading.activities.iter_mut().for_each(Activity::name_aside);
+        reading.activities.iter_mut().for_each(Activity::name_control_call);
         (entry.reading.activities, entry.reading.bytes) = (reading.activities, reading.bytes);
     }
 
@@ -72,7 +72,7 @@ impl Aggregator {
     }
 
     /// Starts or stops recording as `question` asks, or refuses to.
-    pub fn hear(&mut self, question: Question) -> Result<(), Answer> {
+    pub fn start_query(&mut self, question: Question) -> Result<(), Answer> {
         match (question, self.recording) {
             (Question::StartRecording, true) => {
                 return Err(Answer::Refused("it is recording already".into()));
@@ -138,18 +138,18 @@ mod tests {
     use super::*;
     use crate::telemetry::Record;
 
-    fn reading(start: u64, count: usize) -> Reading {
+    fn reading(start: u64, count: usize) -> ProcessStats {
         let record = Record { name: "barrier".into(), world: 0, number: 1, start, end: start + 5, bytes: 0 };
-        Reading { records: vec![record; count], ..Reading::default() }
+        ProcessStats { records: vec![record; count], ..ProcessStats::default() }
     }
 
     #[test]
     fn the_quickest_round_trip_aligns_a_clock() {
         let mut aggregator = Aggregator::default();
-        (0..2).for_each(|rank| aggregator.enrol(rank, "host", 1));
-        aggregator.enter(0, Some([100, 101, 190]), reading(150, 1));
-        aggregator.enter(1, Some([100, 9900, 1000]), reading(9150, 1));
-        aggregator.enter(1, Some([2000, 11_010, 2020]), Reading::default());
+        (0..2).for_each(|rank| aggregator.add_rank(rank, "host", 1));
+        aggregator.update(0, Some([100, 101, 190]), reading(150, 1));
+        aggregator.update(1, Some([100, 9900, 1000]), reading(9150, 1));
+        aggregator.update(1, Some([2000, 11_010, 2020]), ProcessStats::default());
         assert_eq!(
             Vec::from_iter(aggregator.take_profile().0.iter().map(|row| row.records[0].start)),
             [150, 150]
@@ -159,8 +159,8 @@ mod tests {
     #[test]
     fn a_recording_is_bounded() {
         let mut aggregator = Aggregator::default();
-        aggregator.enrol(0, "host", 1);
-        (0..2).for_each(|_| aggregator.enter(0, None, reading(1, RECORDS / 2 + 3)));
+        aggregator.add_rank(0, "host", 1);
+        (0..2).for_each(|_| aggregator.update(0, None, reading(1, RECORDS / 2 + 3)));
         let row = &aggregator.take_profile().0[0];
         assert_eq!((row.records.len(), row.dropped), (RECORDS, 6));
     }

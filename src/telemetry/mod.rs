@@ -8,10 +8,10 @@ use std::{borrow::Cow, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub(crate) mod aggregator;
+pub(crate) mod observer;
 pub(crate) mod profile;
 pub(crate) mod stats;
 pub(crate) mod status;
-pub(crate) mod window;
 
 /// Nanoseconds on a clock that all processes of a host share.
 pub(crate) fn now() -> u64 {
@@ -47,20 +47,21 @@ pub(crate) struct Activity {
 
 /// A wait for the meeting point. It is in no world, so its stats has this number for one, and lasts as long as it does.
 #[derive(Clone, Copy)]
-pub(crate) enum Aside {
+pub(crate) enum ControlCall {
     Shrink = 1,
     Fence,
     Get,
 }
 
 impl Activity {
-    fn is(&self, aside: Aside) -> bool {
+    fn is(&self, aside: ControlCall) -> bool {
         self.world == aside as u64
     }
 
-    /// Names the call, if this is an [`Aside`].
-    fn name_aside(&mut self) {
-        let names = [(Aside::Shrink, "shrink"), (Aside::Fence, "fence"), (Aside::Get, "get")];
+    /// Names the call, if this is an [`ControlCall`].
+    fn name_control_call(&mut self) {
+        let names =
+            [(ControlCall::Shrink, "shrink"), (ControlCall::Fence, "fence"), (ControlCall::Get, "get")];
         if let Some((_, name)) = names.into_iter().find(|(aside, _)| self.is(*aside)) {
             self.call = Some(name.into());
         }
@@ -69,7 +70,7 @@ impl Activity {
 
 /// All that a process has to tell.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Reading {
+pub(crate) struct ProcessStats {
     pub activities: Vec<Activity>,
     pub bytes: u64,
     /// Since the last reading.

@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use super::{Activity, Reading, Record, now};
+use super::{Activity, ProcessStats, Record, now};
 use crate::{signature::Signature, sys::lock};
 
 /// The most records that a process keeps between two readings.
@@ -19,7 +19,7 @@ const BUFFER: usize = 65_536;
 pub(crate) struct Registry {
     pub recording: AtomicBool,
     /// The records, the count of those dropped, and the bytes of gauges that are gone.
-    unread: Mutex<Reading>,
+    unread: Mutex<ProcessStats>,
     /// Each stats, with the last state seen on it and since when.
     gauges: Mutex<Vec<(Weak<CallStats>, u64, Instant)>>,
 }
@@ -64,7 +64,7 @@ impl Registry {
     }
 
     /// Notes which gauges have moved. Times in a call are as exact as this is frequent.
-    pub fn glance(&self) {
+    pub fn sample(&self) {
         for (stats, seen, since) in lock(&self.gauges).iter_mut() {
             if let Some(state) =
                 stats.upgrade().map(|stats| stats.state.load(Relaxed)).filter(|state| state != seen)
@@ -74,10 +74,10 @@ impl Registry {
         }
     }
 
-    pub fn read(&self) -> Reading {
-        self.glance();
+    pub fn read(&self) -> ProcessStats {
+        self.sample();
         let mut unread = lock(&self.unread);
-        let kept = Reading { bytes: unread.bytes, ..Reading::default() };
+        let kept = ProcessStats { bytes: unread.bytes, ..ProcessStats::default() };
         let mut reading = std::mem::replace(&mut *unread, kept);
         drop(unread);
         for (stats, state, since) in lock(&self.gauges).iter() {

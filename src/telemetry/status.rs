@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, Aside, Reading};
+use super::{Activity, ControlCall, ProcessStats};
 use crate::text::{escape, list};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,7 +46,14 @@ impl Member {
         Self { rank, host: None, pid: None, state: State::Absent, call: None, seconds: None, bytes: 0 }
     }
 
-    pub fn new(rank: usize, host: &str, pid: u32, ended: bool, answered: bool, reading: &Reading) -> Self {
+    pub fn new(
+        rank: usize,
+        host: &str,
+        pid: u32,
+        ended: bool,
+        answered: bool,
+        reading: &ProcessStats,
+    ) -> Self {
         let activities = reading.activities.iter().filter(|_| answered && !ended);
         let longest_call = activities
             .clone()
@@ -90,7 +97,7 @@ impl Status {
             Vec::from_iter(activities.iter().filter(|(_, activity)| behind(activity)).map(|(rank, _)| *rank));
         awaited.extend(calls().filter_map(|activity| activity.peer));
         let anyone_waits = ranks.iter().any(|member| matches!(member.state, State::Calling | State::Joining));
-        let shrinking = calls().any(|activity| activity.is(Aside::Shrink));
+        let shrinking = calls().any(|activity| activity.is(ControlCall::Shrink));
         let holds_up = |member: &&Member| match member.state {
             State::Absent | State::Silent => anyone_waits,
             State::Computing => shrinking || awaited.contains(&member.rank),

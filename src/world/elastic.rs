@@ -3,7 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
-use crate::{Error, ErrorKind, Result, coordinator::NOT_ELASTIC, telemetry::Aside};
+use crate::{Error, ErrorKind, Result, coordinator::NOT_ELASTIC, telemetry::ControlCall};
 
 impl World {
     /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
@@ -27,7 +27,7 @@ impl World {
             ));
         }
         let member = self.comm.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
-        let _shown = self.show(Aside::Shrink, None);
+        let _shown = self.show(ControlCall::Shrink, None);
         let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
         self.application = None;
         let comm = super::Comm::admitted(member, admission?, self.comm.job.clone())?;

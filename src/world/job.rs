@@ -11,7 +11,7 @@ use crate::{
     },
     job::fault::{Death, Fault},
     store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
-    telemetry::Aside,
+    telemetry::ControlCall,
     text::seconds,
 };
 
@@ -156,8 +156,8 @@ impl World {
         };
         let awaited = if let Ask::Get(name) = &ask { Some(name.rank) } else { None };
         let _shown = match &ask {
-            Ask::Get(name) => self.show(Aside::Get, awaited.filter(|_| !name.in_parent)),
-            Ask::Fence(_) => self.show(Aside::Fence, None),
+            Ask::Get(name) => self.show(ControlCall::Get, awaited.filter(|_| !name.in_parent)),
+            Ask::Fence(_) => self.show(ControlCall::Fence, None),
             _ => None,
         };
         let answer = comm.job.store.ask(ask);

@@ -10,7 +10,7 @@ use crate::{
     job::fault::Fault,
     schedule::tuning::Tuning,
     signature::{Kind, Signature},
-    telemetry::{Aside, stats::CallStats},
+    telemetry::{ControlCall, stats::CallStats},
     text::MAX_TEXT,
     transport::wait::{Mode, give_turn},
 };
@@ -231,7 +231,7 @@ impl World {
     }
 
     /// Shows `rankwise status` a wait for the meeting point, and for `peer`, until the result is dropped.
-    fn show(&self, aside: Aside, peer: Option<usize>) -> Option<Arc<CallStats>> {
+    fn show(&self, aside: ControlCall, peer: Option<usize>) -> Option<Arc<CallStats>> {
         let stats = self.comm.member.as_ref()?.shared.registry.stats(aside as u64, peer.is_none());
         peer.inspect(|&job_rank| stats.wait_for(job_rank));
         Some(stats)

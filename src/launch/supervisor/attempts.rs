@@ -28,8 +28,8 @@ use crate::{
     store::Hub,
     sys::{self, process},
     telemetry::{
+        observer::{Answer, Question},
         profile::TraceFile,
-        window::{Answer, Question},
     },
 };
 

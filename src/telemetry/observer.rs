@@ -53,13 +53,13 @@ enum Part {
 }
 
 /// The way to whoever has the answers.
-pub(crate) type Desk = mpsc::UnboundedSender<(Question, oneshot::Sender<Answer>)>;
+pub(crate) type QuerySender = mpsc::UnboundedSender<(Question, oneshot::Sender<Answer>)>;
 
 /// Answers one question.
-pub(crate) async fn attend(mut stream: impl AsyncRead + AsyncWrite + Unpin, desk: Desk) {
+pub(crate) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, queries: QuerySender) {
     let conversation = async {
         let (reply, answer) = oneshot::channel();
-        desk.send((codec::read(&mut stream).await.ok()?, reply)).ok()?;
+        queries.send((codec::read(&mut stream).await.ok()?, reply)).ok()?;
         let last = match answer.await.ok()? {
             Answer::Status(status) => Part::Status(status),
             Answer::Started => Part::Started,
@@ -117,14 +117,14 @@ fn is_ours(stream: &UnixStream) -> bool {
 }
 
 /// Attends to this user's observers on this host, where the system allows it. `address` is how they know us.
-pub(crate) async fn attend_locally(address: String, desk: Desk) {
+pub(crate) async fn serve_locally(address: String, queries: QuerySender) {
     let Ok(listener) = UnixListener::bind(format!("\0{}{}-{address}", prefix(), std::process::id())) else {
         return;
     };
     let mut conversations = JoinSet::new();
     loop {
         match listener.accept().await {
-            Ok((stream, _)) if is_ours(&stream) => drop(conversations.spawn(attend(stream, desk.clone()))),
+            Ok((stream, _)) if is_ours(&stream) => drop(conversations.spawn(serve(stream, queries.clone()))),
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
