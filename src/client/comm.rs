@@ -7,9 +7,10 @@ use std::{
 
 use super::{
     dialling,
+    handle::ProcessHandle,
     inbox::{COLLECTIVES, Inbox},
     job_info::JobInfo,
-    process::{Admission, Process},
+    process::Membership,
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
@@ -37,7 +38,7 @@ pub(crate) struct Comm {
     pub peer_table: Arc<PeerTable>,
     pub inbox: Arc<Inbox>,
     /// A process that is a job by itself has none.
-    pub member: Option<Arc<Process>>,
+    pub process: Option<ProcessHandle>,
     pub job: Arc<JobInfo>,
     /// The job's ranks on this host, against its cores.
     pub load: Ordering,
@@ -53,7 +54,7 @@ pub(crate) struct Comm {
 impl Comm {
     /// Joins the job, and takes a comm in the world of all its ranks.
     pub async fn join(config: &Config) -> Result<Self> {
-        let Some((member, admission)) = Process::join(config).await? else {
+        let Some((process, membership)) = ProcessHandle::join(config).await? else {
             let peer_table = Arc::new(PeerTable(vec![Some(PeerInfo::ours(config))]));
             let job = JobInfo::new(config, &peer_table, None);
             return Self::new(
@@ -65,8 +66,8 @@ impl Comm {
                 job,
             );
         };
-        let job = JobInfo::new(config, &admission.peer_table, Some(&member.shared));
-        let comm = Self::admitted(Arc::new(member), admission, job)?;
+        let job = JobInfo::new(config, &membership.peer_table, Some(&process));
+        let comm = Self::admitted(process, membership, job)?;
         match (0..comm.size())
             .find(|&peer| config.transport == Transport::Shm && !comm.share_memory(comm.rank, peer))
         {
@@ -81,9 +82,9 @@ impl Comm {
     }
 
     /// A comm in the first world of a generation.
-    pub fn admitted(member: Arc<Process>, admission: Admission, job: Arc<JobInfo>) -> Result<Self> {
-        let Admission { generation, members, peer_table, inbox, .. } = admission;
-        Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(member), job)
+    pub fn admitted(process: ProcessHandle, membership: Membership, job: Arc<JobInfo>) -> Result<Self> {
+        let Membership { generation, members, peer_table, inbox } = membership;
+        Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(process), job)
     }
 
     fn new(
@@ -91,10 +92,10 @@ impl Comm {
         members: Vec<usize>,
         peer_table: Arc<PeerTable>,
         inbox: Arc<Inbox>,
-        member: Option<Arc<Process>>,
+        process: Option<ProcessHandle>,
         job: Arc<JobInfo>,
     ) -> Result<Self> {
-        let job_rank = member.as_ref().map_or(0, |member| member.shared.rank);
+        let job_rank = process.as_ref().map_or(0, |process| process.rank);
         let rank = members.iter().position(|&member| member == job_rank);
         let rank = rank.filter(|_| members.iter().all(|&member| peer_table.info(member).is_some()));
         let rank =
@@ -106,7 +107,7 @@ impl Comm {
             members,
             peer_table,
             inbox,
-            member,
+            process,
             job,
             fork: ForkGuard::new(),
             error: OnceLock::new(),
@@ -118,14 +119,14 @@ impl Comm {
     /// Prepares for the world that collective number `call` forms. Peers may dial as soon as that call ends.
     pub fn reserve(&self, call: u64) -> Reservation {
         let id = WorldId { number: digest([self.key.id.number, call]), ..self.key.id };
-        Reservation(id, self.member.as_ref().map_or_else(Inbox::new, |member| member.shared.open_inbox(id)))
+        Reservation(id, self.process.as_ref().map_or_else(Inbox::new, |process| process.open_inbox(id)))
     }
 
     /// A comm in the world of these of our `ranks`.
     pub fn subgroup(&self, Reservation(id, inbox): Reservation, ranks: &[usize]) -> Result<Self> {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
         let comm =
-            Self::new(id, members, self.peer_table.clone(), inbox, self.member.clone(), self.job.clone())?;
+            Self::new(id, members, self.peer_table.clone(), inbox, self.process.clone(), self.job.clone())?;
         comm.report(ToCoordinator::Formed(comm.key, comm.members.clone()));
         Ok(comm)
     }
@@ -156,8 +157,7 @@ impl Comm {
     /// A stats for this world's collectives, or for its messages.
     pub fn stats(&self, collectives: bool) -> Arc<CallStats> {
         let WorldKey { id, first } = self.key;
-        let registry =
-            self.member.as_ref().map_or_else(Arc::default, |member| member.shared.registry.clone());
+        let registry = self.process.as_ref().map_or_else(Arc::default, |process| process.registry.clone());
         registry.stats(digest([id.generation.into(), id.number, first as u64]), collectives)
     }
 
@@ -203,23 +203,23 @@ impl Comm {
     }
 
     pub fn report(&self, report: ToCoordinator) {
-        self.member.as_ref().inspect(|member| member.report(report));
+        self.process.as_ref().inspect(|process| process.report(report));
     }
 
     /// Breaks this world for all, from collective number `from` on, through a fault of our own.
     pub fn confess(&self, from: u64, fault: Fault) {
         self.inbox.post_verdict(from, fault.clone());
-        self.member
+        self.process
             .as_ref()
-            .inspect(|member| member.report_now(ToCoordinator::Broke { world: self.key, from, fault }));
+            .inspect(|process| process.report_now(ToCoordinator::Broke { world: self.key, from, fault }));
     }
 
     /// Breaks every world of the job, through a fault of our own.
     pub fn fail_job(&self, fault: Fault) {
         self.inbox.post_verdict(0, fault.clone());
-        if let Some(member) = &self.member {
-            member.shared.fail(&fault);
-            member.report_now(ToCoordinator::Failed(fault));
+        if let Some(process) = &self.process {
+            process.fail(&fault);
+            process.report_now(ToCoordinator::Failed(fault));
         }
     }
 
@@ -227,7 +227,7 @@ impl Comm {
     pub fn take_link(&self, lane: u16, peer: usize) -> Option<Result<Link, String>> {
         let link = self.inbox.take_link(lane, self.members[peer])?;
         if matches!(link, Ok(Link::Tcp(_))) && self.share_memory(self.rank, peer) {
-            self.member.as_ref()?.shared.fell_back.call_once(|| {
+            self.process.as_ref()?.fell_back.call_once(|| {
                 tracing::warn!(target: "rankwise", "cannot share memory with rank {peer}, so the link uses TCP");
             });
         }
@@ -236,14 +236,14 @@ impl Comm {
 
     /// Has the control thread open a link to `peer`, which arrives in the inbox.
     pub fn dial(&self, lane: u16, peer: usize) {
-        let Some(member) = &self.member else { return };
+        let Some(process) = &self.process else { return };
         let WorldId { generation, number: world } = self.key.id;
         let id =
             LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
         // Messages go one way on a link, so a tray would not come back.
         let tray_size = if lane == COLLECTIVES { shm::tray_size(self.local_ranks().count() - 1) } else { 0 };
         let dial =
-            dialling::dial(member.shared.clone(), self.inbox.clone(), id, self.info(peer).clone(), tray_size);
-        member.shared.runtime.spawn(dial);
+            dialling::dial(process.share(), self.inbox.clone(), id, self.info(peer).clone(), tray_size);
+        process.runtime.spawn(dial);
     }
 }

@@ -4,14 +4,14 @@ use std::{future::Future, sync::Arc, time::Duration};
 
 use tokio::{runtime::Handle, task::JoinSet, time::sleep};
 
-use super::shared::Shared;
+use super::process::Process;
 use crate::{
     Config,
     job::peers::PeerTable,
     store::{Failure, Hub, link::Uplink},
 };
 
-/// How often a wait looks up.
+/// How often a wait checks whether it should give up.
 const TICK: Duration = Duration::from_millis(100);
 
 pub(crate) struct JobInfo {
@@ -23,24 +23,24 @@ pub(crate) struct JobInfo {
 }
 
 impl JobInfo {
-    /// A process that is a job by itself has no `shared`.
-    pub fn new(config: &Config, peer_table: &PeerTable, shared: Option<&Shared>) -> Arc<Self> {
-        let config = shared.map_or(config, |shared| &shared.config);
-        let launched = config.job.as_ref().filter(|_| shared.is_some());
+    /// A process that is a job by itself has no `process`.
+    pub fn new(config: &Config, peer_table: &PeerTable, process: Option<&Process>) -> Arc<Self> {
+        let config = process.map_or(config, |process| &process.config);
+        let launched = config.job.as_ref().filter(|_| process.is_some());
         let id = launched
             .cloned()
-            .unwrap_or_else(|| format!("{:032x}", peer_table.info(0).map_or(0, |card| card.nonce)));
-        let store = shared.map_or_else(
+            .unwrap_or_else(|| format!("{:032x}", peer_table.info(0).map_or(0, |info| info.nonce)));
+        let store = process.map_or_else(
             || Hub::origin(1),
-            |shared| {
+            |process| {
                 let (hub, requests) = Hub::cache();
                 let uplink = Uplink {
                     agent: launched.and(config.cache.clone()),
-                    meeting: vec![(shared.meeting_ip.to_string(), shared.meeting_port)],
-                    secret: shared.secret.clone(),
+                    meeting: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],
+                    secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };
-                shared.runtime.spawn(uplink.run(hub.clone(), requests));
+                process.runtime.spawn(uplink.run(hub.clone(), requests));
                 hub
             },
         );
@@ -56,19 +56,19 @@ impl Drop for JobInfo {
     }
 }
 
-/// Awaits `work` on any executor, with the clock of `runtime`. Gives up after `limit`, or once `hopeless`
+/// Awaits `work` on any executor, with the clock of `runtime`. Gives up after `limit`, or once `give_up`
 /// says so. Ticks are counted, so a suspended job does not age.
 pub(crate) async fn within<T>(
     runtime: &Handle,
     limit: Duration,
-    hopeless: impl Fn() -> bool + Send + 'static,
+    give_up: impl Fn() -> bool + Send + 'static,
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let expiry = async {
         let mut timer = JoinSet::new();
         let count = async move {
             let mut left = limit;
-            while !left.is_zero() && !hopeless() {
+            while !left.is_zero() && !give_up() {
                 sleep(left.min(TICK)).await;
                 left = left.saturating_sub(TICK);
             }

@@ -1,13 +1,14 @@
 //! A rank's side of the coordinator: heartbeats, opening links, reporting a stall and learning a verdict.
 //!
-//! A [`process`] keeps one connection to the coordinator, on its control thread. Each of its worlds has a [`comm`].
+//! A rank's state is one [`process::Process`], and a [`comm::Comm`] for each of its worlds. A control
+//! thread runs the [`coordinator_client`] for as long as a world holds a [`handle::ProcessHandle`].
 
 pub(crate) mod comm;
+mod coordinator_client;
 mod dialling;
+pub(crate) mod handle;
 pub(crate) mod inbox;
 pub(crate) mod job_info;
 mod joining;
 pub(crate) mod process;
-mod session;
-pub(crate) mod shared;
 pub(crate) mod watchdog;

@@ -1,148 +1,204 @@
-//! A process's membership of its job: the control thread, as the worlds see it.
+//! The state of a rank's process, which its worlds and its control thread share.
 
 use std::{
-    ops::RangeInclusive,
-    sync::{Arc, Mutex, mpsc as blocking},
-    thread,
+    collections::HashMap,
+    future::poll_fn,
+    net::SocketAddr,
+    pin::Pin,
+    sync::{Arc, Mutex, Once, Weak, mpsc as blocking},
+    task::{Poll, ready},
     time::Duration,
 };
 
-use tokio::sync::{mpsc, oneshot};
-
-use super::{inbox::Inbox, session, shared::Shared};
-use crate::{
-    Config, Error, ErrorKind, Result,
-    bootstrap::identity::Identity,
-    coordinator::protocol::ToCoordinator,
-    job::peers::{PeerInfo, PeerTable},
-    sys::{self, lock},
-    transport::shm::attach,
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, oneshot, watch},
 };
 
-/// The longest that a caller waits for the control thread to put its last words into a socket.
-const FLUSH: Duration = Duration::from_secs(2);
+use super::inbox::Inbox;
+use crate::{
+    Config, Error, ErrorKind, Result,
+    config::Secret,
+    coordinator::protocol::ToCoordinator,
+    job::{
+        WorldId,
+        fault::Fault,
+        peers::{PeerInfo, PeerTable},
+    },
+    sys::lock,
+    telemetry::stats::Registry,
+    transport::shm::attach::InFlightLimit,
+};
 
-/// All of a process's worlds share one. When the last lets go, the process leaves the job.
+/// The longest that a caller waits for the control thread to write to the coordinator.
+pub(super) const FLUSH: Duration = Duration::from_secs(2);
+
 pub(crate) struct Process {
-    pub shared: Arc<Shared>,
-    line: Line,
-}
-
-/// The caller's end of the control thread.
-struct Line {
+    /// This process's rank in the job.
+    pub rank: usize,
+    pub config: Config,
+    /// The control thread's runtime.
+    pub runtime: Handle,
+    pub registry: Arc<Registry>,
+    pub(super) secret: Secret,
+    /// This process's entry in the peer table.
+    pub(super) info: PeerInfo,
+    pub(super) coordinator: SocketAddr,
+    pub(super) generation: watch::Sender<u32>,
+    /// Guards the one warning that a link could not use shared memory.
+    pub(super) fell_back: Once,
+    pub(super) in_flight: InFlightLimit,
     commands: mpsc::UnboundedSender<Command>,
-    /// Disconnects when the thread has closed its sockets.
-    ended: Mutex<blocking::Receiver<()>>,
+    state: Mutex<State>,
 }
 
-pub(super) enum Command {
-    /// The sender, if any, is dropped once the report is written.
-    ToCoordinator(ToCoordinator, Option<blocking::Sender<()>>),
-    Shrink(oneshot::Sender<Result<Admission>>),
-    /// With a sender, rank 0 first serves until all have left.
-    Leave(Option<oneshot::Sender<()>>),
+#[derive(Default)]
+struct State {
+    inboxes: HashMap<WorldId, Weak<Inbox>>,
+    /// What broke every world of this generation.
+    failure: Option<Fault>,
+    closed: Option<Closed>,
+    /// The answer to a `shrink` that has begun and not ended.
+    shrinking: Option<oneshot::Receiver<Result<Membership>>>,
 }
 
-/// A place in one generation of the job.
-pub(crate) struct Admission {
-    pub shared: Arc<Shared>,
+/// How the coordinator went away with rank 0, which hosted it. From then on each rank diagnoses its own stalls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Closed {
+    Cleanly,
+    Abruptly,
+}
+
+/// The ranks of one generation of the job, as `init` and `shrink` learn them.
+pub(crate) struct Membership {
     pub generation: u32,
     pub members: Vec<usize>,
     pub peer_table: Arc<PeerTable>,
+    /// The inbox of the generation's first world.
     pub inbox: Arc<Inbox>,
 }
 
-/// A request for an [`Admission`].
-pub(crate) struct Application(oneshot::Receiver<Result<Admission>>);
-
-impl Application {
-    /// Cancel safe.
-    pub async fn outcome(&mut self) -> Result<Admission> {
-        (&mut self.0)
-            .await
-            .map_err(|_| Error::new(ErrorKind::Io, "the control thread stopped unexpectedly"))?
-    }
+/// What the worlds ask of the control thread.
+pub(super) enum Command {
+    /// The sender, if any, is dropped once the message is written.
+    Report(ToCoordinator, Option<blocking::Sender<()>>),
+    Shrink(oneshot::Sender<Result<Membership>>),
+    /// With a sender, a rank that hosts the coordinator serves until the others have left, then drops it.
+    Leave(Option<oneshot::Sender<()>>),
 }
 
 impl Process {
-    /// Joins the job that `config` describes, if it describes one.
-    pub async fn join(config: &Config) -> Result<Option<(Self, Admission)>> {
-        let mut config = config.clone();
-        let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
-        sys::require_descriptors(descriptors(&identity))?;
-
-        let (commands, queue) = mpsc::unbounded_channel();
-        let (welcome, welcomed) = oneshot::channel();
-        let (running, ended) = blocking::channel();
-        let card = PeerInfo::ours(&config);
-        let subscriber = subscriber();
-        let run = move || {
-            let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
-            session::run(config, identity, card, queue, welcome);
-            drop::<blocking::Sender<()>>(running);
-        };
-        thread::Builder::new()
-            .name("rankwise".into())
-            .spawn(run)
-            .map_err(|cause| Error::io("start a thread", cause))?;
-
-        let line = Line { commands, ended: Mutex::new(ended) };
-        let admission = Application(welcomed).outcome().await?;
-        Ok(Some((Self { shared: admission.shared.clone(), line }, admission)))
+    /// Must be called on the control thread.
+    pub(super) fn new(
+        rank: usize,
+        config: Config,
+        secret: Secret,
+        info: PeerInfo,
+        coordinator: SocketAddr,
+        commands: mpsc::UnboundedSender<Command>,
+    ) -> Self {
+        Self {
+            rank,
+            config,
+            runtime: Handle::current(),
+            registry: Arc::default(),
+            secret,
+            info,
+            coordinator,
+            generation: watch::Sender::new(0),
+            fell_back: Once::new(),
+            in_flight: InFlightLimit::default(),
+            commands,
+            state: Mutex::default(),
+        }
     }
 
-    /// Asks for a place among the survivors.
-    pub fn apply(&self) -> Application {
-        let (welcome, welcomed) = oneshot::channel();
-        let _ = self.line.commands.send(Command::Shrink(welcome));
-        Application(welcomed)
+    /// Queues a message for the coordinator.
+    pub fn report(&self, message: ToCoordinator) {
+        let _ = self.commands.send(Command::Report(message, None));
     }
 
-    pub fn report(&self, report: ToCoordinator) {
-        let _ = self.line.commands.send(Command::ToCoordinator(report, None));
-    }
-
-    /// Returns when the report is in the kernel, since the process may exit at once.
-    pub fn report_now(&self, report: ToCoordinator) {
+    /// Like [`report`](Self::report), but returns when the message is in the kernel, since the process may exit at once.
+    pub fn report_now(&self, message: ToCoordinator) {
         let (writing, written) = blocking::channel();
-        let _ = self.line.commands.send(Command::ToCoordinator(report, Some(writing)));
+        let _ = self.commands.send(Command::Report(message, Some(writing)));
         let _ = written.recv_timeout(FLUSH);
     }
 
-    /// Leaves the job. A rank that hosts the meeting point stays until the others have left.
-    pub async fn close(self) {
-        let (serving, served) = oneshot::channel();
-        let _ = self.line.commands.send(Command::Leave(Some(serving)));
-        let _ = served.await;
+    /// Asks to be in the next generation, of the survivors. Cancel safe: the next call waits for the same answer.
+    pub async fn shrink(&self) -> Result<Membership> {
+        poll_fn(|context| {
+            let mut state = lock(&self.state);
+            let answer = state.shrinking.get_or_insert_with(|| {
+                let (reply, answer) = oneshot::channel();
+                let _ = self.commands.send(Command::Shrink(reply));
+                answer
+            });
+            let outcome = ready!(Pin::new(answer).poll(context));
+            state.shrinking = None;
+            Poll::Ready(outcome.unwrap_or_else(|_| Err(control_thread_stopped())))
+        })
+        .await
+    }
+
+    /// Opens a world's inbox. That must happen before any peer can know that the world exists.
+    pub fn open_inbox(&self, world: WorldId) -> Arc<Inbox> {
+        let inbox = Inbox::new();
+        let mut state = lock(&self.state);
+        state.inboxes.retain(|_, inbox| inbox.strong_count() > 0);
+        state.inboxes.insert(world, Arc::downgrade(&inbox));
+        if let Some(fault) = &state.failure {
+            inbox.post_verdict(0, fault.clone());
+        }
+        inbox
+    }
+
+    pub(super) fn inbox(&self, world: WorldId) -> Option<Arc<Inbox>> {
+        lock(&self.state).inboxes.get(&world)?.upgrade()
+    }
+
+    /// Starts a generation, in which nothing is broken yet, and opens the inbox of its first world.
+    pub(super) fn begin_generation(&self, generation: u32) -> Arc<Inbox> {
+        let mut state = lock(&self.state);
+        // Links for the old worlds now find no inbox.
+        state.inboxes.clear();
+        state.failure = None;
+        drop(state);
+        let inbox = self.open_inbox(WorldId { generation, number: 0 });
+        self.generation.send_replace(generation);
+        inbox
+    }
+
+    /// Breaks every world of this process.
+    pub fn fail(&self, fault: &Fault) {
+        let mut state = lock(&self.state);
+        state.failure.get_or_insert_with(|| fault.clone());
+        for inbox in state.inboxes.values().filter_map(Weak::upgrade) {
+            inbox.post_verdict(0, fault.clone());
+        }
+    }
+
+    /// Whether the coordinator is gone, and how.
+    pub fn closed(&self) -> Option<Closed> {
+        lock(&self.state).closed
+    }
+
+    pub(super) fn set_closed(&self, how: Closed) {
+        let mut state = lock(&self.state);
+        state.closed.get_or_insert(how);
+        for inbox in state.inboxes.values().filter_map(Weak::upgrade) {
+            inbox.ring_bells();
+        }
     }
 }
 
-/// The descriptors that a rank needs to start, and the most that the collectives of its first world can take.
-fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
-    /// Lines to the meeting point and the store, two doors, a ring and a bell.
-    const STANDING: usize = 6;
-    /// For a large call over TCP.
-    const PIPE: usize = 2;
-    /// Links open when first needed, so a large job may start without room for all.
-    const FIRST_LINKS: usize = 16;
-    // Two listeners, and every rank's line.
-    let meeting = if identity.hosts_meeting() { 2 + identity.size } else { 0 };
-    // Files in passing leave room for `accept` too, which needs a free descriptor even to find nobody there.
-    let own = sys::RUNTIME_DESCRIPTORS + STANDING + PIPE + attach::PASSING + meeting;
-    let links = identity.size - 1;
-    own + links.min(FIRST_LINKS)..=own + links
+pub(super) fn control_thread_stopped() -> Error {
+    Error::new(ErrorKind::Io, "the control thread stopped unexpectedly")
 }
 
-/// The caller's `tracing` subscriber, for a thread of ours: it may be set for the caller's thread only.
+/// The caller's `tracing` subscriber, to install on a thread of ours: it may be set for the caller's thread only.
 pub(crate) fn subscriber() -> Option<tracing::Dispatch> {
     tracing::dispatcher::get_default(|current| {
         (!current.is::<tracing::subscriber::NoSubscriber>()).then(|| current.clone())
     })
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        let _ = self.commands.send(Command::Leave(None));
-        let _ = lock(&self.ended).recv_timeout(FLUSH);
-    }
 }

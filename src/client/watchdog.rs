@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{comm::Comm, process::Process, shared::Closed};
+use super::{
+    comm::Comm,
+    process::{Closed, Process},
+};
 use crate::{
     Error, Result,
     coordinator::protocol::EXIT_GRACE,
@@ -98,7 +101,7 @@ impl Watchdog {
 
     /// Sleeps until the stall may be over. The caller looks at its links and its inbox again afterwards.
     pub async fn sleep(&mut self, links: &mut Links, stall: &Stall<'_>) -> Result<(), Fault> {
-        let dead_after = self.member().shared.config.dead_after;
+        let dead_after = self.process().config.dead_after;
         let silent = |&(peer, _): &(usize, Want)| {
             Some((peer, dead_after.filter(|&limit| links.unanswered_for(peer) >= limit)?))
         };
@@ -143,8 +146,8 @@ impl Watchdog {
         }
     }
 
-    fn member(&self) -> &Process {
-        self.comm.member.as_ref().expect("a job of one process never waits")
+    fn process(&self) -> &Process {
+        self.comm.process.as_ref().expect("a job of one process never waits")
     }
 
     fn awaited(&self, stall: &Stall<'_>) -> Vec<usize> {
@@ -179,7 +182,7 @@ impl Watchdog {
         let next = [REPORT_AFTER, EXIT_GRACE].into_iter().find(|&next| next > self.waited);
         let limit = next.map_or(NAP, |next| (next - self.waited).min(NAP));
         let began = Instant::now();
-        let slept = self.waiter.sleep(&sockets, limit, &self.member().shared.runtime).await;
+        let slept = self.waiter.sleep(&sockets, limit, &self.process().runtime).await;
         self.waited += began.elapsed().min(2 * NAP);
         self.bell.clear();
         slept.map_err(|cause| Fault::Unable {
@@ -191,7 +194,7 @@ impl Watchdog {
     /// Fails with the meeting point's verdict or, once there is no meeting point, with our own.
     fn judge(&self, stall: &Stall<'_>, broken: Option<&Broken>) -> Result<(), Fault> {
         // In this order, so that a verdict given just before the end is not missed.
-        let closed = self.member().shared.closed();
+        let closed = self.process().closed();
         let inbox = &self.comm.inbox;
         if let Some(fault) =
             if self.for_mail { inbox.firm_verdict() } else { inbox.verdict(stall.call.number) }
@@ -199,7 +202,7 @@ impl Watchdog {
             return Err(fault);
         }
         let grace = if closed.is_some() { Duration::ZERO } else { LAST_RESORT };
-        let expired = self.waited >= self.member().shared.config.timeout.saturating_add(grace);
+        let expired = self.waited >= self.process().config.timeout.saturating_add(grace);
         let host_died = closed == Some(Closed::Abruptly);
         let died = |rank| Fault::Died { rank, how: Death::Vanished };
         match broken.filter(|_| closed.is_some() || expired) {

@@ -33,6 +33,7 @@ pub use job::{Bind, Job, Program};
 #[doc(hidden)]
 pub use remote::serve_as_agent;
 pub use spawn::Child;
+pub(crate) use spawn::SpawnPlan;
 
 use crate::{Error, Result, sys};
 

@@ -26,11 +26,10 @@ impl World {
                 "only the world from init can shrink, not a subgroup",
             ));
         }
-        let member = self.comm.member.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
+        let process = self.comm.process.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
         let _shown = self.show(ControlCall::Shrink, None);
-        let admission = self.application.get_or_insert_with(|| member.apply()).outcome().await;
-        self.application = None;
-        let comm = super::Comm::admitted(member, admission?, self.comm.job.clone())?;
+        let membership = process.shrink().await?;
+        let comm = super::Comm::admitted(process, membership, self.comm.job.clone())?;
         let before = self.comm.members.clone();
         *self = Self::seated(comm, None, self.mode)?;
         Ok(self.gone_from(&before))

@@ -5,10 +5,7 @@ use std::{collections::BTreeMap, future::pending, time::Duration};
 use super::World;
 use crate::{
     Error, ErrorKind, Result,
-    client::{
-        job_info::{JobInfo, within},
-        shared::Closed,
-    },
+    client::{job_info::within, process::Closed},
     job::fault::{Death, Fault},
     store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
     telemetry::ControlCall,
@@ -131,10 +128,10 @@ impl World {
         pairs.map_err(|failure| self.blame(failure, "reached the fence"))
     }
 
-    /// What a job that this rank spawns starts with: this job's job, and all that has been put.
-    pub(crate) async fn bequest(&self) -> Result<(&JobInfo, Pairs)> {
+    /// All that has been put in this job so far.
+    pub(super) async fn store_snapshot(&self) -> Result<Pairs> {
         let pairs = self.consult("spawn", Ok(Ask::Collect), Duration::ZERO).await?;
-        Ok((&self.comm.job, pairs.map_err(|failure| self.blame(failure, "answered"))?))
+        pairs.map_err(|failure| self.blame(failure, "answered"))
     }
 
     /// Asks the store, which may take `longer` than other calls. The outer error is a broken world's.
@@ -162,22 +159,17 @@ impl World {
         };
         let answer = comm.job.store.ask(ask);
         // In a job of one, no call waits.
-        let Some(member) = &comm.member else { return Ok(answer.await) };
+        let Some(process) = &comm.process else { return Ok(answer.await) };
         let (limit, inbox) = (comm.job.timeout.saturating_add(longer), comm.inbox.clone());
-        match within(&member.shared.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
+        match within(&process.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
             Some(Ok(pairs)) => Ok(Ok(pairs)),
             Some(Err(Failure::HostLeft)) => {
                 // Whether rank 0 said goodbye is told on another connection.
-                let shared = member.shared.clone();
-                within(
-                    &member.shared.runtime,
-                    LAST_WORDS,
-                    move || shared.closed().is_some(),
-                    pending::<()>(),
-                )
-                .await;
+                let shared = process.share();
+                within(&process.runtime, LAST_WORDS, move || shared.closed().is_some(), pending::<()>())
+                    .await;
                 check()?;
-                match member.shared.closed() {
+                match process.closed() {
                     Some(Closed::Cleanly) => Ok(Err(Failure::HostLeft)),
                     _ => Err(comm.error(&Fault::Died { rank: 0, how: Death::Vanished }, call)),
                 }

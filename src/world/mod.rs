@@ -6,7 +6,7 @@ pub use self::{buckets::Buckets, gathered::Gathered, pending::Pending};
 use self::{eager::Eager, engine::Engine, lent::Lent, messages::Office, pending::Awaiting};
 use crate::{
     Config, Error, Result,
-    client::{comm::Comm, process::Application},
+    client::comm::Comm,
     job::fault::Fault,
     schedule::tuning::Tuning,
     signature::{Kind, Signature},
@@ -30,6 +30,7 @@ mod job;
 mod lent;
 mod messages;
 mod pending;
+mod spawn;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -60,8 +61,6 @@ pub struct World {
     office: Option<Office>,
     /// The call that has begun and not ended, if it is a message or is waiting for the engine.
     posting: Option<Signature>,
-    /// The `shrink` that has begun and not ended.
-    application: Option<Application>,
     /// Where blocks start, kept between calls so that they allocate nothing.
     starts: Vec<usize>,
 }
@@ -91,17 +90,7 @@ impl World {
     fn around(mut engine: Box<Engine>, mode: Mode) -> Self {
         engine.set_mode(mode);
         let (comm, engine) = (engine.comm.clone(), Lent::new(engine));
-        Self {
-            comm,
-            mode,
-            engine,
-            calls: 0,
-            promised: 0,
-            office: None,
-            posting: None,
-            application: None,
-            starts: Vec::new(),
-        }
+        Self { comm, mode, engine, calls: 0, promised: 0, office: None, posting: None, starts: Vec::new() }
     }
 
     /// This rank's number, from 0.
@@ -147,7 +136,9 @@ impl World {
     /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
     ///
     /// Dropping a world says goodbye too. The difference is at rank 0 of a job with no launcher of
-    /// ours: there `close` keeps the meeting point open until the other ranks have left.
+    /// ours, which hosts the coordinator: `close` keeps that serving until the other ranks have left.
+    /// If a subgroup is still in use, closing the world from `init` returns at once, and the last world
+    /// to be closed or dropped does the waiting.
     pub async fn close(mut self) -> Result<()> {
         let settled = async {
             self.settle().await?;
@@ -158,10 +149,13 @@ impl World {
             Some(fault @ Fault::Aborted { .. }) => Err(self.comm.error(&fault, "close")),
             _ => Ok(()),
         });
-        let member = self.comm.member.clone();
+        let (process, from_init) = (self.comm.process.clone(), self.comm.key.id.number == 0);
         drop(self);
-        if let Some(member) = member.and_then(Arc::into_inner) {
-            member.close().await;
+        if let Some(process) = process {
+            if from_init {
+                process.linger();
+            }
+            process.close().await;
         }
         outcome
     }
@@ -232,7 +226,7 @@ impl World {
 
     /// Shows `rankwise status` a wait for the meeting point, and for `peer`, until the result is dropped.
     fn show(&self, aside: ControlCall, peer: Option<usize>) -> Option<Arc<CallStats>> {
-        let stats = self.comm.member.as_ref()?.shared.registry.stats(aside as u64, peer.is_none());
+        let stats = self.comm.process.as_ref()?.registry.stats(aside as u64, peer.is_none());
         peer.inspect(|&job_rank| stats.wait_for(job_rank));
         Some(stats)
     }

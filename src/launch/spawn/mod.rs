@@ -20,33 +20,20 @@ use super::{
     supervisor,
 };
 use crate::{
-    Error, ErrorKind, Result, World,
-    store::{Ask, Failure, Hub, Name, Reply, Request, Requests},
+    Error, ErrorKind, Result,
+    client::job_info::JobInfo,
+    store::{Ask, Failure, Hub, Name, Pairs, Reply, Request, Requests},
     sys,
 };
 
-impl World {
-    /// Starts `job` as a new job, with its own id and store, and returns once each of its ranks has started or failed to.
-    ///
-    /// Only this rank takes part. The new store starts with all that this job has put, which its ranks read with
-    /// [`get_from_parent`](Self::get_from_parent). They have no input, and their output is kept for the [`Child`].
-    /// They are killed when that is dropped, or when this process ends in any way.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use rankwise::{blocking::World, launch::{Job, Program}};
-    ///
-    /// let world = World::init()?;
-    /// let child = world.spawn(&Job::new().program(Program::new("echo").args(["hello"]).ranks(2)))?;
-    /// assert!(child.wait(Duration::from_secs(60))?.iter().all(|status| status.success()));
-    /// assert_eq!(child.take_stdout(1), b"hello\n");
-    /// # Ok::<(), rankwise::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// If the job cannot be set up, as for [`Job::run`]. [`Child::pid`] says why a rank did not start.
-    pub async fn spawn(&self, job: &Job) -> Result<Child> {
+/// A job that has been checked and placed, and can be started.
+pub(crate) struct SpawnPlan {
+    job: Job,
+    layout: Layout,
+}
+
+impl SpawnPlan {
+    pub fn new(job: &Job) -> Result<Self> {
         let unfit = [
             ("nodes", matches!(job.hosts, Hosts::Nodes { .. })),
             ("tag_output", job.tag_output),
@@ -58,11 +45,16 @@ impl World {
                 "Job::{setting} is for `run`, and does not apply to a spawned job"
             )));
         }
-        let (job, layout) = (job.clone(), Layout::of(job)?);
-        let (parent, seed) = self.bequest().await?;
+        Ok(Self { job: job.clone(), layout: Layout::of(job)? })
+    }
+
+    /// Starts the job, whose store begins with a `snapshot` of the `parent` job's.
+    pub async fn start(self, parent: &JobInfo, snapshot: Pairs) -> Result<Child> {
+        let Self { job, layout } = self;
         let store = Hub::origin(layout.seats.len());
-        seed.into_iter()
-            .for_each(|(name, value)| store.heard(Reply::Value(Name { in_parent: true, ..name }, value)));
+        for (name, value) in snapshot {
+            store.heard(Reply::Value(Name { in_parent: true, ..name }, value));
+        }
         let reading = read_parent(parent.store.clone(), store.clone(), store.upstream());
 
         let (id, record) = (sys::random_hex()?, watch::Sender::new(Record::new(&layout)));

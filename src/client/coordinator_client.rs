@@ -4,15 +4,14 @@ use std::{
     collections::VecDeque,
     future::pending,
     io,
-    sync::{Arc, Mutex, Once, atomic::Ordering, mpsc as blocking},
+    sync::{Arc, atomic::Ordering, mpsc as blocking},
     time::Duration,
 };
 
 use tokio::{
     io::BufReader,
     net::tcp::{OwnedReadHalf, OwnedWriteHalf},
-    runtime::Handle,
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, oneshot},
     task::JoinSet,
     time::{MissedTickBehavior, sleep, timeout},
 };
@@ -20,8 +19,7 @@ use tokio::{
 use super::{
     dialling::{self, Caller},
     joining::{self, Acceptors},
-    process::{Admission, Command},
-    shared::{Closed, Shared},
+    process::{Closed, Command, Membership, Process},
 };
 use crate::{
     Config, Error, Result,
@@ -44,38 +42,48 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long rank 0 keeps telling latecomers why the job could not start.
 const LAST_CALL: Duration = Duration::from_millis(500);
 
-type Welcome = oneshot::Sender<Result<Admission>>;
+type Answer = oneshot::Sender<Result<Membership>>;
+/// The process once it has reached the coordinator, and the first membership once all ranks have.
+type Joined = (Arc<Process>, oneshot::Receiver<Result<Membership>>);
 
+/// The body of the control thread.
 pub(super) fn run(
     config: Config,
     identity: Identity,
-    card: PeerInfo,
-    mut commands: mpsc::UnboundedReceiver<Command>,
-    welcome: Welcome,
+    info: PeerInfo,
+    (sender, mut commands): (mpsc::UnboundedSender<Command>, mpsc::UnboundedReceiver<Command>),
+    reply: oneshot::Sender<Result<Joined>>,
 ) {
     let runtime = match sys::runtime() {
         Ok(runtime) => runtime,
-        Err(error) => return drop(welcome.send(Err(error))),
+        Err(error) => {
+            let _ = reply.send(Err(error));
+            return;
+        }
     };
     runtime.block_on(async {
         let opened = tokio::select! {
-            opened = Session::open(config, identity, card) => opened,
+            opened = Client::open(config, identity, info, sender) => opened,
             _ = commands.recv() => return,
         };
         match opened {
-            Ok((mut session, doors)) => {
-                session.welcome = Some(welcome);
-                session.serve(doors, commands).await;
+            Ok((mut client, acceptors)) => {
+                let (answer, first) = oneshot::channel();
+                client.welcome = Some(answer);
+                let _ = reply.send(Ok((client.process.clone(), first)));
+                client.serve(acceptors, commands).await;
             }
-            Err(error) => drop(welcome.send(Err(error))),
+            Err(error) => {
+                let _ = reply.send(Err(error));
+            }
         }
     });
     // A name lookup may still be running, and cannot be cancelled.
     runtime.shutdown_background();
 }
 
-struct Session {
-    shared: Arc<Shared>,
+struct Client {
+    process: Arc<Process>,
     identity: Identity,
     host: Option<Server>,
     writer: OwnedWriteHalf,
@@ -85,7 +93,7 @@ struct Session {
     /// How it was lost.
     loss: Option<Fault>,
     /// Who waits in `init` or `shrink`.
-    welcome: Option<Welcome>,
+    welcome: Option<Answer>,
     /// Callers who wait for an echo, oldest first.
     echoes: VecDeque<blocking::Sender<()>>,
     /// The meeting point's limit on silence, and its silence so far.
@@ -93,11 +101,12 @@ struct Session {
     silence: Duration,
 }
 
-impl Session {
+impl Client {
     async fn open(
         mut config: Config,
         mut identity: Identity,
         mut card: PeerInfo,
+        commands: mpsc::UnboundedSender<Command>,
     ) -> Result<(Self, Acceptors)> {
         let (mut secret, host) = joining::prepare(&config, &mut identity).await?;
         let (stream, doors, meeting_ip) =
@@ -108,24 +117,12 @@ impl Session {
         let (reader, writer) = stream.into_split();
         let (arrivals, orders) = mpsc::unbounded_channel();
         tokio::spawn(read_orders(reader, arrivals));
-        let shared = Arc::new(Shared {
-            rank: identity.rank,
-            config,
-            runtime: Handle::current(),
-            registry: Arc::default(),
-            secret,
-            card,
-            meeting_ip,
-            meeting_port,
-            generation: watch::Sender::new(0),
-            fell_back: Once::new(),
-            in_flight: Default::default(),
-            board: Mutex::default(),
-        });
+        let coordinator = (meeting_ip, meeting_port).into();
+        let process = Arc::new(Process::new(identity.rank, config, secret, card, coordinator, commands));
         let (dead_after, silence) = (None, Duration::ZERO);
         Ok((
             Self {
-                shared,
+                process,
                 identity,
                 host,
                 writer,
@@ -164,7 +161,7 @@ impl Session {
                     None => self.lose_meeting(Death::Vanished),
                 },
                 command = commands.recv() => match command {
-                    Some(Command::ToCoordinator(report, written)) => {
+                    Some(Command::Report(report, written)) => {
                         self.report(&report).await;
                         // The meeting point ends with this process, so it must have passed the report on.
                         if let Some(written) = written.filter(|_| self.host.is_some()) {
@@ -177,14 +174,14 @@ impl Session {
                     None => break None,
                 },
                 knock = knock => match knock {
-                    Ok((caller, purpose)) => drop(answers.spawn(dialling::answer(self.shared.clone(), caller, purpose))),
+                    Ok((caller, purpose)) => drop(answers.spawn(dialling::answer(self.process.clone(), caller, purpose))),
                     Err(cause) => self.cannot_accept(&cause).await,
                 },
                 Some(answered) = answers.join_next() => if let Ok(Err(cause)) = answered {
                     self.cannot_accept(&cause).await;
                 },
                 _ = clock.tick(), if self.connected => {
-                    self.shared.registry.sample();
+                    self.process.registry.sample();
                     // Ticks are counted, not timed, so that our own suspension is no silence.
                     self.silence += TICK;
                     if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit.saturating_add((limit / 5).min(4 * TICK) + TICK)) {
@@ -193,8 +190,8 @@ impl Session {
                 }
             }
         };
-        if self.shared.registry.recording.load(Ordering::Relaxed) {
-            self.report(&ToCoordinator::Stats(None, self.shared.registry.read())).await;
+        if self.process.registry.recording.load(Ordering::Relaxed) {
+            self.report(&ToCoordinator::Stats(None, self.process.registry.read())).await;
         }
         self.report(&ToCoordinator::Goodbye).await;
         drop((tcp, local));
@@ -204,14 +201,14 @@ impl Session {
     /// Fails the job in this rank's name. The peer sees only a link that closes, and user code may be busy.
     async fn cannot_accept(&mut self, cause: &io::Error) {
         let why = format!("cannot accept a link: {}", sys::explain(cause));
-        let fault = Fault::Unable { rank: self.shared.rank, why };
+        let fault = Fault::Unable { rank: self.process.rank, why };
         if !self.connected {
-            self.shared.fail(&fault);
+            self.process.fail(&fault);
         }
         self.report(&ToCoordinator::Failed(fault)).await;
     }
 
-    async fn apply(&mut self, welcome: Welcome) {
+    async fn apply(&mut self, welcome: Answer) {
         self.welcome = Some(welcome);
         match &self.loss {
             _ if !self.identity.launched => self.answer_init(Err(Error::config(NOT_ELASTIC))),
@@ -228,10 +225,8 @@ impl Session {
                 self.report(&ToCoordinator::Beat).await;
             }
             ToRank::Welcome { generation, members, peer_table } => {
-                let inbox = self.shared.begin(generation);
-                let shared = self.shared.clone();
-                self.answer_init(Ok(Admission {
-                    shared,
+                let inbox = self.process.begin_generation(generation);
+                self.answer_init(Ok(Membership {
                     generation,
                     members,
                     peer_table: Arc::new(peer_table),
@@ -246,26 +241,26 @@ impl Session {
                 self.answer_init(Err(refusal.into_error()));
             }
             ToRank::Broken { world, from, fault } => {
-                self.shared.inbox(world).inspect(|inbox| inbox.post_verdict(from, fault));
+                self.process.inbox(world).inspect(|inbox| inbox.post_verdict(from, fault));
             }
             ToRank::Ended { world, from, fault } => {
-                self.shared.inbox(world).inspect(|inbox| inbox.post_end(from, fault));
+                self.process.inbox(world).inspect(|inbox| inbox.post_end(from, fault));
             }
             ToRank::Poll { record, asked } => {
-                self.shared.registry.recording.store(record, Ordering::Relaxed);
+                self.process.registry.recording.store(record, Ordering::Relaxed);
                 self.report(&ToCoordinator::Stats(
                     Some([asked, crate::telemetry::now()]),
-                    self.shared.registry.read(),
+                    self.process.registry.read(),
                 ))
                 .await;
             }
-            ToRank::Failed(fault) => self.shared.fail(&fault),
+            ToRank::Failed(fault) => self.process.fail(&fault),
             ToRank::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
             ToRank::Echo => drop(self.echoes.pop_front()),
             ToRank::Closing => {
                 self.connected = false;
                 self.fail_init(&Fault::Left { ranks: vec![0], after: 0 });
-                self.shared.adjourn(Closed::Cleanly);
+                self.process.set_closed(Closed::Cleanly);
             }
         }
     }
@@ -273,7 +268,7 @@ impl Session {
     async fn report(&mut self, report: &ToCoordinator) {
         if self.connected {
             // A failed write shows as the end of the orders. A stuck one means that nobody has read for long.
-            let limit = self.dead_after.unwrap_or(Duration::MAX).min(self.shared.config.timeout);
+            let limit = self.dead_after.unwrap_or(Duration::MAX).min(self.process.config.timeout);
             if timeout(limit, codec::write(&mut self.writer, report)).await.is_err() {
                 self.lose_meeting(Death::Silent(limit));
             }
@@ -293,18 +288,18 @@ impl Session {
         self.loss = Some(fault.clone());
         match fault {
             // Rank 0 may only have exited after its last call.
-            Fault::Died { how: Death::Vanished, .. } => self.shared.adjourn(Closed::Abruptly),
-            _ => self.shared.fail(&fault),
+            Fault::Died { how: Death::Vanished, .. } => self.process.set_closed(Closed::Abruptly),
+            _ => self.process.fail(&fault),
         }
     }
 
     fn fail_init(&mut self, fault: &Fault) {
         let names = RankNames { peer_table: &PeerTable::default(), members: &[0] };
-        let call = if *self.shared.generation.borrow() == 0 { "init" } else { "shrink" };
+        let call = if *self.process.generation.borrow() == 0 { "init" } else { "shrink" };
         self.answer_init(Err(fault.details(names, call).into_error()));
     }
 
-    fn answer_init(&mut self, outcome: Result<Admission>) {
+    fn answer_init(&mut self, outcome: Result<Membership>) {
         if let Some(welcome) = self.welcome.take() {
             let _ = welcome.send(outcome);
         }
@@ -317,7 +312,7 @@ impl Session {
         while self.connected && self.orders.recv().await.is_some() {}
         if linger {
             tokio::select! {
-                _ = timeout(self.shared.config.timeout, host.close(true)) => {}
+                _ = timeout(self.process.config.timeout, host.close(true)) => {}
                 _ = commands.recv() => {}
             }
         }
