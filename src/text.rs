@@ -20,14 +20,18 @@ pub(crate) fn escape(text: &str) -> String {
     safe
 }
 
+/// A list shows this many items.
+pub(crate) const MAX_LISTED: usize = 8;
+
 /// "a", "a and b", "a, b and c"; a long list ends in "and 40 more".
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    const SHOWN: usize = 8;
     let mut items = items.into_iter();
-    let mut words: Vec<String> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => {}
-        more => words.push(format!("{more} more")),
+    let mut words: Vec<String> = items.by_ref().take(MAX_LISTED).map(|item| item.to_string()).collect();
+    // Counting would compute each of the items.
+    let (least, most) = items.size_hint();
+    let more = if most == Some(least) { least } else { items.count() };
+    if more > 0 {
+        words.push(format!("{more} more"));
     }
     match words.split_last() {
         Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),

@@ -1,128 +1,205 @@
-//! The reasoning about ranks that wait for messages, and about ranks that wait for each other.
+//! Judges ranks that wait for messages.
 //!
-//! A report can be stale, and a message can be on its way, so no time proves a deadlock. Counts do: each
-//! rank reports how many announcements and answers it has *told* each peer, and *heard* from it.
+//! A report can be stale, and a message can be in flight, so no length of time proves that a wait is hopeless.
+//! [`MessageCounts`] that agree at both ends of a link do.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    WARN_AFTER,
-    group::{Finding, LINK_GRACE},
-    presence::{Presence, Standing},
+    deadlock::{Edges, cycles},
     protocol::{AwaitedBy, EXIT_GRACE, MessageCounts, MessageWait, Wait},
+    stall::{Finding, LINK_GRACE, Members, Stall, diagnose},
+    work::step,
 };
-use crate::job::fault::{Blocked, Fault};
+use crate::{
+    job::{WARN_AFTER, fault::Fault},
+    text::MAX_LISTED,
+};
 
 #[derive(Default)]
-pub(super) struct Mail {
+pub(super) struct MessageWaits {
+    /// `needs_call` is sorted.
     pub waits: BTreeMap<usize, (Wait, MessageWait)>,
     pub counts: BTreeMap<usize, MessageCounts>,
+    /// The ranks that have been warned of their present wait.
     warned: BTreeSet<usize>,
 }
 
-/// The rest of what is known of the world.
-pub(super) struct Scene<'a> {
-    pub members: &'a [usize],
-    pub collectives: &'a BTreeMap<usize, Wait>,
-    pub left: &'a BTreeMap<usize, u64>,
-    pub ranks: &'a [Presence],
-    pub supervised: bool,
-}
-
-impl Mail {
-    pub fn wait(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
+impl MessageWaits {
+    pub fn set(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
         self.warned.remove(&rank);
-        match wait {
-            Some(wait) => self.waits.insert(rank, wait),
-            None => self.waits.remove(&rank),
-        };
+        self.waits.remove(&rank);
+        if let Some((wait, mut message)) = wait {
+            message.needs_call.sort_unstable();
+            self.waits.insert(rank, (wait, message));
+        }
     }
 
-    pub fn explain(&mut self, scene: &Scene<'_>) -> Option<Finding> {
-        let broken = |fault, wait: &Wait| Some(Finding::Broken { from: 0, fault, during: wait.call.title() });
-        let (_, (any, _)) = self.waits.first_key_value()?;
-        for (&rank, (wait, _)) in &self.waits {
-            let hung_up = |peer| wait.broken.as_ref().is_some_and(|(broken, _)| *broken == peer);
-            for &peer in scene.members {
-                let awaited = wait.on.contains(&peer);
-                let left = scene.left.get(&peer);
-                let gone = || Fault::Left { ranks: vec![peer], after: left.copied().unwrap_or(0) };
-                match scene.ranks[peer].standing(scene.supervised) {
-                    _ if left.is_some() && (hung_up(peer) || self.needs_call(rank, peer)) => {
-                        return broken(gone(), wait);
-                    }
-                    Standing::Gone if hung_up(peer) || awaited && wait.waited >= LINK_GRACE => {
-                        return broken(gone(), wait);
-                    }
-                    Standing::Vanished if hung_up(peer) || wait.waited >= EXIT_GRACE => {
-                        return Some(Finding::Lost(peer));
-                    }
-                    _ => {}
-                }
+    /// `changed` says whether any report has come since the last time.
+    pub fn judge(
+        &mut self,
+        members: &Members<'_>,
+        collectives: &BTreeMap<usize, Wait>,
+        changed: bool,
+    ) -> Vec<Finding> {
+        let stuck = StuckMessages { waits: &self.waits, counts: &self.counts, members, collectives, changed };
+        if let Some(finding) = diagnose(&stuck, members, 0) {
+            return vec![finding];
+        }
+        let mut warnings = Vec::new();
+        for (rank, wait) in stuck.waits() {
+            if wait.awaited_by != AwaitedBy::Nobody && wait.waited >= WARN_AFTER && self.warned.insert(rank) {
+                let (fault, during) = (stuck.late(rank, wait), wait.call.title());
+                warnings.push(Finding::Slow { fault, during, waiting: vec![rank] });
             }
-            if let Some((peer, cause)) = wait.broken.as_ref().filter(|_| wait.waited >= LINK_GRACE) {
-                return broken(
-                    Fault::LinkDown { ends: [rank.min(*peer), rank.max(*peer)], cause: cause.clone() },
-                    wait,
+        }
+        warnings
+    }
+}
+
+struct StuckMessages<'a> {
+    waits: &'a BTreeMap<usize, (Wait, MessageWait)>,
+    counts: &'a BTreeMap<usize, MessageCounts>,
+    members: &'a Members<'a>,
+    collectives: &'a BTreeMap<usize, Wait>,
+    changed: bool,
+}
+
+/// A node of the wait-for graph. Ranks in a collective wait for its node, and that for the ranks which have not begun
+/// it, so that there is no edge for each pair.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Node {
+    Rank(usize),
+    Collective(u64),
+}
+
+impl StuckMessages<'_> {
+    fn sent(&self, from: usize, to: usize) -> u64 {
+        self.counts.get(&from).and_then(|counts| counts.sent.get(&to)).copied().unwrap_or(0)
+    }
+
+    /// `None` if `to` is not reading that link.
+    fn read(&self, from: usize, to: usize) -> Option<u64> {
+        self.counts.get(&to)?.read.get(&from).copied()
+    }
+
+    fn is_any(&self, rank: usize) -> bool {
+        self.waits[&rank].1.any
+    }
+
+    /// Whether `rank` has read all that `peer` has sent, and needs a further call of it.
+    fn needs_call(&self, rank: usize, peer: usize) -> bool {
+        step();
+        self.waits[&rank].1.needs_call.binary_search(&peer).is_ok()
+            && self.read(peer, rank) == Some(self.sent(peer, rank))
+    }
+
+    /// The same, and `peer` is not about to read something that it would answer without a call.
+    fn is_stuck_on(&self, rank: usize, peer: usize) -> bool {
+        self.needs_call(rank, peer) && self.read(rank, peer).is_none_or(|read| read == self.sent(rank, peer))
+    }
+
+    /// Whether `peer` has departed, and nothing more will come from it to `rank`.
+    fn is_exhausted(&self, rank: usize, wait: &Wait, peer: usize) -> bool {
+        if !self.members.has_departed(peer) {
+            return false;
+        }
+        if self.members.left.contains_key(&peer) && self.needs_call(rank, peer) {
+            return true;
+        }
+        let unread = self.read(peer, rank).unwrap_or(0) < self.sent(peer, rank);
+        if unread && self.is_any(rank) {
+            return false;
+        }
+        // Counts prove nothing here, so what the peer sent just before its end gets time to arrive.
+        let grace = if unread { LINK_GRACE } else { EXIT_GRACE };
+        wait.broken_peer() == Some(peer)
+            || wait.waited >= LINK_GRACE && self.members.presence[peer].since_end >= grace
+    }
+
+    fn late(&self, rank: usize, wait: &Wait) -> Fault {
+        let present = wait.on.iter().copied().filter(|&peer| !self.members.has_departed(peer));
+        let late =
+            Some(Vec::from_iter(present)).filter(|late| !late.is_empty()).unwrap_or_else(|| wait.on.clone());
+        self.members.blame_late(rank, late, false, wait.waited)
+    }
+
+    /// The ranks whose callers are blocked, and what each cannot go on without.
+    fn wait_for_graph(&self) -> BTreeMap<Node, Edges<Node>> {
+        let blocked = || self.waits.iter().filter(|(_, (wait, _))| wait.awaited_by == AwaitedBy::Caller);
+        let mut graph = BTreeMap::new();
+        for (&rank, wait) in self.collectives.iter().filter(|(_, wait)| wait.awaited_by == AwaitedBy::Caller)
+        {
+            let call = Node::Collective(wait.call.number);
+            graph.insert(Node::Rank(rank), Edges { on: vec![call], any: false });
+            graph.entry(call).or_insert_with(|| {
+                let absent = blocked().filter(|(_, (_, message))| message.collectives < wait.call.number);
+                Edges { on: absent.map(|(&peer, _)| Node::Rank(peer)).collect(), any: false }
+            });
+        }
+        for (&rank, (wait, message)) in blocked() {
+            let peers = wait.on.iter().copied().filter(|&peer| !self.is_exhausted(rank, wait, peer));
+            let (stuck, moving): (Vec<_>, Vec<_>) = peers.partition(|&peer| self.is_stuck_on(rank, peer));
+            if !message.any || moving.is_empty() {
+                graph.insert(
+                    Node::Rank(rank),
+                    Edges { on: stuck.into_iter().map(Node::Rank).collect(), any: message.any },
                 );
             }
         }
-        if let Some(cycle) = self.deadlock(scene) {
-            return broken(Fault::Deadlock(cycle), any);
-        }
-        for (&rank, (wait, _)) in self.waits.iter().filter(|(_, (wait, _))| !wait.on.is_empty()) {
-            let late = || Fault::Late { ranks: wait.on.clone(), arrived: false, waited: wait.waited };
-            if scene.ranks[rank].timeout.is_some_and(|timeout| wait.waited >= timeout) {
-                return broken(late(), wait);
+        graph
+    }
+}
+
+impl Stall for StuckMessages<'_> {
+    fn waits(&self) -> impl Iterator<Item = (usize, &Wait)> {
+        self.waits.iter().map(|(&rank, (wait, _))| (rank, wait))
+    }
+
+    fn departure(&self, rank: usize, wait: &Wait) -> Option<Fault> {
+        let exhausted = |peer: &usize| self.is_exhausted(rank, wait, *peer);
+        let ranks = match self.members.departures() {
+            0 => return None,
+            departures if self.is_any(rank) => {
+                (departures >= wait.on.len() && wait.on.iter().all(exhausted)).then(|| wait.on.clone())?
             }
-            if wait.waited >= WARN_AFTER && self.warned.insert(rank) {
-                return Some(Finding::Slow { fault: late(), during: wait.call.title(), waiting: vec![rank] });
-            }
+            _ => vec![wait.broken_peer().into_iter().chain(wait.on.iter().copied()).find(exhausted)?],
+        };
+        let after = ranks.iter().map(|peer| self.members.left.get(peer).copied().unwrap_or(0)).min()?;
+        Some(Fault::Left { ranks, after })
+    }
+
+    fn conflict(&self) -> Option<Fault> {
+        // Between reports, only an exit's grace running out can close a cycle.
+        if !self.changed && self.members.exited.is_empty() {
+            return None;
         }
-        None
-    }
-
-    /// Whether `rank` has heard all that `peer` has told it. `None` if it is not waiting for that peer.
-    fn caught_up(&self, rank: usize, peer: usize) -> Option<bool> {
-        let heard = self.counts.get(&rank)?.read.get(&peer)?;
-        Some(*heard == self.counts.get(&peer).and_then(|counts| counts.sent.get(&rank)).copied().unwrap_or(0))
-    }
-
-    /// Whether only a further call of `peer`'s can end the wait of `rank`.
-    fn needs_call(&self, rank: usize, peer: usize) -> bool {
-        let needs = self.waits.get(&rank).is_some_and(|(_, mail)| mail.needs_call.contains(&peer));
-        needs && self.caught_up(rank, peer) == Some(true) && self.caught_up(peer, rank) != Some(false)
-    }
-
-    /// Ranks that can make no further call until one of the others does.
-    fn deadlock(&self, scene: &Scene<'_>) -> Option<Vec<Blocked>> {
-        let in_mail = || self.waits.iter().filter(|(_, (wait, _))| wait.awaited_by == AwaitedBy::Caller);
-        let mut blocked = BTreeMap::new();
-        for (&rank, wait) in scene.collectives.iter().filter(|(_, wait)| wait.awaited_by == AwaitedBy::Caller)
-        {
-            let absent = in_mail().filter(|(_, (_, mail))| mail.collectives < wait.call.number);
-            blocked.insert(rank, wait.blocked(rank, absent.map(|(&peer, _)| peer).collect()));
-        }
-        for (&rank, (wait, _)) in in_mail() {
-            blocked.insert(
+        let graph = self.wait_for_graph();
+        let cycle = cycles(&graph);
+        let rank_of = |node: &Node| match node {
+            Node::Rank(rank) if cycle.contains(node) => Some(*rank),
+            _ => None,
+        };
+        let blocked = cycle.iter().filter_map(rank_of).enumerate().map(|(at, rank)| {
+            let (wait, on) = match &graph[&Node::Rank(rank)].on[..] {
+                [call @ Node::Collective(_)] => (&self.collectives[&rank], &graph[call].on[..]),
+                on => (&self.waits[&rank].0, on),
+            };
+            // The error shows no more, and all of them could take p² entries.
+            wait.blocked(
                 rank,
-                wait.blocked(
-                    rank,
-                    wait.on.iter().copied().filter(|&peer| self.needs_call(rank, peer)).collect(),
-                ),
-            );
-        }
-        // Whoever waits for no blocked rank may yet go on, and whoever is not waited for is only a victim.
-        loop {
-            let before: BTreeSet<usize> = blocked.keys().copied().collect();
-            let awaited: BTreeSet<usize> = blocked.values().flat_map(|blocked| blocked.on.clone()).collect();
-            blocked.retain(|rank, blocked| {
-                blocked.on.retain(|peer| before.contains(peer));
-                !blocked.on.is_empty() && awaited.contains(rank)
-            });
-            if blocked.len() == before.len() {
-                return Some(Vec::from_iter(blocked.into_values())).filter(|cycle| !cycle.is_empty());
-            }
-        }
+                if at < MAX_LISTED { on.iter().filter_map(rank_of).collect() } else { Vec::new() },
+            )
+        });
+        (!cycle.is_empty()).then(|| Fault::Deadlock(blocked.collect()))
+    }
+
+    fn needs_link(&self, rank: usize, peer: usize) -> bool {
+        !(self.is_any(rank) && self.members.has_departed(peer))
+    }
+
+    fn timeout(&self, rank: usize, wait: &Wait) -> Option<Fault> {
+        (wait.awaited_by != AwaitedBy::Nobody && self.members.has_timed_out(rank, wait))
+            .then(|| self.late(rank, wait))
     }
 }

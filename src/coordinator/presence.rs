@@ -1,7 +1,8 @@
-//! What the meeting point knows of one rank's process.
+//! What the coordinator knows of one rank's process.
 
 use std::time::Duration;
 
+use super::work::step;
 use crate::job::fault::Ending;
 
 /// A process's last messages and the launcher's news of its end race each other. Whichever comes
@@ -14,42 +15,44 @@ pub(super) struct Presence {
     /// The rank's own limit on waiting, once it has joined.
     pub timeout: Option<Duration>,
     pub connected: bool,
-    /// It is waiting for the next membership.
-    pub applying: bool,
+    /// It waits in `init` or `shrink` for the next membership.
+    pub joining: bool,
     pub said_goodbye: bool,
     pub ending: Option<Ending>,
-    /// It has been declared dead, and nothing that it says counts.
+    /// It has been declared dead, and its reports are ignored.
     pub lost: bool,
     pub silence: Duration,
     /// The time since the first sign of its end.
-    fading: Duration,
+    pub since_end: Duration,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum Liveness {
     /// Running, or at least not known to be otherwise.
     Alive,
     /// It said goodbye, or exited with status 0.
-    Gone,
+    Exited,
     /// It hung up with no goodbye and no status. That is a fault only if somebody still needs it.
     Vanished,
+    /// It has failed, and is about to be declared lost.
     Dead(Ending),
     Lost,
 }
 
 impl Presence {
-    pub fn arrive(&mut self, timeout: Duration) {
+    pub fn join(&mut self, timeout: Duration) {
         self.timeout = Some(timeout);
-        (self.connected, self.applying) = (true, true);
+        (self.connected, self.joining) = (true, true);
     }
 
     pub fn is_listening(&self) -> bool {
+        step();
         self.connected && !self.said_goodbye && !self.lost && self.ending.is_none()
     }
 
     pub fn age(&mut self, elapsed: Duration) {
         if self.ending.is_some() || self.has_hung_up() {
-            self.fading += elapsed;
+            self.since_end += elapsed;
         }
     }
 
@@ -57,16 +60,17 @@ impl Presence {
         self.timeout.is_some() && !self.connected
     }
 
-    pub fn standing(&self, supervised: bool) -> Standing {
-        let settled = self.fading >= RACE;
+    pub fn liveness(&self, supervised: bool) -> Liveness {
+        step();
+        let race_is_over = self.since_end >= RACE;
         match &self.ending {
-            _ if self.lost => Standing::Lost,
-            _ if self.said_goodbye => Standing::Gone,
-            Some(Ending::Status(_) | Ending::Signal(_)) if self.connected && !settled => Standing::Alive,
-            Some(Ending::Status(0)) => Standing::Gone,
-            Some(ending) => Standing::Dead(ending.clone()),
-            None if self.has_hung_up() && (settled || !supervised) => Standing::Vanished,
-            None => Standing::Alive,
+            _ if self.lost => Liveness::Lost,
+            _ if self.said_goodbye => Liveness::Exited,
+            Some(Ending::Status(_) | Ending::Signal(_)) if self.connected && !race_is_over => Liveness::Alive,
+            Some(Ending::Status(0)) => Liveness::Exited,
+            Some(ending) => Liveness::Dead(ending.clone()),
+            None if self.has_hung_up() && (race_is_over || !supervised) => Liveness::Vanished,
+            None => Liveness::Alive,
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     telemetry::ProcessStats,
 };
 
-/// How long a call goes on although a member has ended without a word. If that member finished the
+/// How long a call goes on although a member has exited without closing the world. If that member finished the
 /// call, then all have arrived, and the call is about to end well.
 pub(crate) const EXIT_GRACE: Duration = Duration::from_millis(600);
 
@@ -54,11 +54,11 @@ pub(crate) enum ToCoordinator {
     Left(WorldKey, u64),
     /// This rank asks for a world of the survivors.
     Shrink,
-    /// The answer to [`ToRank::Poll`], with its time and ours; or a last one, unasked.
+    /// The answer to [`ToRank::Poll`], with the poll's time and the rank's own; or the last statistics, with neither.
     Stats(Option<[u64; 2]>, ProcessStats),
     /// This rank has closed its last world.
     Goodbye,
-    /// Asks for [`ToRank::Echo`], which follows all that earlier reports have set off.
+    /// Asks for [`ToRank::Echo`], which follows every answer to earlier reports.
     Echo,
 }
 
@@ -72,6 +72,7 @@ pub(crate) struct Wait {
     pub all_arrived: bool,
     /// The peers that it waits for.
     pub on: Vec<usize>,
+    /// For how long so far. The coordinator counts on from here.
     pub waited: Duration,
     /// A link that the call needs is gone: its peer, and the cause.
     pub broken: Option<(usize, String)>,
@@ -112,6 +113,10 @@ pub(crate) struct MessageCounts {
 }
 
 impl Wait {
+    pub fn broken_peer(&self) -> Option<usize> {
+        self.broken.as_ref().map(|(peer, _)| *peer)
+    }
+
     pub fn blocked(&self, rank: usize, on: Vec<usize>) -> Blocked {
         Blocked { rank, call: self.call, note: self.note.clone(), on }
     }

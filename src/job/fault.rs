@@ -1,6 +1,6 @@
 //! The ways in which a job fails, and the words for each.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -141,10 +141,9 @@ impl Fault {
 
     /// The error for a rank that meets this fault in the call titled `during`.
     pub fn details(&self, names: RankNames<'_>, during: &str) -> Details {
-        let mut ranks: Vec<usize> =
-            self.culprits().into_iter().filter_map(|rank| names.rank_of(rank)).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
+        let culprits = BTreeSet::from_iter(self.culprits());
+        let ranks =
+            (0..names.members.len()).filter(|&rank| culprits.contains(&names.members[rank])).collect();
         Details { kind: self.kind(), ranks, message: self.describe(names, during) }
     }
 

@@ -86,6 +86,9 @@ pub(crate) struct RankNames<'a> {
 
 impl RankNames<'_> {
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
+        if self.members.get(job_rank) == Some(&job_rank) {
+            return Some(job_rank);
+        }
         self.members.iter().position(|&member| member == job_rank)
     }
 

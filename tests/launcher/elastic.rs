@@ -55,6 +55,29 @@ fn survivors_shrink_when_rank_0_dies_and_split_again() {
 }
 
 #[test]
+fn a_handled_error_of_a_subgroup_neither_stops_the_job_nor_is_given_as_its_cause() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let mut copy = world.duplicate().unwrap();
+        let error = copy.allreduce(&mut vec![0; world.rank()], Op::Sum).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        if world.barrier().is_ok() && world.rank() == 1 {
+            die();
+        }
+        until_loss(&mut world);
+        if world.shrink().is_ok() {
+            assert_eq!(world.allreduce_one(1, Op::Sum).unwrap(), 2);
+        }
+        return;
+    }
+    for (options, status) in [("-n 3 --min-ranks 2", 0), ("-n 3", 128 + SIGKILL)] {
+        let ended = run_this_test(options);
+        ended.expect(status, &["rank 1", "SIGKILL"]);
+        assert!(!ended.err.contains("disagree"), "{}", ended.err);
+    }
+}
+
+#[test]
 fn too_few_survivors_fail_the_job() {
     if in_rank() {
         let mut world = World::init().unwrap();

@@ -1,0 +1,7 @@
+//! The coordinator in virtual time.
+
+mod collectives;
+mod messages;
+mod scale;
+mod sim;
+mod subgroups;
