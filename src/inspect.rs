@@ -101,12 +101,12 @@ impl Target {
     async fn ask(self, question: Question) -> Result<Answer> {
         let conversation = async {
             match &self {
-                Self::Local(local) => observer::ask(local.connect().await?, question).await,
+                Self::Local(local) => observer::ask(local.connect().await?.into(), question).await,
                 Self::Remote(address) => {
                     let (host, port) = socket::split_address(address).map_err(io::Error::other)?;
                     let secret = Config::new().secret.unwrap_or_default();
                     let stream = socket::dial_any(&[(host.into(), port)], &secret, Purpose::Observer).await;
-                    observer::ask(stream.map_err(io::Error::other)?, question).await
+                    observer::ask(stream.map_err(io::Error::other)?.into(), question).await
                 }
             }
         };

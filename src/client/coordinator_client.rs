@@ -1,24 +1,24 @@
-//! The control thread: it talks to the meeting point and answers the doors, whatever user code is doing.
+//! The coordinator's client. It runs on the control thread, where it talks to the coordinator and
+//! accepts links from other ranks, whatever user code is doing.
 
 use std::{
     collections::VecDeque,
-    future::pending,
     io,
+    ops::ControlFlow,
     sync::{Arc, atomic::Ordering, mpsc as blocking},
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::{
-    io::BufReader,
-    net::tcp::{OwnedReadHalf, OwnedWriteHalf},
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     task::JoinSet,
     time::{MissedTickBehavior, sleep, timeout},
 };
 
 use super::{
-    dialling::{self, Caller},
-    joining::{self, Acceptors},
+    dialling,
+    joining::{self, Acceptors, Reached},
     process::{Closed, Command, Membership, Process},
 };
 use crate::{
@@ -33,16 +33,21 @@ use crate::{
         fault::{Death, Fault},
         peers::{PeerInfo, PeerTable, RankNames},
     },
-    net::codec,
-    sys,
+    net::{
+        Connection,
+        connection::{Lost, Outgoing},
+        heartbeat::Heartbeat,
+    },
+    sys, telemetry,
     text::{escape, seconds},
 };
 
+/// How often call statistics are sampled, and the coordinator's silence is checked.
 const TICK: Duration = Duration::from_millis(250);
-/// How long rank 0 keeps telling latecomers why the job could not start.
-const LAST_CALL: Duration = Duration::from_millis(500);
+/// How long rank 0 keeps telling late ranks why the job could not start.
+const REFUSE_FOR: Duration = Duration::from_millis(500);
 
-type Answer = oneshot::Sender<Result<Membership>>;
+type MembershipSender = oneshot::Sender<Result<Membership>>;
 /// The process once it has reached the coordinator, and the first membership once all ranks have.
 type Joined = (Arc<Process>, oneshot::Receiver<Result<Membership>>);
 
@@ -69,7 +74,7 @@ pub(super) fn run(
         match opened {
             Ok((mut client, acceptors)) => {
                 let (answer, first) = oneshot::channel();
-                client.welcome = Some(answer);
+                client.waiting = Some(answer);
                 let _ = reply.send(Ok((client.process.clone(), first)));
                 client.serve(acceptors, commands).await;
             }
@@ -82,247 +87,257 @@ pub(super) fn run(
     runtime.shutdown_background();
 }
 
+/// A message for the coordinator. Its sender, if it has one, tells a caller that it has been written.
+struct Queued {
+    message: ToCoordinator,
+    _written: Option<blocking::Sender<()>>,
+}
+
+impl Outgoing for Queued {
+    fn frame(&self) -> io::Result<Bytes> {
+        self.message.frame()
+    }
+}
+
 struct Client {
     process: Arc<Process>,
-    identity: Identity,
-    host: Option<Server>,
-    writer: OwnedWriteHalf,
-    orders: mpsc::UnboundedReceiver<ToRank>,
-    /// Whether the meeting point is still there.
-    connected: bool,
-    /// How it was lost.
+    /// Whether one of our launchers hosts the coordinator. If not, rank 0 does.
+    launched: bool,
+    /// The coordinator, if this rank hosts it.
+    server: Option<Server>,
+    /// `None` once the coordinator is gone.
+    outgoing: Option<mpsc::UnboundedSender<Queued>>,
+    incoming: mpsc::UnboundedReceiver<Result<ToRank, Lost>>,
+    /// Why the coordinator is gone, unless it closed in good order.
     loss: Option<Fault>,
-    /// Who waits in `init` or `shrink`.
-    welcome: Option<Answer>,
-    /// Callers who wait for an echo, oldest first.
+    /// The caller that waits in `init` or `shrink`.
+    waiting: Option<MembershipSender>,
+    /// Callers that wait for an echo, oldest first.
     echoes: VecDeque<blocking::Sender<()>>,
-    /// The meeting point's limit on silence, and its silence so far.
-    dead_after: Option<Duration>,
-    silence: Duration,
+    /// The job's limit on silence, which the coordinator's first heartbeat brings.
+    dead_after: watch::Sender<Duration>,
+}
+
+/// Runs `connection` in a task, and returns the queues to and from it.
+fn start(
+    connection: Connection,
+    dead_after: watch::Receiver<Duration>,
+) -> (mpsc::UnboundedSender<Queued>, mpsc::UnboundedReceiver<Result<ToRank, Lost>>) {
+    let (outgoing, mut queue) = mpsc::unbounded_channel();
+    let (arrivals, incoming) = mpsc::unbounded_channel();
+    let heartbeat = Heartbeat::expect(TICK, move || {
+        // The silence may have begun just before the coordinator's next heartbeat was due.
+        let limit = *dead_after.borrow();
+        Some(limit.saturating_add((limit / 5).min(4 * TICK) + TICK))
+    });
+    tokio::spawn(async move {
+        let deliver = |message| {
+            let _ = arrivals.send(Ok(message));
+            ControlFlow::Continue(())
+        };
+        if let Err(lost) = connection.run(&mut queue, Some(heartbeat), deliver).await {
+            let _ = arrivals.send(Err(lost));
+        }
+    });
+    (outgoing, incoming)
 }
 
 impl Client {
     async fn open(
         mut config: Config,
         mut identity: Identity,
-        mut card: PeerInfo,
+        mut info: PeerInfo,
         commands: mpsc::UnboundedSender<Command>,
     ) -> Result<(Self, Acceptors)> {
-        let (mut secret, host) = joining::prepare(&config, &mut identity).await?;
-        let (stream, doors, meeting_ip) =
-            joining::reach_meeting(&config, &mut identity, &mut secret, &mut card).await?;
-
+        let (mut secret, server) = joining::prepare(&config, &mut identity).await?;
+        let Reached { connection, address, acceptors } =
+            joining::reach_coordinator(&config, &mut identity, &mut secret, &mut info).await?;
         config.program = config.program.or_else(|| identity.courier.as_ref()?.program.get().copied());
-        let meeting_port = stream.peer_addr().map_or(0, |addr| addr.port());
-        let (reader, writer) = stream.into_split();
-        let (arrivals, orders) = mpsc::unbounded_channel();
-        tokio::spawn(read_orders(reader, arrivals));
-        let coordinator = (meeting_ip, meeting_port).into();
-        let process = Arc::new(Process::new(identity.rank, config, secret, card, coordinator, commands));
-        let (dead_after, silence) = (None, Duration::ZERO);
-        Ok((
-            Self {
-                process,
-                identity,
-                host,
-                writer,
-                orders,
-                connected: true,
-                loss: None,
-                welcome: None,
-                echoes: VecDeque::new(),
-                dead_after,
-                silence,
-            },
-            doors,
-        ))
+        let dead_after = watch::Sender::new(Duration::MAX);
+        let (outgoing, incoming) = start(connection, dead_after.subscribe());
+        let client = Self {
+            process: Arc::new(Process::new(identity.rank, config, secret, info, address, commands)),
+            launched: identity.launched,
+            server,
+            outgoing: Some(outgoing),
+            incoming,
+            loss: None,
+            waiting: None,
+            echoes: VecDeque::new(),
+            dead_after,
+        };
+        Ok((client, acceptors))
     }
 
-    async fn serve(
-        mut self,
-        Acceptors { mut tcp, mut local }: Acceptors,
-        mut commands: mpsc::UnboundedReceiver<Command>,
-    ) {
+    async fn serve(mut self, mut acceptors: Acceptors, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut clock = tokio::time::interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut answers = JoinSet::new();
-        let waiting = loop {
-            let knock = async {
-                tokio::select! {
-                    knock = tcp.try_next() => knock.map(|(stream, purpose)| (Caller::Tcp(stream), purpose)),
-                    knock = async { match &mut local { Some(door) => door.try_next().await, None => pending().await } } => {
-                        knock.map(|(socket, purpose)| (Caller::Local(socket), purpose))
-                    }
-                }
-            };
+        let mut links = JoinSet::new();
+        let lingering = loop {
             tokio::select! {
-                order = self.orders.recv(), if self.connected => match order {
-                    Some(order) => self.obey(order).await,
-                    None => self.lose_meeting(Death::Vanished),
+                Some(received) = self.incoming.recv(), if self.outgoing.is_some() => match received {
+                    Ok(message) => self.handle(message).await,
+                    Err(lost) => self.lose_coordinator(&lost),
                 },
-                command = commands.recv() => match command {
-                    Some(Command::Report(report, written)) => {
-                        self.report(&report).await;
-                        // The meeting point ends with this process, so it must have passed the report on.
-                        if let Some(written) = written.filter(|_| self.host.is_some()) {
-                            self.echoes.push_back(written);
-                            self.report(&ToCoordinator::Echo).await;
-                        }
+                Some(command) = commands.recv() => match command {
+                    Command::Report(message, None) => self.send(message),
+                    Command::Report(message, Some(written)) => self.send_and_confirm(message, written),
+                    Command::Shrink(caller) => self.shrink(caller),
+                    Command::Leave(lingering) => break lingering,
+                },
+                accepted = acceptors.next() => match accepted {
+                    Ok((socket, purpose)) => {
+                        links.spawn(dialling::answer(self.process.clone(), socket, purpose));
                     }
-                    Some(Command::Shrink(welcome)) => self.apply(welcome).await,
-                    Some(Command::Leave(waiting)) => break waiting,
-                    None => break None,
+                    Err(cause) => self.cannot_accept(&cause),
                 },
-                knock = knock => match knock {
-                    Ok((caller, purpose)) => drop(answers.spawn(dialling::answer(self.process.clone(), caller, purpose))),
-                    Err(cause) => self.cannot_accept(&cause).await,
+                Some(answered) = links.join_next() => if let Ok(Err(cause)) = answered {
+                    self.cannot_accept(&cause);
                 },
-                Some(answered) = answers.join_next() => if let Ok(Err(cause)) = answered {
-                    self.cannot_accept(&cause).await;
-                },
-                _ = clock.tick(), if self.connected => {
-                    self.process.registry.sample();
-                    // Ticks are counted, not timed, so that our own suspension is no silence.
-                    self.silence += TICK;
-                    if let Some(limit) = self.dead_after.filter(|&limit| self.silence > limit.saturating_add((limit / 5).min(4 * TICK) + TICK)) {
-                        self.lose_meeting(Death::Silent(limit));
-                    }
-                }
+                _ = clock.tick(), if self.outgoing.is_some() => self.process.registry.sample(),
             }
         };
-        if self.process.registry.recording.load(Ordering::Relaxed) {
-            self.report(&ToCoordinator::Stats(None, self.process.registry.read())).await;
+        self.say_goodbye().await;
+        drop(acceptors);
+        let Some(server) = self.server else { return };
+        if lingering.is_some() {
+            tokio::select! {
+                _ = timeout(self.process.config.timeout, server.close(true)) => {}
+                // The caller has dropped its `close`.
+                _ = commands.recv() => {}
+            }
         }
-        self.report(&ToCoordinator::Goodbye).await;
-        drop((tcp, local));
-        self.end_meeting(waiting.is_some(), commands).await;
+        server.close(false).await;
+    }
+
+    fn send(&self, message: ToCoordinator) {
+        if let Some(outgoing) = &self.outgoing {
+            let _ = outgoing.send(Queued { message, _written: None });
+        }
+    }
+
+    /// Sends `message`, and drops `written` once this process can exit without losing it.
+    fn send_and_confirm(&mut self, message: ToCoordinator, written: blocking::Sender<()>) {
+        let Some(outgoing) = &self.outgoing else { return };
+        if self.server.is_none() {
+            let _ = outgoing.send(Queued { message, _written: Some(written) });
+        } else {
+            // The coordinator ends with this process, so it must also have passed the message on.
+            self.send(message);
+            self.send(ToCoordinator::Echo);
+            self.echoes.push_back(written);
+        }
+    }
+
+    /// Returns once the goodbye is written or, if this rank hosts the coordinator, once that has read it and hung up.
+    async fn say_goodbye(&mut self) {
+        if self.outgoing.is_none() {
+            return;
+        }
+        if self.process.registry.recording.load(Ordering::Relaxed) {
+            self.send(ToCoordinator::Stats(None, self.process.registry.read()));
+        }
+        self.send(ToCoordinator::Goodbye);
+        if self.server.is_none() {
+            self.outgoing = None;
+        }
+        let ended = async { while self.incoming.recv().await.is_some() {} };
+        let _ = timeout(self.process.config.timeout, ended).await;
     }
 
     /// Fails the job in this rank's name. The peer sees only a link that closes, and user code may be busy.
-    async fn cannot_accept(&mut self, cause: &io::Error) {
+    fn cannot_accept(&self, cause: &io::Error) {
         let why = format!("cannot accept a link: {}", sys::explain(cause));
         let fault = Fault::Unable { rank: self.process.rank, why };
-        if !self.connected {
-            self.process.fail(&fault);
+        match self.outgoing {
+            Some(_) => self.send(ToCoordinator::Failed(fault)),
+            None => self.process.fail(&fault),
         }
-        self.report(&ToCoordinator::Failed(fault)).await;
     }
 
-    async fn apply(&mut self, welcome: Answer) {
-        self.welcome = Some(welcome);
+    fn shrink(&mut self, caller: MembershipSender) {
+        self.waiting = Some(caller);
         match &self.loss {
-            _ if !self.identity.launched => self.answer_init(Err(Error::config(NOT_ELASTIC))),
-            Some(fault) => self.fail_init(&fault.clone()),
-            None => self.report(&ToCoordinator::Shrink).await,
+            _ if !self.launched => self.answer_caller(Err(Error::config(NOT_ELASTIC))),
+            Some(fault) => self.fail_caller(&fault.clone()),
+            None => self.send(ToCoordinator::Shrink),
         }
     }
 
-    async fn obey(&mut self, order: ToRank) {
-        self.silence = Duration::ZERO;
-        match order {
+    async fn handle(&mut self, message: ToRank) {
+        match message {
             ToRank::Beat(limit) => {
-                self.dead_after = Some(limit);
-                self.report(&ToCoordinator::Beat).await;
+                self.dead_after.send_replace(limit);
+                self.send(ToCoordinator::Beat);
             }
             ToRank::Welcome { generation, members, peer_table } => {
-                let inbox = self.process.begin_generation(generation);
-                self.answer_init(Ok(Membership {
-                    generation,
-                    members,
-                    peer_table: Arc::new(peer_table),
-                    inbox,
-                }));
+                let (inbox, peer_table) = (self.process.begin_generation(generation), Arc::new(peer_table));
+                self.answer_caller(Ok(Membership { generation, members, peer_table, inbox }));
             }
             ToRank::Refused(mut refusal) => {
                 refusal.message = escape(&refusal.message);
-                if self.host.is_some() {
-                    sleep(LAST_CALL).await;
+                if self.server.is_some() {
+                    sleep(REFUSE_FOR).await;
                 }
-                self.answer_init(Err(refusal.into_error()));
+                self.answer_caller(Err(refusal.into_error()));
             }
             ToRank::Broken { world, from, fault } => {
-                self.process.inbox(world).inspect(|inbox| inbox.post_verdict(from, fault));
+                if let Some(inbox) = self.process.inbox(world) {
+                    inbox.post_verdict(from, fault);
+                }
             }
             ToRank::Ended { world, from, fault } => {
-                self.process.inbox(world).inspect(|inbox| inbox.post_end(from, fault));
+                if let Some(inbox) = self.process.inbox(world) {
+                    inbox.post_end(from, fault);
+                }
             }
             ToRank::Poll { record, asked } => {
-                self.process.registry.recording.store(record, Ordering::Relaxed);
-                self.report(&ToCoordinator::Stats(
-                    Some([asked, crate::telemetry::now()]),
-                    self.process.registry.read(),
-                ))
-                .await;
+                let registry = &self.process.registry;
+                registry.recording.store(record, Ordering::Relaxed);
+                self.send(ToCoordinator::Stats(Some([asked, telemetry::now()]), registry.read()));
             }
             ToRank::Failed(fault) => self.process.fail(&fault),
             ToRank::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
-            ToRank::Echo => drop(self.echoes.pop_front()),
+            ToRank::Echo => {
+                self.echoes.pop_front();
+            }
             ToRank::Closing => {
-                self.connected = false;
-                self.fail_init(&Fault::Left { ranks: vec![0], after: 0 });
+                self.outgoing = None;
+                self.fail_caller(&Fault::Left { ranks: vec![0], after: 0 });
                 self.process.set_closed(Closed::Cleanly);
             }
         }
     }
 
-    async fn report(&mut self, report: &ToCoordinator) {
-        if self.connected {
-            // A failed write shows as the end of the orders. A stuck one means that nobody has read for long.
-            let limit = self.dead_after.unwrap_or(Duration::MAX).min(self.process.config.timeout);
-            if timeout(limit, codec::write(&mut self.writer, report)).await.is_err() {
-                self.lose_meeting(Death::Silent(limit));
-            }
-        }
-    }
-
-    fn lose_meeting(&mut self, how: Death) {
-        self.connected = false;
-        let fault = match (self.identity.launched, how) {
-            (true, Death::Silent(limit)) => {
+    fn lose_coordinator(&mut self, lost: &Lost) {
+        self.outgoing = None;
+        let limit = *self.dead_after.borrow();
+        let fault = match (self.launched, lost) {
+            (true, Lost::Silent) => {
                 Fault::LauncherLost(format!("it sent no heartbeat for {}", seconds(limit)))
             }
-            (true, _) => Fault::LauncherLost("it hung up".into()),
-            (false, how) => Fault::Died { rank: 0, how },
+            (true, Lost::Io(_)) => Fault::LauncherLost("it hung up".into()),
+            (false, Lost::Silent) => Fault::Died { rank: 0, how: Death::Silent(limit) },
+            (false, Lost::Io(_)) => Fault::Died { rank: 0, how: Death::Vanished },
         };
-        self.fail_init(&fault);
-        self.loss = Some(fault.clone());
+        self.fail_caller(&fault);
         match fault {
             // Rank 0 may only have exited after its last call.
             Fault::Died { how: Death::Vanished, .. } => self.process.set_closed(Closed::Abruptly),
             _ => self.process.fail(&fault),
         }
+        self.loss = Some(fault);
     }
 
-    fn fail_init(&mut self, fault: &Fault) {
+    fn fail_caller(&mut self, fault: &Fault) {
         let names = RankNames { peer_table: &PeerTable::default(), members: &[0] };
         let call = if *self.process.generation.borrow() == 0 { "init" } else { "shrink" };
-        self.answer_init(Err(fault.details(names, call).into_error()));
+        self.answer_caller(Err(fault.details(names, call).into_error()));
     }
 
-    fn answer_init(&mut self, outcome: Result<Membership>) {
-        if let Some(welcome) = self.welcome.take() {
-            let _ = welcome.send(outcome);
+    fn answer_caller(&mut self, outcome: Result<Membership>) {
+        if let Some(caller) = self.waiting.take() {
+            let _ = caller.send(outcome);
         }
-    }
-
-    /// If this rank hosts the meeting point, closes it: after the others have left if `linger`, unless that call is dropped.
-    async fn end_meeting(mut self, linger: bool, mut commands: mpsc::UnboundedReceiver<Command>) {
-        let Some(host) = self.host else { return };
-        // The meeting point hangs up once it has read our goodbye, and so all before it.
-        while self.connected && self.orders.recv().await.is_some() {}
-        if linger {
-            tokio::select! {
-                _ = timeout(self.process.config.timeout, host.close(true)) => {}
-                _ = commands.recv() => {}
-            }
-        }
-        host.close(false).await;
-    }
-}
-
-async fn read_orders(reader: OwnedReadHalf, arrivals: mpsc::UnboundedSender<ToRank>) {
-    let mut reader = BufReader::with_capacity(1024, reader);
-    while let Ok(order) = codec::read(&mut reader).await {
-        let _ = arrivals.send(order);
     }
 }

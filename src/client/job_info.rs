@@ -36,7 +36,7 @@ impl JobInfo {
                 let (hub, requests) = Hub::cache();
                 let uplink = Uplink {
                     agent: launched.and(config.cache.clone()),
-                    meeting: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],
+                    coordinator: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],
                     secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };

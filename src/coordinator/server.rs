@@ -1,11 +1,9 @@
 //! Runs a [`Coordinator`] on sockets and a clock, for the launcher, for rank 0 and for the test kit.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, ops::ControlFlow, time::Duration};
 
-use bytes::Bytes;
 use tokio::{
-    io::{AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     sync::{mpsc, oneshot},
     task::JoinSet,
     time::{Instant, MissedTickBehavior},
@@ -19,8 +17,9 @@ use super::{
 use crate::{
     Error, Result,
     config::Secret,
+    error::Details,
     job::fault::Ending,
-    net::{acceptor::Acceptor, codec, handshake::Purpose},
+    net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
     store::{Hub, link},
     telemetry::{
         now,
@@ -30,7 +29,7 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// The meeting point stops when this is dropped.
+/// The coordinator stops when this is dropped.
 pub(crate) struct Server {
     events: mpsc::UnboundedSender<Event>,
     observers: observer::QuerySender,
@@ -38,17 +37,24 @@ pub(crate) struct Server {
 }
 
 enum Event {
-    Connected(TcpStream),
-    /// The answer is a queue of orders, and whether the process was admitted.
-    Join(Join, oneshot::Sender<(mpsc::UnboundedReceiver<Bytes>, bool)>),
-    Heard(usize, ToCoordinator),
+    Connected(Connection),
+    Join(Join, oneshot::Sender<JoinOutcome>),
+    Received(usize, ToCoordinator),
     Disconnected(usize),
     Ended(usize, Ending),
-    /// The sender is dropped once the meeting has closed.
+    /// The sender is dropped once the coordinator has closed.
     Close {
         linger: bool,
         done: oneshot::Sender<()>,
     },
+}
+
+enum JoinOutcome {
+    /// With the queue of what to send to the rank.
+    Admitted(mpsc::UnboundedReceiver<Encoded>),
+    Refused(Details),
+    /// The process belongs to the next job at this address. Left with no answer, it tries again.
+    TooEarly,
 }
 
 impl Server {
@@ -69,7 +75,7 @@ impl Server {
         rules: Rules,
     ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
         let (events, inbox) = mpsc::unbounded_channel();
-        let (notices, board) = mpsc::unbounded_channel();
+        let (notices, notified) = mpsc::unbounded_channel();
         let mut tasks = JoinSet::new();
         let (observers, questions) = mpsc::unbounded_channel();
         let address = listeners
@@ -78,24 +84,24 @@ impl Server {
             .map_or_else(String::new, observer::address);
         tasks.spawn(observer::serve_locally(address.clone(), observers.clone()));
         for listener in listeners {
-            let listener = TcpListener::from_std(listener)
-                .map_err(|cause| Error::io("host the meeting point", cause))?;
-            tasks.spawn(admit(
+            let listener =
+                TcpListener::from_std(listener).map_err(|cause| Error::io("host the coordinator", cause))?;
+            tasks.spawn(accept(
                 Acceptor::new(listener, secret.clone()),
                 store.clone(),
                 observers.clone(),
                 events.clone(),
             ));
         }
-        let desk = Desk {
-            watch: Observers::new(address, rules.size),
-            meeting: Coordinator::new(rules),
+        let driver = Driver {
+            observers: Observers::new(address, rules.size),
+            coordinator: Coordinator::new(rules),
             store,
-            lines: HashMap::new(),
+            queues: HashMap::new(),
             notices,
         };
-        tasks.spawn(desk.serve(events.clone(), inbox, questions));
-        Ok((Self { events, observers, _tasks: tasks }, board))
+        tasks.spawn(driver.serve(events.clone(), inbox, questions));
+        Ok((Self { events, observers, _tasks: tasks }, notified))
     }
 
     pub fn ended(&self, rank: usize, ending: Ending) {
@@ -109,7 +115,7 @@ impl Server {
         answer.await.ok()
     }
 
-    /// Ends the meeting in good order: at once, or with `linger` when all have left or the job has failed.
+    /// Stops the coordinator in good order: at once, or with `linger` when all have left or the job has failed.
     pub async fn close(&self, linger: bool) {
         let (done, closed) = oneshot::channel();
         let _ = self.events.send(Event::Close { linger, done });
@@ -117,75 +123,86 @@ impl Server {
     }
 }
 
-async fn admit(
-    mut door: Acceptor,
+async fn accept(
+    mut acceptor: Acceptor,
     store: Hub,
     observers: observer::QuerySender,
     events: mpsc::UnboundedSender<Event>,
 ) {
-    let mut guests = JoinSet::new();
+    let mut tasks = JoinSet::new();
     loop {
-        match door.next().await {
-            (stream, Purpose::Coordinator) => drop(events.send(Event::Connected(stream))),
-            (stream, Purpose::Store) => drop(guests.spawn(link::serve(store.clone(), stream))),
-            (stream, Purpose::Observer) => drop(guests.spawn(observer::serve(stream, observers.clone()))),
+        let (stream, purpose) = acceptor.next().await;
+        while tasks.try_join_next().is_some() {}
+        match purpose {
+            Purpose::Coordinator => {
+                let _ = events.send(Event::Connected(stream.into()));
+            }
+            Purpose::Store => {
+                tasks.spawn(link::serve(store.clone(), stream.into()));
+            }
+            Purpose::Observer => {
+                tasks.spawn(observer::serve(stream.into(), observers.clone()));
+            }
             _ => {}
         }
-        while guests.try_join_next().is_some() {}
     }
 }
 
-/// The meeting, and a line to each rank.
-struct Desk {
-    meeting: Coordinator,
-    watch: Observers,
+/// The coordinator, and the queue of each rank's connection.
+struct Driver {
+    coordinator: Coordinator,
+    observers: Observers,
     store: Hub,
-    lines: HashMap<usize, mpsc::UnboundedSender<Bytes>>,
+    queues: HashMap<usize, mpsc::UnboundedSender<Encoded>>,
     notices: mpsc::UnboundedSender<Notice>,
 }
 
-impl Desk {
+impl Driver {
     async fn serve(
         mut self,
         events: mpsc::UnboundedSender<Event>,
         mut inbox: mpsc::UnboundedReceiver<Event>,
         mut questions: mpsc::UnboundedReceiver<(Question, oneshot::Sender<Answer>)>,
     ) {
-        let mut conversations = JoinSet::new();
+        let mut connections = JoinSet::new();
         let mut clock = tokio::time::interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_tick = Instant::now();
         let mut closers = Vec::new();
         let mut linger = true;
-        while closers.is_empty() || linger && !self.meeting.is_over() {
+        while closers.is_empty() || linger && !self.coordinator.is_over() {
             tokio::select! {
                 _ = clock.tick() => {
                     // Time during which we did not run is not held against anyone.
                     let before = std::mem::replace(&mut last_tick, Instant::now());
                     let elapsed = (last_tick - before).min(2 * TICK);
-                    self.meeting.tick(elapsed);
-                    self.store.tick(elapsed, |rank| self.meeting.store_failure(rank));
-                    if self.watch.aggregator.recording {
+                    self.coordinator.tick(elapsed);
+                    self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
+                    if self.observers.aggregator.recording {
                         self.poll();
                     }
                 }
                 Some((question, reply)) = questions.recv() => {
-                    self.watch.ask(question, reply);
+                    self.observers.ask(question, reply);
                     self.poll();
                 }
-                Some(_) = conversations.join_next() => {}
+                Some(_) = connections.join_next() => {}
                 Some(event) = inbox.recv() => match event {
-                    Event::Connected(stream) => drop(conversations.spawn(converse(stream, events.clone()))),
-                    Event::Join(join, answer) => drop(answer.send(self.join(join))),
-                    Event::Heard(rank, ToCoordinator::Stats(times, reading)) => {
-                        self.watch.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                    Event::Connected(connection) => {
+                        connections.spawn(serve_rank(connection, events.clone()));
                     }
-                    Event::Heard(rank, report) => self.meeting.receive(rank, report),
-                    Event::Ended(rank, ending) => self.meeting.ended(rank, ending),
+                    Event::Join(join, reply) => {
+                        let _ = reply.send(self.join(join));
+                    }
+                    Event::Received(rank, ToCoordinator::Stats(times, reading)) => {
+                        self.observers.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                    }
+                    Event::Received(rank, message) => self.coordinator.receive(rank, message),
+                    Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
                     Event::Disconnected(rank) => {
-                        self.lines.remove(&rank);
-                        self.watch.aggregator.mark_ended(rank);
-                        self.meeting.disconnected(rank);
+                        self.queues.remove(&rank);
+                        self.observers.aggregator.mark_ended(rank);
+                        self.coordinator.disconnected(rank);
                     }
                     Event::Close { linger: asked, done } => {
                         linger &= asked;
@@ -195,47 +212,42 @@ impl Desk {
             }
             self.act();
         }
-        self.meeting.close();
+        self.coordinator.close();
         self.act();
-        self.lines.clear();
-        // One turn puts every queued order into its socket.
+        self.queues.clear();
+        // One turn puts every queued message into its socket.
         tokio::task::yield_now().await;
     }
 
-    fn join(&mut self, join: Join) -> (mpsc::UnboundedReceiver<Bytes>, bool) {
-        let (line, orders) = mpsc::unbounded_channel();
+    fn join(&mut self, join: Join) -> JoinOutcome {
         let (rank, host, pid) = (join.rank, join.info.host.clone(), join.info.pid);
-        if self.meeting.is_for_next_job(rank) {
-            // Left with no answer, it tries again.
-            return (orders, false);
+        if self.coordinator.is_for_next_job(rank) {
+            return JoinOutcome::TooEarly;
         }
-        let outcome = self.meeting.join(join);
-        let admitted = outcome.is_ok();
-        match outcome {
-            Ok(()) => {
-                self.lines.insert(rank, line);
-                self.watch.aggregator.add_rank(rank, &host, pid);
-                if self.watch.aggregator.recording {
-                    self.tell(&[rank], &self.watch.poll());
-                }
-            }
-            Err(refusal) => drop(codec::encode(&ToRank::Refused(refusal)).map(|bytes| line.send(bytes))),
+        if let Err(refusal) = self.coordinator.join(join) {
+            return JoinOutcome::Refused(refusal);
         }
-        (orders, admitted)
+        let (queue, outgoing) = mpsc::unbounded_channel();
+        self.queues.insert(rank, queue);
+        self.observers.aggregator.add_rank(rank, &host, pid);
+        if self.observers.aggregator.recording {
+            self.send(&[rank], &self.observers.poll());
+        }
+        JoinOutcome::Admitted(outgoing)
     }
 
     fn poll(&mut self) {
-        self.tell(&Vec::from_iter(self.lines.keys().copied()), &self.watch.poll());
+        self.send(&Vec::from_iter(self.queues.keys().copied()), &self.observers.poll());
     }
 
     fn act(&mut self) {
-        self.watch.answer();
-        for action in self.meeting.take_actions() {
+        self.observers.answer();
+        for action in self.coordinator.take_actions() {
             match action {
-                Action::Send(ranks, order) => self.tell(&ranks, &order),
+                Action::Send(ranks, message) => self.send(&ranks, &message),
                 Action::Notify(notice) => {
                     if let Notice::Shrunk(members) = &notice {
-                        self.watch.keep_only(members);
+                        self.observers.keep_only(members);
                     }
                     let _ = self.notices.send(notice);
                 }
@@ -243,47 +255,39 @@ impl Desk {
         }
     }
 
-    fn tell(&mut self, ranks: &[usize], order: &ToRank) {
-        match codec::encode(order) {
-            Ok(bytes) => ranks
-                .iter()
-                .filter_map(|rank| self.lines.get(rank))
-                .for_each(|line| drop(line.send(bytes.clone()))),
-            // Hanging up gives them an error, where silence would leave them waiting.
-            Err(_) => ranks.iter().for_each(|rank| drop(self.lines.remove(rank))),
+    fn send(&mut self, ranks: &[usize], message: &ToRank) {
+        let encoded = codec::encode(message).map(Encoded);
+        for rank in ranks {
+            match (&encoded, self.queues.get(rank)) {
+                (Ok(encoded), Some(queue)) => {
+                    let _ = queue.send(encoded.clone());
+                }
+                // Hanging up gives the rank an error, where silence would leave it waiting.
+                _ => {
+                    self.queues.remove(rank);
+                }
+            }
         }
     }
 }
 
-/// Carries one rank's reports in and its orders out, until it says goodbye or hangs up.
-async fn converse(mut stream: TcpStream, events: mpsc::UnboundedSender<Event>) -> Option<()> {
-    let (reader, mut writer) = stream.split();
-    let mut reader = BufReader::with_capacity(1024, reader);
-    let join: Join = codec::read(&mut reader).await.ok()?;
+/// Runs one rank's connection, until the rank says goodbye or either end hangs up.
+async fn serve_rank(mut connection: Connection, events: mpsc::UnboundedSender<Event>) -> Option<()> {
+    let join: Join = connection.receive().await.ok()?;
     let rank = join.rank;
-    let (answer, answered) = oneshot::channel();
-    events.send(Event::Join(join, answer)).ok()?;
-    let (mut orders, admitted) = answered.await.ok()?;
-    if !admitted {
-        return writer.write_all(&orders.recv().await?).await.ok();
-    }
-    let speak = async {
-        while let Some(order) = orders.recv().await {
-            // The rank's last words are still worth reading after a write has failed.
-            let _ = writer.write_all(&order).await;
-        }
+    let (reply, answer) = oneshot::channel();
+    events.send(Event::Join(join, reply)).ok()?;
+    let mut outgoing = match answer.await.ok()? {
+        JoinOutcome::Admitted(outgoing) => outgoing,
+        JoinOutcome::Refused(refusal) => return connection.send(&ToRank::Refused(refusal)).await.ok(),
+        JoinOutcome::TooEarly => return None,
     };
-    let listen = async {
-        while let Ok(report) = codec::read(&mut reader).await {
-            let last = matches!(report, ToCoordinator::Goodbye);
-            if events.send(Event::Heard(rank, report)).is_err() || last {
-                break;
-            }
-        }
+    let deliver = |message| {
+        let last = matches!(message, ToCoordinator::Goodbye);
+        let delivered = events.send(Event::Received(rank, message)).is_ok();
+        if delivered && !last { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
-    tokio::select! {
-        () = speak => {}
-        () = listen => {}
-    }
+    // The coordinator sends the heartbeats and judges silence itself, so that tests can do both in virtual time.
+    let _ = connection.run(&mut outgoing, None, deliver).await;
     events.send(Event::Disconnected(rank)).ok()
 }

@@ -18,6 +18,10 @@ use crate::job::fault::Ending;
 /// The most bytes in one message of output or input.
 pub(super) const CHUNK: usize = 64 << 10;
 
+/// The first message from an agent.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hello;
+
 /// The first message to an agent.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {

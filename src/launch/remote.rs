@@ -1,40 +1,51 @@
 //! An agent in a process of its own: started by ssh, or by the user as a node other than 0.
 
-use std::{io::Read, time::Duration};
+use std::{
+    io::Read,
+    ops::ControlFlow,
+    os::fd::{AsFd, OwnedFd},
+    time::Duration,
+};
 
 use tokio::{
-    net::TcpStream,
     sync::{mpsc::unbounded_channel, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
 use super::{
-    after,
     agent::Agent,
     job::Job,
     layout::Layout,
     link,
-    protocol::{Command, Event, Order, Recipe, Report, Route, Setup},
+    protocol::{Command, Event, Hello, Order, Recipe, Report, Route, Setup},
     run_apart,
     signals::{STOPPING, Signals},
     ssh::{Ticket, VERSION},
     tree::Welcome,
-    until,
 };
 use crate::{
     Config, Error, ErrorKind, Result,
     config::Secret,
     net::{
-        codec,
+        Connection, codec,
         handshake::{Purpose, Refusal},
+        retry::{Backoff, within},
         socket,
     },
     sys::process::DescriptorLimit,
     text::{escape, list, seconds},
 };
 
-/// How long one attempt to call the launcher may take.
-const CALL: Duration = Duration::from_secs(15);
+/// How long one attempt to dial the launcher may take.
+const DIAL: Duration = Duration::from_secs(15);
+
+/// An agent's connection to the one above it.
+struct Parent {
+    connection: Connection,
+    route: Route,
+    /// For setting keepalives, once the parent has said how long it may be silent.
+    socket: OwnedFd,
+}
 
 /// The far end of ssh, for a launcher of `version`. This is `rankwise agent`: it serves the binary only,
 /// and may change in any release.
@@ -50,13 +61,13 @@ pub fn serve_as_agent(version: &str) -> Result<i32> {
         let ticket = ticket
             .map_err(|cause| Error::io("read the launcher's message; --ssh must pass input on", cause))?;
         let secret = Secret::new(ticket.secret);
-        let stream = call(&ticket.parent, &secret, ticket.host).await.map_err(|(problem, _)| {
+        let parent = dial(&ticket.parent, &secret, ticket.host, DIAL).await.map_err(|problem| {
             let tried = list(ticket.parent.iter().map(|(ip, port)| format!("{ip} port {port}")));
             lost(format!(
                 "cannot call the launcher back at {tried}: {problem}; see --interface and --port-range"
             ))
         })?;
-        serve(stream, secret, |_| Ok(())).await.map(|_| 0)
+        serve(parent, secret, |_| Ok(())).await.map(|_| 0)
     })
 }
 
@@ -82,28 +93,17 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
     let secret = shared_secret(&config)?;
     let (host, port) = socket::split_address(addr)?;
     let root = [(host.to_owned(), port)];
-    let mut last = "no answer".to_owned();
-    let keep_calling = async {
-        let mut pause = Duration::from_millis(10);
-        loop {
-            match call(&root, &secret, node).await {
-                Ok(stream) => return Ok(stream),
-                Err((problem, true)) => last = problem,
-                Err((problem, false)) => {
-                    return Err(Error::config(format!("node 0 at {}: {problem}", escape(addr))));
-                }
-            }
-            sleep(pause).await;
-            pause = (2 * pause).min(Duration::from_millis(500));
-        }
-    };
     let patience = job.timeout.map_or(config.timeout, |limit| limit.min(config.timeout));
-    let called = tokio::select! {
-        stream = keep_calling => Some(stream?),
-        () = until(after(patience)) => None,
-    };
-    let late = || format!("node 0 did not come up at {} within {}: {last}", escape(addr), seconds(patience));
-    let stream = called.ok_or_else(|| Error::new(ErrorKind::Timeout, late()))?;
+    let attempt = |left: Duration| dial(&root, &secret, node, left.clamp(Duration::from_secs(1), DIAL));
+    let backoff = Backoff::new(patience, Duration::from_millis(500));
+    let dialled = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))).await;
+    let parent = dialled.map_err(|refusal| match refusal {
+        Refusal::Io(_) => Error::new(
+            ErrorKind::Timeout,
+            format!("node 0 did not come up at {} within {}: {refusal}", escape(addr), seconds(patience)),
+        ),
+        _ => Error::config(format!("node 0 at {}: {refusal}", escape(addr))),
+    })?;
 
     // Each node runs its own command line, which may name its own files.
     let adapt = |setup: &mut Setup| {
@@ -115,36 +115,38 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
             Err(format!("node {node} expects {ours}, but node 0 has {theirs}"))
         }
     };
-    serve(stream, secret, adapt).await
+    serve(parent, secret, adapt).await
 }
 
-/// An error says whether it may pass.
-async fn call(parent: &[(String, u16)], secret: &Secret, host: usize) -> Result<TcpStream, (String, bool)> {
-    let call = async {
-        let mut stream = socket::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
+async fn dial(
+    parent: &[(String, u16)],
+    secret: &Secret,
+    host: usize,
+    limit: Duration,
+) -> Result<Parent, Refusal> {
+    let attempt = async {
+        let stream = socket::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
+        let (ip, own) = (stream.peer_addr()?.ip(), stream.local_addr()?.ip());
+        let socket = stream.as_fd().try_clone_to_owned()?;
+        let mut connection = Connection::from(stream);
         // The parent may have answered at several addresses. This says which connection we keep.
-        tokio::io::AsyncWriteExt::write_u8(&mut stream, 0).await?;
-        Ok(stream)
+        connection.send(&Hello).await?;
+        Ok(Parent { connection, route: Route { ip, within_host: ip == own }, socket })
     };
-    match timeout(CALL, call).await {
-        Ok(called) => {
-            called.map_err(|refusal: Refusal| (refusal.to_string(), matches!(refusal, Refusal::Io(_))))
-        }
-        Err(_) => Err((format!("no answer in {}", seconds(CALL)), true)),
-    }
+    within(limit, attempt).await
 }
 
 fn lost(message: String) -> Error {
     Error::new(ErrorKind::RankLost, message)
 }
 
-/// Runs an agent over `stream`. If `adapt` objects to the setup, the job fails with its message.
+/// Runs an agent for `parent`. If `adapt` objects to the setup, the job fails with its message.
 async fn serve(
-    mut stream: TcpStream,
+    Parent { mut connection, route, socket }: Parent,
     secret: Secret,
     adapt: impl FnOnce(&mut Setup) -> Result<(), String>,
 ) -> Result<Report> {
-    let welcome = timeout(CALL, codec::read::<Welcome>(&mut stream)).await.ok().and_then(Result::ok);
+    let welcome = timeout(DIAL, connection.receive::<Welcome>()).await.ok().and_then(Result::ok);
     let welcome = welcome.ok_or_else(|| lost("the launcher ended before the job began".into()))?;
     let mut setup = welcome.map_err(|refusal| Error::config(escape(&refusal)))?;
     let (host, dead_after) = (setup.host, setup.network.dead_after);
@@ -154,19 +156,20 @@ async fn serve(
         let _ = events.send(Event::Failed { host, problem, status: 2 });
     }
 
-    let ends = stream.peer_addr().and_then(|peer| Ok((peer.ip(), stream.local_addr()?.ip())));
-    let route = ends.ok().map(|(ip, own)| Route { ip, within_host: ip == own });
+    socket::tune(&socket, dead_after, None).map_err(|cause| Error::io("keep the connection alive", cause))?;
+    drop(socket);
     let mut signals = Signals::catch(&[])?;
     let (suspended, is_suspended) = watch::channel(false);
     let limit = DescriptorLimit::raise();
     let agent =
-        Agent { setup, secret, limit, door: None, route, events: events.clone(), suspended }.serve(inbox);
+        Agent { setup, secret, limit, door: None, route: Some(route), events: events.clone(), suspended }
+            .serve(inbox);
     let deliver = |order| {
         let _ = orders.send(order);
-        true
+        ControlFlow::Continue(())
     };
     // The parent hangs up once it has our last event. Were we first, a reset could destroy it.
-    let link = link::carry(stream, dead_after, is_suspended, outgoing, deliver);
+    let link = link::run(connection, dead_after, is_suspended, outgoing, deliver);
     tokio::pin!(agent, link);
     let mut report = None;
     loop {

@@ -20,8 +20,8 @@ pub(super) struct Services {
 impl Services {
     pub fn open(start: &Start, context: &Context) -> io::Result<Self> {
         let addresses = start.meeting.split(',').filter_map(|address| split_address(address).ok());
-        let meeting = addresses.map(|(host, port)| (host.to_owned(), port)).collect();
-        let uplink = Uplink { agent: None, meeting, secret: context.secret.clone(), loss: None };
+        let coordinator = addresses.map(|(host, port)| (host.to_owned(), port)).collect();
+        let uplink = Uplink { agent: None, coordinator, secret: context.secret.clone(), loss: None };
         let mut tasks = JoinSet::new();
         let cache = link::relay(uplink, &mut tasks);
         Ok(Self { pmi: pmi::Server::new(start.pmi.clone(), context.events.clone())?, cache, _tasks: tasks })

@@ -6,7 +6,10 @@
 use std::{env, process::Stdio};
 
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncReadExt, process::Command};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    process::Command,
+};
 
 use super::{job::Job, protocol::Network};
 use crate::{
@@ -75,7 +78,7 @@ pub(super) async fn run(network: Network, login: String, ticket: Ticket, limit: 
     let mut group = Group(child.id());
     if let Some(mut input) = child.stdin.take() {
         // If ssh is gone already, its status says more.
-        let _ = codec::write(&mut input, &ticket).await;
+        let _ = input.write_all(&codec::encode(&ticket).unwrap_or_default()).await;
     }
 
     let (mut errors, mut tail, mut buffer) = (child.stderr.take(), Vec::new(), [0; TAIL]);

@@ -3,11 +3,14 @@
 //! An agent starts at most [`FAN_OUT`] others. Each heads a run of consecutive hosts and starts the
 //! rest of its run in the same way, so an order finds its host by number alone.
 
-use std::{collections::HashMap, net::TcpListener, ops::Range, time::Duration};
+use std::{
+    collections::HashMap,
+    net::TcpListener,
+    ops::{ControlFlow, Range},
+    time::Duration,
+};
 
 use tokio::{
-    io::AsyncReadExt,
-    net::TcpStream,
     sync::{
         mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
         oneshot, watch,
@@ -18,14 +21,14 @@ use tokio::{
 
 use super::{
     after, link, network,
-    protocol::{Command, Event, Order, Setup},
+    protocol::{Command, Event, Hello, Order, Setup},
     ssh::{self, Ticket},
     until,
 };
 use crate::{
     Error, Result,
     config::Secret,
-    net::{acceptor::Acceptor, codec, handshake::Purpose, socket},
+    net::{Connection, acceptor::Acceptor, handshake::Purpose, socket},
     sys::process::DescriptorLimit,
     text::seconds,
 };
@@ -94,7 +97,7 @@ impl Tree {
             tree.routes.push((host, orders));
             expected.insert(host, Some(admit));
         }
-        tree.porter.spawn(admit(door, expected));
+        tree.porter.spawn(accept(door, expected, setup.network.dead_after));
         Ok(tree)
     }
 
@@ -138,31 +141,39 @@ fn open_door(setup: &Setup) -> Result<TcpListener> {
     socket::listen(ip, setup.network.ports.clone())
 }
 
-async fn admit(mut door: Acceptor, mut expected: HashMap<usize, Option<oneshot::Sender<TcpStream>>>) {
-    // An agent calls all our addresses at once, and writes a byte on the one connection that it keeps.
-    let mut callers = JoinSet::new();
+/// Hands each agent's connection to its branch.
+async fn accept(
+    mut acceptor: Acceptor,
+    mut expected: HashMap<usize, Option<oneshot::Sender<Connection>>>,
+    dead_after: Option<Duration>,
+) {
+    // An agent dials all our addresses at once, and sends `Hello` on the one connection that it keeps.
+    let mut dialled = JoinSet::new();
     loop {
-        let (mut stream, index) = tokio::select! {
-            (mut stream, purpose) = door.next() => {
-                if let Purpose::Agent { index } = purpose {
-                    callers.spawn(async move { stream.read_u8().await.map(|_| (stream, index)) });
+        let (mut connection, index) = tokio::select! {
+            (stream, purpose) = acceptor.next() => {
+                if let Purpose::Agent { index } = purpose
+                    && socket::tune(&stream, dead_after, None).is_ok()
+                {
+                    let mut connection = Connection::from(stream);
+                    dialled.spawn(async move { connection.receive().await.map(|Hello| (connection, index)) });
                 }
                 continue;
             }
-            Some(caller) = callers.join_next() => match caller {
+            Some(greeted) = dialled.join_next() => match greeted {
                 Ok(Ok(kept)) => kept,
                 _ => continue,
             },
         };
         let refusal = match expected.get_mut(&(index as usize)).map(Option::take) {
             Some(Some(branch)) => {
-                let _ = branch.send(stream);
+                let _ = branch.send(connection);
                 continue;
             }
             Some(None) => format!("node {index} has joined already"),
             None => format!("the job has no node {index}"),
         };
-        let _ = codec::write(&mut stream, &Welcome::Err(refusal)).await;
+        let _ = connection.send(&Welcome::Err(refusal)).await;
     }
 }
 
@@ -176,7 +187,7 @@ struct Branch {
 impl Branch {
     async fn live(
         self,
-        arrival: oneshot::Receiver<TcpStream>,
+        arrival: oneshot::Receiver<Connection>,
         orders: UnboundedReceiver<Order>,
         context: Context,
     ) {
@@ -188,20 +199,23 @@ impl Branch {
         if let Some(login) = login {
             ssh.spawn(ssh::run(network.clone(), login, ticket, context.limit));
         }
-        let mut stream = tokio::select! {
+        let mut connection = tokio::select! {
             biased;
-            Ok(stream) = arrival => stream,
+            Ok(connection) = arrival => connection,
             Some(Ok(problem)) = ssh.join_next() => return lose(problem),
             () = until(after(network.patience)) => {
                 return lose(format!("did not join within {}", seconds(network.patience)));
             }
             () = async { _ = finished.wait_for(|finished| *finished).await } => return,
         };
-        if let Err(cause) = codec::write(&mut stream, &Welcome::Ok(setup)).await {
+        if let Err(cause) = connection.send(&Welcome::Ok(setup)).await {
             return lose(format!("hung up: {cause}"));
         }
-        let pass_up = |event| !matches!(event, Event::Done) && context.events.send(event).is_ok();
-        match link::carry(stream, network.dead_after, context.suspended.clone(), orders, pass_up).await {
+        let pass_up = |event| match !matches!(event, Event::Done) && context.events.send(event).is_ok() {
+            true => ControlFlow::Continue(()),
+            false => ControlFlow::Break(()),
+        };
+        match link::run(connection, network.dead_after, context.suspended.clone(), orders, pass_up).await {
             Ok(()) => _ = timeout(SSH_EXIT, ssh.join_next()).await,
             Err(problem) => lose(format!("was lost: its agent {problem}")),
         }

@@ -1,4 +1,4 @@
-//! A listener that lets in only those who know the secret, and that strangers cannot block.
+//! A listener that yields only authenticated connections, and that unauthenticated ones cannot block.
 
 use std::{collections::VecDeque, future::Future, io, time::Duration};
 
@@ -13,9 +13,9 @@ use tokio::{
 use super::handshake::{self, Purpose};
 use crate::{config::Secret, sys};
 
-/// Handshakes in progress at once. Beyond it, the oldest makes way.
-const CAP: usize = 128;
-/// No handshake makes way before it has had this long, so that a crowd of real ranks gets in.
+/// Handshakes in progress at once. Beyond it, the oldest is dropped.
+const MAX_HANDSHAKES: usize = 128;
+/// No handshake is dropped before it has had this long, so that a burst of real ranks gets in.
 const GRACE: Duration = Duration::from_millis(50);
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -58,27 +58,30 @@ impl<L: Listener> Acceptor<L> {
         Self { listener, secret, handshakes: JoinSet::new(), waiting: VecDeque::new(), resume: None }
     }
 
-    /// The next connection that has proved itself. Cancel safe.
+    /// The next authenticated connection. Cancel safe.
     pub async fn next(&mut self) -> (L::Stream, Purpose) {
         loop {
-            if let Ok(admitted) = self.try_next().await {
-                return admitted;
+            if let Ok(authenticated) = self.try_next().await {
+                return authenticated;
             }
         }
     }
 
-    /// Like [`next`](Self::next), but tells when descriptors have run out and no stranger holds any.
+    /// Like [`next`](Self::next), but fails when descriptors have run out and no unfinished handshake holds any.
     pub async fn try_next(&mut self) -> io::Result<(L::Stream, Purpose)> {
         loop {
             self.waiting.retain(|(_, handshake)| !handshake.is_closed());
-            let full =
-                self.waiting.front().filter(|_| self.waiting.len() >= CAP).map(|(began, _)| *began + GRACE);
+            let full = self
+                .waiting
+                .front()
+                .filter(|_| self.waiting.len() >= MAX_HANDSHAKES)
+                .map(|(began, _)| *began + GRACE);
             let pause = full.max(self.resume);
             tokio::select! {
                 biased;
                 Some(finished) = self.handshakes.join_next() => {
-                    if let Ok(Some(admitted)) = finished {
-                        return Ok(admitted);
+                    if let Ok(Some(authenticated)) = finished {
+                        return Ok(authenticated);
                     }
                 }
                 () = async { if let Some(until) = pause { sleep_until(until).await } }, if pause.is_some() => {
@@ -88,24 +91,24 @@ impl<L: Listener> Acceptor<L> {
                     }
                 }
                 accepted = self.listener.take(), if pause.is_none() => match accepted {
-                    Ok(stream) => self.greet(stream),
+                    Ok(stream) => self.start_handshake(stream),
                     Err(error) => self.back_off(error)?,
                 },
             }
         }
     }
 
-    fn greet(&mut self, mut stream: L::Stream) {
+    fn start_handshake(&mut self, mut stream: L::Stream) {
         let (keep, evicted) = oneshot::channel();
         self.waiting.push_back((Instant::now(), keep));
         let secret = self.secret.clone();
         self.handshakes.spawn(async move {
-            let admitted = tokio::select! {
+            let authenticated = tokio::select! {
                 biased;
                 outcome = tokio::time::timeout(DEADLINE, handshake::answer(&mut stream, &secret)) => outcome.ok()?.ok()?,
                 _ = evicted => return None,
             };
-            let purpose = admitted.confirm(&mut stream).await.ok()?;
+            let purpose = authenticated.confirm(&mut stream).await.ok()?;
             Some((stream, purpose))
         });
     }

@@ -2,35 +2,79 @@
 
 use std::io;
 
-use bincode::config::{Config, standard};
+use bincode::{config::standard, enc::write::Writer, error::EncodeError};
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// The largest control message. The peer_table of the largest job takes about half of it.
+/// The largest control message. The peer table of the largest job takes about half of it.
 pub(crate) const MAX_MESSAGE: usize = 32 << 20;
 /// Nearly all messages are at most this long.
 const SMALL: usize = 128 << 10;
 
-fn format() -> impl Config {
-    // bincode charges each integer its full width, however short it is on the wire.
-    standard().with_limit::<{ 8 * MAX_MESSAGE }>()
+/// A frame with no message, which is a heartbeat.
+pub(super) const EMPTY_FRAME: [u8; 4] = [0; 4];
+
+/// Appends to a `Vec` up to a limit. Passing it, or running out of memory, is an error.
+struct Bounded {
+    bytes: Vec<u8>,
+    limit: usize,
 }
 
+impl Bounded {
+    #[cold]
+    fn grow(&mut self, more: usize) -> Result<(), EncodeError> {
+        let needed = self.bytes.len().saturating_add(more);
+        if needed > self.limit {
+            return Err(EncodeError::UnexpectedEnd);
+        }
+        let doubled = (2 * self.bytes.capacity()).max(needed).max(64).min(self.limit);
+        let reserved = self.bytes.try_reserve_exact(doubled - self.bytes.len());
+        reserved.map_err(|_| EncodeError::OtherString(format!("there is no memory for {doubled} bytes")))
+    }
+}
+
+impl Writer for Bounded {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        if bytes.len() > self.bytes.capacity() - self.bytes.len() {
+            self.grow(bytes.len())?;
+        }
+        self.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// Appends at most `limit` bytes to `prefix`. An error is the rest of a sentence about `value`.
+fn encode_within(prefix: Vec<u8>, value: &impl Serialize, limit: usize) -> Result<Vec<u8>, String> {
+    let mut output = Bounded { limit: prefix.len() + limit, bytes: prefix };
+    match bincode::serde::encode_into_writer(value, &mut output, standard()) {
+        Ok(()) => Ok(output.bytes),
+        Err(EncodeError::UnexpectedEnd) => {
+            Err(format!("takes too many bytes: it is over the limit of {limit}"))
+        }
+        Err(EncodeError::OtherString(cause)) => Err(format!("cannot be encoded: {cause}")),
+        Err(cause) => Err(format!("cannot be encoded: {cause}")),
+    }
+}
+
+/// `message` as a frame.
 pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
-    let mut bytes = vec![0; 4];
-    let len =
-        bincode::serde::encode_into_std_write(message, &mut bytes, format()).map_err(io::Error::other)?;
-    check(len)?;
-    bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
+    let mut bytes = encode_within(EMPTY_FRAME.into(), message, MAX_MESSAGE).map_err(|problem| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("a control message {problem}"))
+    })?;
+    let (header, body) = bytes.split_at_mut(EMPTY_FRAME.len());
+    header.copy_from_slice(&(body.len() as u32).to_le_bytes());
     Ok(bytes.into())
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     // bincode allocates what a string's length claims, up to its limit, so a small message gets a small limit.
+    // It charges each integer its full width against the limit, however short it is on the wire.
+    check_memory(body).map_err(|problem| io::Error::new(io::ErrorKind::OutOfMemory, problem))?;
     let decoded = match body.len() {
         ..=SMALL => bincode::serde::borrow_decode_from_slice(body, standard().with_limit::<{ 8 * SMALL }>()),
-        _ => bincode::serde::borrow_decode_from_slice(body, format()),
+        _ => bincode::serde::borrow_decode_from_slice(body, standard().with_limit::<{ 8 * MAX_MESSAGE }>()),
     };
     decoded.map(|(message, _)| message).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
 }
@@ -39,52 +83,52 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
 const MAX_VALUE: usize = 1 << 30;
 
 pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
-    match bincode::serde::encode_to_vec(value, standard()) {
-        Ok(bytes) if bytes.len() > MAX_VALUE => {
-            Err(format!("the value takes {} bytes, over the limit of {MAX_VALUE}", bytes.len()))
-        }
-        encoded => encoded.map_err(|cause| format!("the value cannot be encoded: {cause}")),
-    }
+    encode_within(Vec::new(), value, MAX_VALUE).map_err(|problem| format!("the value {problem}"))
 }
 
 pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     // As in `decode`, the limit bounds what a false length can allocate. An integer costs up to 16 bytes of it.
     use bincode::serde::borrow_decode_from_slice as decode;
+    let failed = |cause| format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>());
+    check_memory(bytes).map_err(failed)?;
     let decoded = match bytes.len() {
         ..=SMALL => decode(bytes, standard().with_limit::<{ 16 * SMALL }>()),
         len if len <= MAX_MESSAGE => decode(bytes, standard().with_limit::<{ 16 * MAX_MESSAGE }>()),
         _ => decode(bytes, standard().with_limit::<{ MAX_VALUE.saturating_mul(16) }>()),
     };
-    let cause = match decoded {
-        Ok((value, len)) if len == bytes.len() => return Ok(value),
-        Ok(_) => "bytes are left over".into(),
-        Err(cause) => cause.to_string(),
-    };
-    Err(format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>()))
-}
-
-pub(crate) async fn write<T: Serialize>(
-    stream: &mut (impl AsyncWrite + Unpin),
-    message: &T,
-) -> io::Result<()> {
-    stream.write_all(&encode(message)?).await
-}
-
-/// Not cancel safe.
-pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    let len = stream.read_u32_le().await? as usize;
-    check(len)?;
-    let mut body = vec![0; len];
-    stream.read_exact(&mut body).await?;
-    decode(&body)
-}
-
-fn check(len: usize) -> io::Result<()> {
-    if len <= MAX_MESSAGE {
-        return Ok(());
+    match decoded {
+        Ok((value, len)) if len == bytes.len() => Ok(value),
+        Ok(_) => Err(failed("bytes are left over".into())),
+        Err(cause) => Err(failed(cause.to_string())),
     }
-    let problem = format!("a control message of {len} bytes is over the limit of {MAX_MESSAGE}");
-    Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+}
+
+/// Fails if the value that `bytes` encode is unlikely to fit in memory. `Deserialize` aborts the process
+/// when it cannot allocate, so this tries first, for as much as a `Vec` of these bytes would grow to.
+fn check_memory(bytes: &[u8]) -> Result<(), String> {
+    if bytes.len() > SMALL {
+        let (mut probe, len) = (Vec::<u8>::new(), bytes.len().next_power_of_two());
+        probe.try_reserve_exact(len).map_err(|_| format!("there is no memory for {len} bytes"))?;
+        std::hint::black_box(probe);
+    }
+    Ok(())
+}
+
+/// The next message. Not cancel safe.
+pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    decode(&read_frame(stream).await?)
+}
+
+/// The body of the next frame. Not cancel safe.
+pub(super) async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let len = stream.read_u32_le().await? as usize;
+    if len > MAX_MESSAGE {
+        let problem = format!("a control message of {len} bytes is over the limit of {MAX_MESSAGE}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+    }
+    let mut body = bytemuck::try_zeroed_vec(len).map_err(|()| io::ErrorKind::OutOfMemory)?;
+    stream.read_exact(&mut body).await?;
+    Ok(body)
 }
 
 #[cfg(test)]
@@ -113,6 +157,22 @@ mod tests {
             encode(&"x".repeat(MAX_MESSAGE)).unwrap_err(),
         ];
         assert!(errors.iter().all(|error| error.to_string().ends_with("is over the limit of 33554432")));
+    }
+
+    #[test]
+    fn encoding_stops_at_the_limit_and_never_allocates_past_it() {
+        // The length of these takes three bytes.
+        let fits = encode_within(Vec::new(), &vec![1u8; 997], 1000).unwrap();
+        assert_eq!((fits.len(), fits.capacity()), (1000, 1000));
+        assert!(encode_within(Vec::new(), &vec![1u8; 998], 1000).unwrap_err().ends_with("limit of 1000"));
+
+        struct Endless;
+        impl Serialize for Endless {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_seq(0..usize::MAX)
+            }
+        }
+        assert!(encode_within(Vec::new(), &Endless, 1000).unwrap_err().ends_with("limit of 1000"));
     }
 
     #[test]

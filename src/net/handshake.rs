@@ -1,4 +1,4 @@
-//! The opening of every connection: both ends prove that they know the job's secret, without sending it.
+//! The start of every connection: both ends are authenticated with the job's secret, which is never sent.
 //!
 //! ```text
 //! dialler → greeting: "rankwise", version (u32), nonce (16 bytes)
@@ -20,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::{config::Secret, sys};
 
 /// Changes with any change to frames, control messages, shared memory or plans.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"rankwise";
 
 type Greeting = [u8; 28];
@@ -29,7 +29,7 @@ type Proof = [u8; 32];
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// A rank, to the meeting point.
+    /// A rank, to the coordinator.
     Coordinator,
     /// A host's agent, to the launcher.
     Agent { index: u32 },
@@ -37,7 +37,7 @@ pub(crate) enum Purpose {
     Link(LinkId),
     /// A cache of the job's store, to the next one up.
     Store,
-    /// `rankwise status` or `profile`, to a meeting point or a service.
+    /// `rankwise status` or `profile`, to a coordinator or a service.
     Observer,
     /// A client, to a service.
     Service,
@@ -59,7 +59,7 @@ pub(crate) enum Refusal {
     #[error("{}", sys::explain(.0))]
     Io(#[from] io::Error),
     #[error("what answers there is not rankwise")]
-    Stranger,
+    NotRankwise,
     #[error(
         "it speaks protocol version {0} and this program version {VERSION}; use one release of rankwise throughout"
     )]
@@ -69,8 +69,8 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
-    /// Whether the other end only dropped us, as a crowded [`Acceptor`](super::door::Acceptor) may, so that another try can work.
-    pub fn is_passing(&self) -> bool {
+    /// Whether the other end only dropped us, as a busy [`Acceptor`](super::acceptor::Acceptor) may, so that another attempt can work.
+    pub fn is_transient(&self) -> bool {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         matches!(self, Self::Io(cause) if matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe | WouldBlock))
     }
@@ -94,13 +94,13 @@ where
     mac(b'a').verify_slice(&proof).map_err(|_| Refusal::Secret)
 }
 
-/// A dialler that has proved itself, and waits for [`Admitted::confirm`].
-pub(crate) struct Admitted {
+/// A dialler that is authenticated, and waits for [`Authenticated::confirm`].
+pub(crate) struct Authenticated {
     purpose: Purpose,
     proof: Proof,
 }
 
-pub(crate) async fn answer<S>(stream: &mut S, secret: &Secret) -> Result<Admitted, Refusal>
+pub(crate) async fn answer<S>(stream: &mut S, secret: &Secret) -> Result<Authenticated, Refusal>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
@@ -115,11 +115,11 @@ where
         stream.write_u8(0).await?;
         return Err(Refusal::Secret);
     }
-    let purpose = Purpose::decode(&purpose).ok_or(Refusal::Stranger)?;
-    Ok(Admitted { purpose, proof: mac(b'a').finalize().into_bytes().into() })
+    let purpose = Purpose::decode(&purpose).ok_or(Refusal::NotRankwise)?;
+    Ok(Authenticated { purpose, proof: mac(b'a').finalize().into_bytes().into() })
 }
 
-impl Admitted {
+impl Authenticated {
     /// From here on the dialler counts on the connection, so no deadline may drop it.
     pub async fn confirm(self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<Purpose> {
         stream.write_all(&[&[1], &self.proof[..]].concat()).await?;
@@ -138,7 +138,7 @@ async fn read_greeting(stream: &mut (impl AsyncRead + Unpin)) -> Result<Greeting
     let mut greeting = [0; 28];
     stream.read_exact(&mut greeting[..8]).await?;
     if greeting[..8] != MAGIC {
-        return Err(Refusal::Stranger);
+        return Err(Refusal::NotRankwise);
     }
     stream.read_exact(&mut greeting[8..]).await?;
     Ok(greeting)
@@ -227,7 +227,7 @@ mod tests {
     }
 
     /// What the dialler and the answerer conclude, with a bit flipped on the way there or back.
-    fn shake(
+    fn handshake(
         secrets: [&str; 2],
         purpose: Purpose,
         [there, back]: [Option<usize>; 2],
@@ -254,29 +254,58 @@ mod tests {
     #[test]
     fn equal_secrets_carry_every_purpose() {
         for purpose in [Purpose::Coordinator, Purpose::Agent { index: 9 }, LINK, Purpose::Store] {
-            assert!(matches!(shake(["a", "a"], purpose, [None; 2]), (Ok(()), Ok(heard)) if heard == purpose));
+            assert!(
+                matches!(handshake(["a", "a"], purpose, [None; 2]), (Ok(()), Ok(heard)) if heard == purpose)
+            );
         }
     }
 
     #[test]
     fn different_secrets_are_refused_at_both_ends() {
         for secrets in [["a", "b"], ["", "a"], ["a", ""]] {
-            assert!(matches!(shake(secrets, LINK, [None; 2]), (Err(Refusal::Secret), Err(Refusal::Secret))));
+            assert!(matches!(
+                handshake(secrets, LINK, [None; 2]),
+                (Err(Refusal::Secret), Err(Refusal::Secret))
+            ));
         }
+    }
+
+    #[test]
+    fn peer_of_version_1_is_refused_with_both_versions_at_either_end() {
+        let secret = Secret::new("a".into());
+        let old = || {
+            let (near, mut far) = duplex(256);
+            block_on(far.write_all(&[&b"rankwise"[..], &1u32.to_le_bytes(), &[7; 16]].concat())).unwrap();
+            (near, far)
+        };
+        let ((mut dialler, _listener), (mut listener, mut old_dialler)) = (old(), old());
+        let refusals = [
+            block_on(dial(&mut dialler, &secret, LINK)).err(),
+            block_on(answer(&mut listener, &secret)).err(),
+        ];
+        for refusal in refusals {
+            let expected = format!("protocol version 1 and this program version {VERSION};");
+            assert!(refusal.unwrap().to_string().contains(&expected));
+        }
+        // The old dialler is told our version, so that it can name both too.
+        assert_eq!(block_on(read_greeting(&mut old_dialler)).unwrap()[8..12], VERSION.to_le_bytes());
     }
 
     #[test]
     fn no_byte_can_be_changed_on_the_way() {
         for at in 0..28 + 24 + 32 {
-            assert!(matches!(shake(["a", "a"], LINK, [Some(at), None]), (Err(_), Err(_))), "byte {at} there");
+            assert!(
+                matches!(handshake(["a", "a"], LINK, [Some(at), None]), (Err(_), Err(_))),
+                "byte {at} there"
+            );
         }
         for at in 0..28 + 1 + 32 {
-            assert!(shake(["a", "a"], LINK, [None, Some(at)]).0.is_err(), "byte {at} back");
+            assert!(handshake(["a", "a"], LINK, [None, Some(at)]).0.is_err(), "byte {at} back");
         }
     }
 
     #[test]
-    fn dialler_refuses_its_own_words_as_an_answer() {
+    fn dialler_refuses_its_own_proof_as_an_answer() {
         let ((mut near, mut far), secret) = (duplex(256), Secret::new("a".into()));
         let mirror = async {
             let greeting: Greeting = read(&mut far).await?;

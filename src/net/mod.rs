@@ -1,7 +1,12 @@
-//! Authenticated connections: sockets, the handshake, accepting, dialling, and the encoding of control messages.
+//! Authenticated connections: sockets, the handshake, accepting, dialling, and the [`Connection`] that
+//! carries everything but the data links between ranks.
 
 pub(crate) mod acceptor;
 pub(crate) mod codec;
+pub(crate) mod connection;
 pub(crate) mod handshake;
+pub(crate) mod heartbeat;
 pub(crate) mod retry;
 pub(crate) mod socket;
+
+pub(crate) use connection::Connection;

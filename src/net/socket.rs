@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{net::TcpStream, task::JoinSet};
 
 use super::handshake::{self, Purpose, Refusal};
@@ -116,7 +116,7 @@ pub(crate) async fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
 }
 
 /// Dials every address of every host at once, so that a dead one costs nothing, and keeps the first
-/// to answer. Of several refusals, one by a live peer says most.
+/// to answer. Of several refusals it returns one by a live peer, which is the most informative.
 pub(crate) async fn dial_any(
     hosts: &[(String, u16)],
     secret: &Secret,
@@ -167,7 +167,7 @@ pub(crate) async fn dial_any(
         {
             redials.spawn(dial(addr, REDIAL));
         }
-        if matches!(worst, Refusal::Io(_)) && !worst.is_passing() {
+        if matches!(worst, Refusal::Io(_)) && !worst.is_transient() {
             worst = refusal;
         }
     }
@@ -175,8 +175,8 @@ pub(crate) async fn dial_any(
 }
 
 /// A future that ends when the peer's host has acknowledged nothing for `dead_after`. Keepalives do not
-/// find that while data is on its way.
-pub(crate) fn silence(
+/// find that while data is on its way, and unlike a heartbeat it spares a peer that is only busy.
+pub(crate) fn host_lost(
     stream: &TcpStream,
     dead_after: Option<Duration>,
 ) -> io::Result<impl Future<Output = io::Error> + use<>> {
@@ -192,7 +192,7 @@ pub(crate) fn silence(
 /// Readies a connection for frames. Keepalives stop a NAT from forgetting an idle link, and find
 /// one that drops everything in about `dead_after`.
 pub(crate) fn tune(
-    stream: &TcpStream,
+    stream: &impl AsFd,
     dead_after: Option<Duration>,
     send_buffer: Option<usize>,
 ) -> io::Result<()> {
@@ -203,7 +203,8 @@ pub(crate) fn tune(
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(PROBES),
     )?;
-    if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|local| local.ip() == peer.ip())) {
+    let ip = |addr: io::Result<SockAddr>| Some(addr.ok()?.as_socket()?.ip());
+    if ip(socket.peer_addr()).is_some_and(|peer| ip(socket.local_addr()) == Some(peer)) {
         crate::sys::stop_pacing(&socket);
     }
     if let Some(size) = send_buffer {

@@ -8,24 +8,21 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{
-    sync::oneshot,
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 
 use super::{
     handler::Failure,
     message::{
-        self, CALL, FAILURE, HELLO, Head, MAX_MESSAGE, MAX_NAME, Message, Reader, STOP, Shape, Tensor,
-        Writer, into_vec,
+        Body, CALL, FAILURE, HELLO, Head, MAX_MESSAGE, MAX_NAME, Message, STOP, Shape, Skipped, into_vec,
     },
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
     net::{
-        codec,
+        Connection, codec,
+        connection::{Reader, Writer},
         handshake::{Purpose, Refusal},
+        retry::{Backoff, within},
         socket,
     },
     reduce::{bytes_of, type_of},
@@ -38,7 +35,7 @@ use crate::{
 /// A call that fails or passes its deadline harms no other. One that is dropped runs on at the server until its deadline.
 #[derive(Clone)]
 pub struct Client {
-    line: Arc<Line>,
+    state: Arc<ClientState>,
     deadline: Duration,
 }
 
@@ -51,22 +48,23 @@ pub struct ClientBuilder {
     retry: Duration,
 }
 
-struct Line {
+/// What the clones of a client share.
+struct ClientState {
     address: String,
     is_worker: bool,
     max_request: usize,
     writer: tokio::sync::Mutex<Writer>,
-    book: Arc<Mutex<Book>>,
+    outstanding: Arc<Mutex<Outstanding>>,
     _reader: JoinSet<()>,
 }
 
-type Arrival = (Head, Option<Box<dyn Tensor>>);
+type Response = (Head, Body);
 
 /// The calls that wait for a reply.
 #[derive(Default)]
-struct Book {
+struct Outstanding {
     last: u64,
-    waiting: HashMap<u64, (Shape, oneshot::Sender<Arrival>)>,
+    waiting: HashMap<u64, (Shape, oneshot::Sender<Response>)>,
     /// Why no more replies will come.
     closed: Option<String>,
 }
@@ -96,50 +94,37 @@ impl ClientBuilder {
         }
         let hosts = [socket::split_address(address).map(|(host, port)| (host.to_owned(), port))?];
         let (address, secret) = (escape(address), config.secret.unwrap_or_default());
-        let attempt = || async {
+        let greet = || async {
             let stream = socket::dial_any(&hosts, &secret, Purpose::Service).await?;
             socket::tune(&stream, config.dead_after, None)?;
-            let silence = socket::silence(&stream, config.dead_after)?;
-            let (mut reader, mut writer) = message::split(stream);
-            writer
-                .write(Message { name: self.worker.as_deref().unwrap_or(""), ..Message::empty(HELLO, 0) })
-                .await?;
-            Ok((Head::read(&mut reader, 0).await?.word, reader, writer, silence))
+            let host_lost = socket::host_lost(&stream, config.dead_after)?;
+            let Connection { mut reader, writer } = stream.into();
+            let (writer, name) = (writer.into(), self.worker.as_deref().unwrap_or(""));
+            Message { name, ..Message::empty(HELLO, 0) }.write(&writer).await?;
+            Ok((Head::read(&mut reader, 0).await?.word, reader, writer, host_lost))
         };
-        let began = tokio::time::Instant::now();
-        let (limit, reader, writer, silence) = loop {
-            let cause = match timeout(
-                self.retry.saturating_sub(began.elapsed()).max(Duration::from_secs(5)),
-                attempt(),
-            )
-            .await
-            {
-                Ok(Ok(connected)) => break connected,
-                Ok(Err(Refusal::Io(cause))) => cause.to_string(),
-                Ok(Err(refusal)) => {
-                    return Err(Error::config(format!("cannot use the server at {address}: {refusal}")));
-                }
-                Err(_) => "no answer".into(),
-            };
-            if began.elapsed() >= self.retry {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    format!("no server came up at {address} within {}: {cause}", seconds(self.retry)),
-                ));
-            }
-            sleep((began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;
-        };
-        let (book, max_request) = (Arc::<Mutex<Book>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
-        let _reader = JoinSet::from_iter([read_replies(reader, silence, book.clone())]);
-        let line = Line {
+        let attempt = |left: Duration| within(left.max(Duration::from_secs(5)), greet());
+        let backoff = Backoff::new(self.retry, Duration::from_millis(250));
+        let connected = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))).await;
+        let (limit, reader, writer, host_lost) = connected.map_err(|refusal| match refusal {
+            Refusal::Io(cause) => Error::new(
+                ErrorKind::Timeout,
+                format!("no server came up at {address} within {}: {cause}", seconds(self.retry)),
+            ),
+            _ => Error::config(format!("cannot use the server at {address}: {refusal}")),
+        })?;
+        let (outstanding, max_request) =
+            (Arc::<Mutex<Outstanding>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
+        let _reader = JoinSet::from_iter([read_replies(reader, host_lost, outstanding.clone())]);
+        let state = ClientState {
             address,
             is_worker: self.worker.is_some(),
             max_request,
-            writer: writer.into(),
-            book,
+            writer,
+            outstanding,
             _reader,
         };
-        Ok(Client { line: Arc::new(line), deadline: config.timeout })
+        Ok(Client { state: Arc::new(state), deadline: config.timeout })
     }
 }
 
@@ -157,7 +142,7 @@ impl Client {
     /// A client on the same connection whose calls fail after `deadline`, in place of `RANKWISE_TIMEOUT`.
     #[must_use]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
-        Self { line: self.line.clone(), deadline }
+        Self { state: self.state.clone(), deadline }
     }
 
     /// Calls the handler of `name`. [`World::broadcast_value`](crate::World::broadcast_value) says which types can travel.
@@ -188,18 +173,24 @@ impl Client {
             ..Message::empty(CALL, 0)
         };
         let reply = self.exchange(request, Shape::of::<U>()).await.and_then(|(head, tensor)| {
-            let misfit = || format!("the reply has a tensor of {}, not of {}", head.element, type_of::<U>());
-            let decoded = tensor
-                .ok_or_else(misfit)
-                .and_then(|tensor| Ok((codec::decode_value(&head.value)?, into_vec(tensor))));
-            decoded.map_err(|why| (ErrorKind::Mismatch, why))
+            let tensor = tensor.map_err(|skipped| match skipped {
+                Skipped::NoMemory => (ErrorKind::Io, "there is no memory for the reply".into()),
+                Skipped::WrongType => (
+                    ErrorKind::Mismatch,
+                    format!("the reply has a tensor of {}, not of {}", head.element, type_of::<U>()),
+                ),
+            })?;
+            Ok((
+                codec::decode_value(&head.value).map_err(|why| (ErrorKind::Mismatch, why))?,
+                into_vec(tensor),
+            ))
         });
         reply.map_err(|failure| self.error(name, failure))
     }
 
     /// Tells the server that this worker is done. Calls that have reached the server still finish.
     pub async fn stop(self) -> Result<()> {
-        let outcome = match self.line.is_worker {
+        let outcome = match self.state.is_worker {
             true => self.exchange(Message::empty(STOP, 0), Shape::of::<u8>()).await.map(drop),
             false => Err((
                 ErrorKind::InvalidArgument,
@@ -209,9 +200,9 @@ impl Client {
         outcome.map_err(|failure| self.error("stop", failure))
     }
 
-    async fn exchange(&self, mut request: Message<'_>, shape: Shape) -> Result<Arrival, Failure> {
-        /// Takes a call out of the book, however it ends.
-        struct Entry<'a>(&'a Mutex<Book>, u64);
+    async fn exchange(&self, mut request: Message<'_>, shape: Shape) -> Result<Response, Failure> {
+        /// Forgets a call, however it ends.
+        struct Entry<'a>(&'a Mutex<Outstanding>, u64);
 
         impl Drop for Entry<'_> {
             fn drop(&mut self) {
@@ -219,7 +210,7 @@ impl Client {
             }
         }
 
-        let Line { max_request, writer, book, .. } = &*self.line;
+        let ClientState { max_request, writer, outstanding, .. } = &*self.state;
         if request.name.len() > MAX_NAME {
             return Err((ErrorKind::InvalidArgument, format!("a name has at most {MAX_NAME} bytes")));
         }
@@ -230,7 +221,7 @@ impl Client {
         }
         let (sender, reply) = oneshot::channel();
         let entry = {
-            let mut open = lock(book);
+            let mut open = lock(outstanding);
             open.last += 1;
             request.call = open.last;
             if open.closed.is_none() {
@@ -238,14 +229,14 @@ impl Client {
             } else {
                 drop(sender);
             }
-            Entry(book, request.call)
+            Entry(outstanding, request.call)
         };
         request.word = self.deadline.as_micros().try_into().unwrap_or(u64::MAX);
-        let conversation = async {
-            writer.lock().await.write(request).await.map_err(|cause| cause.to_string())?;
+        let round_trip = async {
+            request.write(writer).await.map_err(|cause| cause.to_string())?;
             reply.await.map_err(|_| lock(entry.0).closed.clone().unwrap_or_default())
         };
-        match timeout(self.deadline, conversation).await {
+        match timeout(self.deadline, round_trip).await {
             Err(_) => Err((ErrorKind::Timeout, format!("no reply came within {}", seconds(self.deadline)))),
             Ok(Err(cause)) => {
                 Err((ErrorKind::RankLost, format!("the server has stopped or is lost: {cause}")))
@@ -254,48 +245,49 @@ impl Client {
                 Err(codec::decode(&head.value)
                     .unwrap_or_else(|cause| (ErrorKind::Handler, cause.to_string())))
             }
-            Ok(Ok(arrival)) => Ok(arrival),
+            Ok(Ok(response)) => Ok(response),
         }
     }
 
     fn error(&self, name: &str, (kind, why): Failure) -> Error {
-        Error::new(kind, format!("`{}` at {} failed: {}", escape(name), self.line.address, escape(&why)))
+        Error::new(kind, format!("`{}` at {} failed: {}", escape(name), self.state.address, escape(&why)))
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&self.line.address).finish()
+        f.debug_tuple("Client").field(&self.state.address).finish()
     }
 }
 
 async fn read_replies(
     mut reader: Reader,
-    silence: impl Future<Output = std::io::Error>,
-    book: Arc<Mutex<Book>>,
+    host_lost: impl Future<Output = std::io::Error>,
+    outstanding: Arc<Mutex<Outstanding>>,
 ) {
-    let mut silence = std::pin::pin!(silence);
+    let mut host_lost = std::pin::pin!(host_lost);
     let cause = loop {
-        let arrival = async {
+        let response = async {
             let head = Head::read(&mut reader, MAX_MESSAGE).await?;
-            let shape = lock(&book).waiting.get(&head.call).map(|(shape, _)| *shape);
+            let shape = lock(&outstanding).waiting.get(&head.call).map(|(shape, _)| *shape);
             head.tensor(&mut reader, shape).await.map(|tensor| (head, tensor))
         };
-        let arrival = tokio::select! {
+        let response = tokio::select! {
             biased;
-            arrival = arrival => arrival,
-            cause = &mut silence => Err(cause),
+            response = response => response,
+            cause = &mut host_lost => Err(cause),
         };
-        match arrival {
-            Ok(arrival) => {
-                let caller = lock(&book).waiting.remove(&arrival.0.call);
-                caller.map(|(_, caller)| caller.send(arrival));
+        match response {
+            Ok(response) => {
+                if let Some((_, caller)) = lock(&outstanding).waiting.remove(&response.0.call) {
+                    let _ = caller.send(response);
+                }
             }
             Err(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => break "it hung up".into(),
             Err(cause) => break cause.to_string(),
         }
     };
-    let mut book = lock(&book);
-    book.closed = Some(cause);
-    book.waiting.clear();
+    let mut outstanding = lock(&outstanding);
+    outstanding.closed = Some(cause);
+    outstanding.waiting.clear();
 }

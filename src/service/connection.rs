@@ -16,14 +16,16 @@ use tokio::{
 
 use super::{
     handler::{Failure, Handler, Reply},
-    message::{
-        self, CALL, FAILURE, HELLO, Head, MAX_MESSAGE, MAX_NAME, Message, REPLY, Reader, STOP, Tensor, Writer,
-    },
+    message::{Body, CALL, FAILURE, HELLO, Head, MAX_MESSAGE, MAX_NAME, Message, REPLY, STOP, Skipped},
     state::{Calls, Workers},
 };
 use crate::{
     Config, ErrorKind,
-    net::{codec, socket},
+    net::{
+        Connection, codec,
+        connection::{Reader, Writer},
+        socket,
+    },
     sys::lock,
     text,
 };
@@ -32,9 +34,10 @@ use crate::{
 /// Further calls wait in its socket.
 const IN_FLIGHT: usize = 1024;
 /// How long a stopping server lets a client read its last replies.
-const PARTING: Duration = Duration::from_secs(1);
+const DRAIN: Duration = Duration::from_secs(1);
 
-pub(super) struct Shared {
+/// What a server's connections have in common.
+pub(super) struct ServerState {
     pub handlers: HashMap<Arc<str>, Handler>,
     pub config: Config,
     pub max_request: usize,
@@ -43,37 +46,38 @@ pub(super) struct Shared {
     pub stopping: watch::Sender<bool>,
 }
 
-struct Connection {
-    shared: Arc<Shared>,
+/// One connected client.
+struct Peer {
+    server: Arc<ServerState>,
     writer: tokio::sync::Mutex<Writer>,
     /// The worker's name, or empty.
     worker: String,
 }
 
-pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) -> io::Result<()> {
-    socket::tune(&stream, shared.config.dead_after, None)?;
-    let silence = socket::silence(&stream, shared.config.dead_after)?;
-    let place = stream.peer_addr()?.ip().to_canonical().to_string();
-    let (mut reader, writer) = message::split(stream);
-    let mut stopping = shared.stopping.subscribe();
-    let mut stopped = std::pin::pin!(async move { drop(stopping.wait_for(|stopping| *stopping).await) });
+pub(super) async fn serve(stream: TcpStream, server: Arc<ServerState>) -> io::Result<()> {
+    socket::tune(&stream, server.config.dead_after, None)?;
+    let host_lost = socket::host_lost(&stream, server.config.dead_after)?;
+    let ip = stream.peer_addr()?.ip().to_canonical().to_string();
+    let Connection { mut reader, writer } = stream.into();
+    let mut stopping = server.stopping.subscribe();
+    let mut stopped = std::pin::pin!(async move { stopping.wait_for(|stopping| *stopping).await.is_ok() });
     let hello = tokio::select! {
         hello = Head::read(&mut reader, MAX_NAME) => hello?,
-        () = &mut stopped => return Ok(()),
+        _ = &mut stopped => return Ok(()),
     };
     if hello.kind != HELLO || hello.len > 0 {
         return Ok(());
     }
-    let connection = Arc::new(Connection { shared, writer: writer.into(), worker: hello.name });
-    connection.update(|workers, name| workers.connected(name, place));
+    let peer = Arc::new(Peer { server, writer: writer.into(), worker: hello.name });
+    peer.update(|workers, name| workers.connected(name, ip));
     let mut calls = JoinSet::new();
     let hung_up = tokio::select! {
-        _ = connection.listen(&mut reader, &mut calls) => true,
-        _ = silence => true,
-        () = stopped => false,
+        _ = peer.listen(&mut reader, &mut calls) => true,
+        _ = host_lost => true,
+        _ = stopped => false,
     };
     if hung_up {
-        connection.update(|workers, name| {
+        peer.update(|workers, name| {
             if workers.disconnected(name) {
                 // Its calls may be waiting for something that it will never do.
                 calls.abort_all();
@@ -82,28 +86,28 @@ pub(super) async fn serve(stream: TcpStream, shared: Arc<Shared>) -> io::Result<
         });
     }
     while calls.join_next().await.is_some() {}
-    connection.writer.lock().await.close().await;
+    peer.writer.lock().await.close().await;
     // Closing a socket that has unread bytes would discard replies on their way.
-    let _ = timeout(PARTING, tokio::io::copy(&mut reader, &mut tokio::io::sink())).await;
+    let _ = timeout(DRAIN, tokio::io::copy(&mut reader, &mut tokio::io::sink())).await;
     Ok(())
 }
 
-impl Connection {
+impl Peer {
     fn update(&self, change: impl FnOnce(&mut Workers, &str)) {
         if !self.worker.is_empty() {
-            self.shared.workers.send_modify(|workers| change(workers, &self.worker));
+            self.server.workers.send_modify(|workers| change(workers, &self.worker));
         }
     }
 
     /// Starts a task for each call, until the connection ends.
     async fn listen(self: &Arc<Self>, reader: &mut Reader, calls: &mut JoinSet<()>) -> io::Result<()> {
-        let limit = self.shared.max_request;
-        self.writer.lock().await.write(Message { word: limit as u64, ..Message::empty(REPLY, 0) }).await?;
+        let limit = self.server.max_request;
+        Message { word: limit as u64, ..Message::empty(REPLY, 0) }.write(&self.writer).await?;
         let room = Arc::new(Semaphore::new(IN_FLIGHT));
         loop {
             let head = Head::read(reader, limit).await?;
             if head.kind == STOP && head.len == 0 {
-                self.writer.lock().await.write(Message::empty(REPLY, head.call)).await?;
+                Message::empty(REPLY, head.call).write(&self.writer).await?;
                 self.update(Workers::stopped);
                 continue;
             }
@@ -112,7 +116,7 @@ impl Connection {
             }
             let share = 1 + (head.value.len() + head.len) / (2 * limit / IN_FLIGHT + 1);
             let permit = room.clone().acquire_many_owned(share.min(IN_FLIGHT) as u32).await;
-            let handler = self.shared.handlers.get(&*head.name);
+            let handler = self.server.handlers.get(&*head.name);
             let tensor = head
                 .tensor(
                     reader,
@@ -121,16 +125,16 @@ impl Connection {
                         .map(|handler| handler.shape),
                 )
                 .await?;
-            let connection = self.clone();
+            let peer = self.clone();
             while calls.try_join_next().is_some() {}
             calls.spawn(async move {
-                connection.answer(head, tensor).await;
+                peer.answer(head, tensor).await;
                 drop(permit);
             });
         }
     }
 
-    async fn answer(&self, head: Head, tensor: Option<Box<dyn Tensor>>) {
+    async fn answer(&self, head: Head, tensor: Body) {
         /// Ends a call's entry, even if its task is aborted.
         struct Entry<'a> {
             calls: &'a Mutex<Calls>,
@@ -140,19 +144,24 @@ impl Connection {
 
         impl Drop for Entry<'_> {
             fn drop(&mut self) {
-                self.number.inspect(|&number| lock(self.calls).end(number, self.bytes));
+                if let Some(number) = self.number {
+                    lock(self.calls).end(number, self.bytes);
+                }
             }
         }
 
-        let named = self.shared.handlers.get_key_value(&*head.name);
-        let number = named.map(|(name, _)| lock(&self.shared.calls).begin(name.clone()));
-        let mut entry = Entry { calls: &self.shared.calls, number, bytes: head.value.len() + head.len };
-        let conversation = async {
+        let named = self.server.handlers.get_key_value(&*head.name);
+        let number = named.map(|(name, _)| lock(&self.server.calls).begin(name.clone()));
+        let mut entry = Entry { calls: &self.server.calls, number, bytes: head.value.len() + head.len };
+        let reply_in_time = async {
             let reply = match (named, tensor) {
-                (Some((_, handler)), Some(tensor)) => {
+                (Some((_, handler)), Ok(tensor)) => {
                     handler.run(&head.value, tensor).await.and_then(within_limit)
                 }
-                (Some((_, handler)), None) => {
+                (Some(_), Err(Skipped::NoMemory)) => {
+                    Err((ErrorKind::Io, "the server has no memory for the request".into()))
+                }
+                (Some((_, handler)), Err(Skipped::WrongType)) => {
                     let wanted = if handler.takes_tensor {
                         format!("a tensor of {}", handler.shape.element)
                     } else {
@@ -164,7 +173,7 @@ impl Connection {
                     ))
                 }
                 (None, _) => {
-                    let names = std::collections::BTreeSet::from_iter(self.shared.handlers.keys());
+                    let names = std::collections::BTreeSet::from_iter(self.server.handlers.keys());
                     Err((
                         ErrorKind::InvalidArgument,
                         format!("there is no such handler; the server has {}", text::list(names)),
@@ -177,9 +186,9 @@ impl Connection {
                 Message { value: &value, element, tensor: tensor.bytes(), ..Message::empty(kind, head.call) };
             entry.bytes += message.size();
             // A failed write shows as the end of the requests.
-            let _ = self.writer.lock().await.write(message).await;
+            let _ = message.write(&self.writer).await;
         };
-        let _ = timeout(Duration::from_micros(head.word), conversation).await;
+        let _ = timeout(Duration::from_micros(head.word), reply_in_time).await;
     }
 }
 
@@ -194,5 +203,5 @@ fn within_limit(reply: Reply) -> Result<Reply, Failure> {
 
 fn describe((kind, why): Failure) -> Reply {
     let value = codec::encode_value(&(kind, text::escape(&why))).unwrap_or_default();
-    Reply { value, element: crate::reduce::ElementType::U8, tensor: Box::new(Vec::new()) }
+    Reply { value, element: crate::reduce::ElementType::U8, tensor: Box::new(()) }
 }

@@ -1,4 +1,4 @@
-//! Handlers of any types, behind one.
+//! Erases the types of handlers, so that one table can hold them all.
 
 use std::{
     future::poll_fn,
@@ -13,7 +13,6 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::message::{Shape, Tensor, into_vec};
 use crate::{
     Element, ErrorKind,
-    mail::Parcel,
     net::codec,
     reduce::{ElementType, bytes_of, type_of},
 };
@@ -27,7 +26,7 @@ pub(super) type Failure = (ErrorKind, String);
 pub(super) struct Reply {
     pub value: Vec<u8>,
     pub element: ElementType,
-    pub tensor: Box<dyn Parcel>,
+    pub tensor: Box<dyn ReplyTensor>,
 }
 
 type Replying = Pin<Box<dyn Future<Output = Result<Reply, Failure>> + Send>>;
@@ -81,9 +80,20 @@ impl Handler {
     }
 }
 
+/// A handler's tensor, of any type.
+pub(super) trait ReplyTensor: Send {
+    fn bytes(&self) -> &[u8];
+}
+
+impl ReplyTensor for () {
+    fn bytes(&self) -> &[u8] {
+        &[]
+    }
+}
+
 struct Typed<B, U>(B, PhantomData<U>);
 
-impl<U: Element, B: AsRef<[U]> + Send> Parcel for Typed<B, U> {
+impl<U: Element, B: AsRef<[U]> + Send> ReplyTensor for Typed<B, U> {
     fn bytes(&self) -> &[u8] {
         bytes_of(self.0.as_ref())
     }

@@ -8,17 +8,11 @@ use std::{
     io::{self, IoSlice},
 };
 
-use bytes::{Buf, Bytes};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{
-        TcpStream,
-        tcp::{OwnedReadHalf, OwnedWriteHalf},
-    },
-};
+use tokio::{io::AsyncReadExt, sync::Mutex};
 
 use crate::{
     Element,
+    net::connection::{Reader, Writer},
     reduce::{ElementType, bytes_of_mut},
     transport::frame::{Header, Kind},
 };
@@ -36,14 +30,6 @@ pub(super) const FAILURE: Kind = Kind(20);
 pub(super) const MAX_MESSAGE: usize = 1 << 30;
 /// The bytes in the name of a handler or of a worker.
 pub(super) const MAX_NAME: usize = 255;
-
-pub(super) type Reader = BufReader<OwnedReadHalf>;
-
-pub(super) fn split(stream: TcpStream) -> (Reader, Writer) {
-    let (reader, socket) = stream.into_split();
-    // Reads larger than the buffer go straight to their destination.
-    (BufReader::new(reader), Writer { socket, unfinished: Bytes::new() })
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Message<'a> {
@@ -64,50 +50,13 @@ impl Message<'_> {
     pub fn size(&self) -> usize {
         self.name.len() + self.value.len() + self.tensor.len()
     }
-}
 
-pub(super) struct Writer {
-    socket: OwnedWriteHalf,
-    /// The rest of a frame whose sender gave up. It goes first, so that other calls are not harmed.
-    unfinished: Bytes,
-}
-
-impl Writer {
     /// Cancel safe. The message must be within the limits.
-    pub async fn write(&mut self, message: Message<'_>) -> io::Result<()> {
-        struct Frame<'a, 'b> {
-            rest: &'a mut [IoSlice<'b>],
-            begun: bool,
-            unfinished: &'a mut Bytes,
-        }
-
-        impl Drop for Frame<'_, '_> {
-            fn drop(&mut self) {
-                if self.begun && !self.rest.is_empty() {
-                    *self.unfinished = Vec::from_iter(self.rest.iter().map(|part| &**part)).concat().into();
-                }
-            }
-        }
-
-        if self.unfinished.has_remaining() {
-            self.socket.write_all_buf(&mut self.unfinished).await?;
-        }
-        let Message { kind, call, word, name, value, element, tensor } = message;
+    pub async fn write(self, writer: &Mutex<Writer>) -> io::Result<()> {
+        let Self { kind, call, word, name, value, element, tensor } = self;
         let lengths = name.len() as u64 | (value.len() as u64) << 16 | u64::from(element.code()) << 48;
-        let header = Header { len: message.size() as u32, kind, label: [call, lengths, word] }.encode();
-        let mut parts = [&header[..], name.as_bytes(), value, tensor].map(IoSlice::new);
-        let mut frame = Frame { rest: &mut parts, begun: false, unfinished: &mut self.unfinished };
-        while !frame.rest.is_empty() {
-            let written =
-                self.socket.write_vectored(frame.rest).await.inspect_err(|_| frame.begun = false)?;
-            IoSlice::advance_slices(&mut frame.rest, written);
-            frame.begun = true;
-        }
-        Ok(())
-    }
-
-    pub async fn close(&mut self) {
-        let _ = self.socket.shutdown().await;
+        let header = Header { len: self.size() as u32, kind, label: [call, lengths, word] }.encode();
+        writer.lock().await.write(&mut [&header[..], name.as_bytes(), value, tensor].map(IoSlice::new)).await
     }
 }
 
@@ -121,6 +70,8 @@ pub(super) struct Head {
     pub element: ElementType,
     /// The tensor's bytes.
     pub len: usize,
+    /// Whether the value was skipped for lack of memory.
+    no_memory: bool,
 }
 
 impl Head {
@@ -137,26 +88,46 @@ impl Head {
             .filter(|(element, len)| len % element.size() == 0);
         let (element, len) = shape
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a malformed or oversized message"))?;
-        let (mut name, mut value) = (vec![0; name], vec![0; value]);
+        let mut name = vec![0; name];
         reader.read_exact(&mut name).await?;
-        reader.read_exact(&mut value).await?;
-        Ok(Self { kind, call, word, name: String::from_utf8_lossy(&name).into(), value, element, len })
+        let name = String::from_utf8_lossy(&name).into();
+        let Ok(mut bytes) = bytemuck::try_zeroed_vec(value) else {
+            skip(reader, value).await?;
+            return Ok(Self { kind, call, word, name, value: Vec::new(), element, len, no_memory: true });
+        };
+        reader.read_exact(&mut bytes).await?;
+        Ok(Self { kind, call, word, name, value: bytes, element, len, no_memory: false })
     }
 
-    /// Reads the tensor into a new `Vec` of its type, or skips it if it does not have that type.
-    pub async fn tensor(
-        &self,
-        reader: &mut Reader,
-        wanted: Option<Shape>,
-    ) -> io::Result<Option<Box<dyn Tensor>>> {
-        let Some(shape) = wanted.filter(|shape| self.len == 0 || shape.element == self.element) else {
-            tokio::io::copy(&mut reader.take(self.len as u64), &mut tokio::io::sink()).await?;
-            return Ok(None);
+    /// Reads the tensor into a new `Vec` of the `wanted` type, or else skips it.
+    pub async fn tensor(&self, reader: &mut Reader, wanted: Option<Shape>) -> io::Result<Body> {
+        let mut body = match wanted.filter(|shape| self.len == 0 || shape.element == self.element) {
+            _ if self.no_memory => Err(Skipped::NoMemory),
+            Some(shape) => (shape.allocate)(self.len / shape.element.size()).ok_or(Skipped::NoMemory),
+            None => Err(Skipped::WrongType),
         };
-        let mut tensor = (shape.allocate)(self.len / shape.element.size());
-        reader.read_exact(tensor.bytes_mut()).await?;
-        Ok(Some(tensor))
+        match &mut body {
+            Ok(tensor) => {
+                reader.read_exact(tensor.bytes_mut()).await?;
+            }
+            Err(_) => skip(reader, self.len).await?,
+        }
+        Ok(body)
     }
+}
+
+async fn skip(reader: &mut Reader, len: usize) -> io::Result<()> {
+    tokio::io::copy(&mut reader.take(len as u64), &mut tokio::io::sink()).await?;
+    Ok(())
+}
+
+/// What follows a [`Head`].
+pub(super) type Body = Result<Box<dyn Tensor>, Skipped>;
+
+pub(super) enum Skipped {
+    WrongType,
+    /// For the tensor, or for the value before it.
+    NoMemory,
 }
 
 /// A `Vec` of some element type.
@@ -174,12 +145,15 @@ impl<T: Element> Tensor for Vec<T> {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub element: ElementType,
-    allocate: fn(usize) -> Box<dyn Tensor>,
+    allocate: fn(usize) -> Option<Box<dyn Tensor>>,
 }
 
 impl Shape {
     pub fn of<T: Element>() -> Self {
-        Self { element: crate::reduce::type_of::<T>(), allocate: |len| Box::new(vec![T::default(); len]) }
+        Self {
+            element: crate::reduce::type_of::<T>(),
+            allocate: |len| Some(Box::new(bytemuck::try_zeroed_vec::<T>(len).ok()?)),
+        }
     }
 }
 

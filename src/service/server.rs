@@ -13,18 +13,18 @@ use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot, watch},
     task::JoinSet,
-    time::{Instant, sleep},
+    time::sleep,
 };
 
 use super::{
-    connection::{self, Shared},
+    connection::{self, ServerState},
     handler::{Handler, HandlerError},
     message::{MAX_MESSAGE, MAX_NAME},
     state::{Calls, Workers},
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
-    net::{acceptor::Acceptor, handshake::Purpose, socket},
+    net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket},
     sys::lock,
     telemetry::observer::{self, Answer, Question},
     text::{escape, seconds},
@@ -140,7 +140,7 @@ impl Server {
         let address = listener.local_addr().map_err(|cause| Error::io("listen", cause))?;
         let stopping = watch::Sender::new(false);
         let (workers, calls) = (watch::Sender::new(Workers::default()), Mutex::new(Calls::new()));
-        let shared = Shared {
+        let state = ServerState {
             handlers,
             config,
             max_request: self.max_request,
@@ -149,7 +149,7 @@ impl Server {
             stopping: stopping.clone(),
         };
         let task =
-            JoinSet::from_iter([serve(listener, observer::address(address), Arc::new(shared), self.fan_in)]);
+            JoinSet::from_iter([serve(listener, observer::address(address), Arc::new(state), self.fan_in)]);
         Ok(Running { address, stopping, task })
     }
 }
@@ -204,38 +204,40 @@ async fn listen(endpoint: &str, config: &Config, retry: Duration) -> Result<TcpL
             addrs.find(|addr| !addr.ip().is_loopback()).map_or(socket::ANYWHERE, |addr| addr.ip())
         }
     };
-    let began = Instant::now();
-    loop {
-        match socket::listen(ip, Some(port..=port)) {
-            Err(busy) if busy.kind() == ErrorKind::Config && began.elapsed() >= retry => {
-                return Err(Error::config(format!("{busy}, and stayed so for {}", seconds(retry))));
-            }
-            Err(busy) if busy.kind() == ErrorKind::Config => sleep(Duration::from_millis(50)).await,
-            listener => return TcpListener::from_std(listener?).map_err(failed),
+    let is_busy = |error: &Error| error.kind() == ErrorKind::Config;
+    let attempt = |_| std::future::ready(socket::listen(ip, Some(port..=port)));
+    match Backoff::new(retry, Duration::from_millis(50)).run(attempt, is_busy).await {
+        Err(busy) if is_busy(&busy) => {
+            Err(Error::config(format!("{busy}, and stayed so for {}", seconds(retry))))
         }
+        listener => TcpListener::from_std(listener?).map_err(failed),
     }
 }
 
 async fn serve(
     listener: TcpListener,
     address: String,
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     fan_in: Option<usize>,
 ) -> Result<()> {
-    let mut door = Acceptor::new(listener, shared.config.secret.clone().unwrap_or_default());
-    let (desk, mut questions) = mpsc::unbounded_channel();
-    let mut observers = JoinSet::from_iter([observer::serve_locally(address.clone(), desk.clone())]);
+    let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default());
+    let (queries, mut questions) = mpsc::unbounded_channel();
+    let mut observers = JoinSet::from_iter([observer::serve_locally(address.clone(), queries.clone())]);
     let mut connections = JoinSet::new();
-    let mut end = std::pin::pin!(end(&shared, fan_in));
+    let mut end = std::pin::pin!(end(&state, fan_in));
     let answer = |(question, reply): (Question, oneshot::Sender<Answer>)| {
-        drop(reply.send(lock(&shared.calls).answer(question, &address)))
+        let _ = reply.send(lock(&state.calls).answer(question, &address));
     };
     let outcome = loop {
         tokio::select! {
             outcome = &mut end => break outcome,
-            (stream, purpose) = door.next() => match purpose {
-                Purpose::Service => drop(connections.spawn(connection::serve(stream, shared.clone()))),
-                Purpose::Observer => drop(observers.spawn(observer::serve(stream, desk.clone()))),
+            (stream, purpose) = acceptor.next() => match purpose {
+                Purpose::Service => {
+                    connections.spawn(connection::serve(stream, state.clone()));
+                }
+                Purpose::Observer => {
+                    observers.spawn(observer::serve(stream.into(), queries.clone()));
+                }
                 _ => {}
             },
             Some(question) = questions.recv() => answer(question),
@@ -243,8 +245,8 @@ async fn serve(
             Some(_) = observers.join_next() => {}
         }
     };
-    drop(door);
-    shared.stopping.send_replace(true);
+    drop(acceptor);
+    state.stopping.send_replace(true);
     while !connections.is_empty() {
         tokio::select! {
             _ = connections.join_next() => {}
@@ -255,21 +257,21 @@ async fn serve(
 }
 
 /// Waits until the server should stop.
-async fn end(shared: &Shared, fan_in: Option<usize>) -> Result<()> {
-    let (mut workers, mut stopping) = (shared.workers.subscribe(), shared.stopping.subscribe());
+async fn end(state: &ServerState, fan_in: Option<usize>) -> Result<()> {
+    let (mut workers, mut stopping) = (state.workers.subscribe(), state.stopping.subscribe());
     loop {
-        let (finished, any_at_work, outcome) = {
+        let (finished, any_running, outcome) = {
             let workers = workers.borrow_and_update();
-            (workers.finished(), workers.any_at_work(), workers.outcome())
+            (workers.finished(), workers.any_running(), workers.outcome())
         };
         if fan_in.is_some_and(|fan_in| finished >= fan_in) {
             return outcome;
         }
-        let timeout = shared.config.timeout;
+        let timeout = state.config.timeout;
         tokio::select! {
             _ = workers.changed() => {}
-            () = async { drop(stopping.wait_for(|stopping| *stopping).await) } => return outcome,
-            () = sleep(timeout), if fan_in.is_some() && !any_at_work => {
+            _ = async { stopping.wait_for(|stopping| *stopping).await.is_ok() } => return outcome,
+            () = sleep(timeout), if fan_in.is_some() && !any_running => {
                 let missing = fan_in.unwrap_or(0) - finished;
                 return Err(Error::new(ErrorKind::Timeout, format!("{missing} of the workers did not connect within {}", seconds(timeout))));
             }

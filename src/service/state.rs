@@ -21,8 +21,8 @@ use crate::{
 struct Worker {
     connections: usize,
     stopped: bool,
-    /// Where it last called from.
-    place: String,
+    /// The address that it last connected from.
+    ip: String,
 }
 
 /// The workers that have connected, by name.
@@ -30,9 +30,9 @@ struct Worker {
 pub(super) struct Workers(BTreeMap<String, Worker>);
 
 impl Workers {
-    pub fn connected(&mut self, name: &str, place: String) {
+    pub fn connected(&mut self, name: &str, ip: String) {
         let worker = self.0.entry(name.into()).or_default();
-        (worker.connections, worker.place) = (worker.connections + 1, place);
+        (worker.connections, worker.ip) = (worker.connections + 1, ip);
     }
 
     pub fn stopped(&mut self, name: &str) {
@@ -51,13 +51,13 @@ impl Workers {
         self.0.values().filter(|worker| worker.stopped || worker.connections == 0).count()
     }
 
-    pub fn any_at_work(&self) -> bool {
+    pub fn any_running(&self) -> bool {
         self.finished() < self.0.len()
     }
 
     pub fn outcome(&self) -> Result<()> {
         let lost = self.0.iter().filter(|(_, worker)| worker.connections == 0 && !worker.stopped);
-        match list(lost.map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.place))) {
+        match list(lost.map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.ip))) {
             lost if lost.is_empty() => Ok(()),
             lost => Err(Error::new(ErrorKind::RankLost, format!("{lost} hung up without saying stop"))),
         }

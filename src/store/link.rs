@@ -1,22 +1,17 @@
 //! The connections between stores. Each opens when it is first needed, so a job that has no use for
 //! the store pays nothing.
 
-use std::io;
+use std::{io, ops::ControlFlow};
 
-use serde::{Serialize, de::DeserializeOwned};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, BufWriter},
-    net::{UnixListener, UnixStream},
-    sync::mpsc::UnboundedReceiver,
-    task::JoinSet,
-};
+use tokio::{net::UnixListener, task::JoinSet};
 
 use super::{Failure, Hub, Requests};
 use crate::{
     config::Secret,
     net::{
+        Connection,
         acceptor::Acceptor,
-        codec,
+        connection::Lost,
         handshake::{Purpose, Refusal},
         retry::{dial_local, retry},
         socket,
@@ -24,94 +19,74 @@ use crate::{
     sys,
 };
 
-/// The way from a cache to the origin.
+/// The connection from a cache to the origin.
 pub(crate) struct Uplink {
     /// The socket of this host's agent, which is tried first.
     pub agent: Option<String>,
-    pub meeting: Vec<(String, u16)>,
+    pub coordinator: Vec<(String, u16)>,
     pub secret: Secret,
-    /// What a hang-up means, if more than that the store is out of reach.
+    /// The failure to report if the other end hangs up, in place of "out of reach".
     pub loss: Option<Failure>,
 }
 
 impl Uplink {
-    /// Carries the requests of `hub`, and closes it when the connection fails.
+    /// Sends the requests of `hub`, and closes it when the connection fails.
     pub async fn run(self, hub: Hub, mut requests: Requests) {
         let Some(first) = requests.recv().await else { return };
-        let (first, heard) = (Some(first), |reply| hub.heard(reply));
-        let cause = match self.dial_agent().await {
-            Some(stream) => carry(stream, first, &mut requests, heard).await.into(),
-            None => match retry(|| socket::dial_any(&self.meeting, &self.secret, Purpose::Store)).await {
-                Ok(stream) => carry(stream, first, &mut requests, heard).await.into(),
-                Err(refusal) => refusal,
-            },
+        let forward = async {
+            let mut connection = self.dial().await?;
+            connection.send(&first).await?;
+            let deliver = |reply| {
+                hub.heard(reply);
+                ControlFlow::Continue(())
+            };
+            match connection.run(&mut requests, None, deliver).await {
+                Err(Lost::Io(cause)) => Err(cause.into()),
+                _ => Ok::<_, Refusal>(()),
+            }
         };
+        let cause = forward.await.err().unwrap_or(Refusal::Io(io::ErrorKind::BrokenPipe.into()));
         let ours = matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause));
         let unreachable = Failure::Closed(format!("the job's store is out of reach: {cause}"));
         hub.close(self.loss.filter(|_| !ours).unwrap_or(unreachable));
     }
 
-    /// A rank in a container of its own may not reach the agent.
-    async fn dial_agent(&self) -> Option<UnixStream> {
-        dial_local(&format!("\0{}", self.agent.as_ref()?), &self.secret, Purpose::Store).await.ok()
+    async fn dial(&self) -> Result<Connection, Refusal> {
+        // A rank in a container of its own may not reach the agent.
+        if let Some(agent) = &self.agent
+            && let Ok(socket) = dial_local(&format!("\0{agent}"), &self.secret, Purpose::Store).await
+        {
+            return Ok(socket.into());
+        }
+        Ok(retry(|| socket::dial_any(&self.coordinator, &self.secret, Purpose::Store)).await?.into())
     }
 }
 
 /// Answers a cache until it hangs up.
-pub(crate) async fn serve(hub: Hub, stream: impl AsyncRead + AsyncWrite) {
-    let (line, mut replies) = hub.connect();
-    carry(stream, None, &mut replies, |request| line.request(request)).await;
+pub(crate) async fn serve(hub: Hub, connection: Connection) {
+    let (peer, mut replies) = hub.connect();
+    let deliver = |request| {
+        peer.request(request);
+        ControlFlow::Continue(())
+    };
+    let _ = connection.run(&mut replies, None, deliver).await;
 }
 
 /// Runs the cache of one host's ranks in `tasks`, and returns the name of its socket. Where there are no
 /// abstract sockets there is none, and ranks ask the origin.
 pub(crate) fn relay(uplink: Uplink, tasks: &mut JoinSet<()>) -> Option<String> {
     let name = format!("rankwise-{}", sys::random_hex().ok()?);
-    let mut door = Acceptor::new(UnixListener::bind(format!("\0{name}")).ok()?, uplink.secret.clone());
+    let mut acceptor = Acceptor::new(UnixListener::bind(format!("\0{name}")).ok()?, uplink.secret.clone());
     let (hub, requests) = Hub::cache();
     tasks.spawn(uplink.run(hub.clone(), requests));
     tasks.spawn(async move {
         let mut ranks = JoinSet::new();
         loop {
-            if let (socket, Purpose::Store) = door.next().await {
+            if let (socket, Purpose::Store) = acceptor.next().await {
                 while ranks.try_join_next().is_some() {}
-                ranks.spawn(serve(hub.clone(), socket));
+                ranks.spawn(serve(hub.clone(), socket.into()));
             }
         }
     });
     Some(name)
-}
-
-/// Sends `first` and `outgoing`, and hands what arrives to `deliver`. Returns why that ended.
-async fn carry<In: DeserializeOwned, Out: Serialize>(
-    stream: impl AsyncRead + AsyncWrite,
-    first: Option<Out>,
-    outgoing: &mut UnboundedReceiver<Out>,
-    deliver: impl Fn(In),
-) -> io::Error {
-    let (reader, writer) = tokio::io::split(stream);
-    let (mut reader, mut writer) = (BufReader::new(reader), BufWriter::new(writer));
-    let receive = async {
-        loop {
-            match codec::read(&mut reader).await {
-                Ok(message) => deliver(message),
-                Err(cause) => return cause,
-            }
-        }
-    };
-    let send = async {
-        let mut next = first;
-        loop {
-            while let Some(message) = next.take().or_else(|| outgoing.try_recv().ok()) {
-                writer.write_all(&codec::encode(&message)?).await?;
-            }
-            writer.flush().await?;
-            next = Some(outgoing.recv().await.ok_or(io::ErrorKind::BrokenPipe)?);
-        }
-    };
-    tokio::select! {
-        biased;
-        cause = receive => cause,
-        Err::<std::convert::Infallible, _>(cause) = send => cause,
-    }
 }

@@ -7,7 +7,6 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::{UnixListener, UnixStream},
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -19,7 +18,7 @@ use super::{
     status::Status,
 };
 use crate::{
-    net::{codec, handshake::VERSION},
+    net::{Connection, handshake::VERSION},
     sys,
 };
 
@@ -56,10 +55,10 @@ enum Part {
 pub(crate) type QuerySender = mpsc::UnboundedSender<(Question, oneshot::Sender<Answer>)>;
 
 /// Answers one question.
-pub(crate) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, queries: QuerySender) {
+pub(crate) async fn serve(mut connection: Connection, queries: QuerySender) {
     let conversation = async {
         let (reply, answer) = oneshot::channel();
-        queries.send((codec::read(&mut stream).await.ok()?, reply)).ok()?;
+        queries.send((connection.receive().await.ok()?, reply)).ok()?;
         let last = match answer.await.ok()? {
             Answer::Status(status) => Part::Status(status),
             Answer::Started => Part::Started,
@@ -68,25 +67,22 @@ pub(crate) async fn serve(mut stream: impl AsyncRead + AsyncWrite + Unpin, queri
                 for row in rows {
                     for chunk in row.records.chunks(CHUNK).chain([&[][..]]) {
                         let part = Row { records: chunk.to_vec(), host: row.host.clone(), ..row };
-                        codec::write(&mut stream, &Part::Row(part)).await.ok()?;
+                        connection.send(&Part::Row(part)).await.ok()?;
                     }
                 }
                 Part::End
             }
         };
-        codec::write(&mut stream, &last).await.ok()
+        connection.send(&last).await.ok()
     };
     let _ = timeout(PATIENCE, conversation).await;
 }
 
-pub(crate) async fn ask(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    question: Question,
-) -> io::Result<Answer> {
-    codec::write(&mut stream, &question).await?;
+pub(crate) async fn ask(mut connection: Connection, question: Question) -> io::Result<Answer> {
+    connection.send(&question).await?;
     let mut rows: Vec<Row> = Vec::new();
     loop {
-        match codec::read(&mut stream).await? {
+        match connection.receive().await? {
             Part::Status(status) => return Ok(Answer::Status(status)),
             Part::Started => return Ok(Answer::Started),
             Part::Refused(why) => return Ok(Answer::Refused(why)),
@@ -124,7 +120,9 @@ pub(crate) async fn serve_locally(address: String, queries: QuerySender) {
     let mut conversations = JoinSet::new();
     loop {
         match listener.accept().await {
-            Ok((stream, _)) if is_ours(&stream) => drop(conversations.spawn(serve(stream, queries.clone()))),
+            Ok((stream, _)) if is_ours(&stream) => {
+                drop(conversations.spawn(serve(stream.into(), queries.clone())))
+            }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
