@@ -9,6 +9,7 @@ mod endings;
 mod harness;
 mod hosts;
 mod live;
+mod memory;
 mod options;
 mod output;
 mod placement;

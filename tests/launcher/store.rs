@@ -184,6 +184,38 @@ fn the_store_goes_with_a_rank_0_that_hosts_it_and_does_not_close() {
     assert_eq!(by_hand(2), ["done"; 2]);
 }
 
+/// Rank 0 closes its world, goes on using a subgroup, and lets go of that with `end`.
+fn close_while_a_subgroup_lives(end: fn(World)) {
+    if !in_rank() {
+        return assert_eq!(by_hand(2), ["done"; 2]);
+    }
+    let mut world = World::init().unwrap();
+    let mut group = world.duplicate().unwrap();
+    if world.rank() == 0 {
+        world.put("kept", b"value").unwrap();
+        world.close().unwrap();
+        group.barrier().unwrap();
+        end(group);
+    } else {
+        group.barrier().unwrap();
+        // This returns only once rank 0 has let go of its last world.
+        expect(world.get(0, "never").unwrap_err(), ErrorKind::RankLeft, &[0], "rank 0 (");
+        assert_eq!(world.get(0, "kept").unwrap(), b"value");
+        world.put("late", b"").unwrap();
+    }
+    println!("> done");
+}
+
+#[test]
+fn a_rank_0_that_closes_and_then_drops_a_subgroup_serves_until_the_others_have_left() {
+    close_while_a_subgroup_lives(drop);
+}
+
+#[test]
+fn a_rank_0_that_closes_and_then_closes_a_subgroup_serves_until_the_others_have_left() {
+    close_while_a_subgroup_lives(|group| group.close().unwrap());
+}
+
 #[test]
 fn a_rank_0_that_hosts_the_store_and_vanishes_is_lost() {
     if in_rank() {
