@@ -53,7 +53,7 @@ pub struct Config {
     pub(crate) transport: Transport,
     pub(crate) timeout: Duration,
     pub(crate) dead_after: Option<Duration>,
-    /// The job's id, if one of our launchers hosts the meeting point.
+    /// The job's id, if one of our launchers hosts the coordinator.
     pub(crate) job: Option<String>,
     /// The id of the job that spawned this one.
     pub(crate) parent: Option<String>,
@@ -62,10 +62,10 @@ pub struct Config {
     pub(crate) cache: Option<String>,
     pub(crate) host: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
-    /// The size of sockets' send buffers. Only tests take that choice from the kernel.
+    /// The size of sockets' send buffers. Only tests set it; otherwise the kernel chooses.
     pub(crate) send_buffer: Option<usize>,
     /// Whether another launcher's variables may fill in the rank, the size and the address.
-    pub(crate) ambient: bool,
+    pub(crate) detect_launcher: bool,
     /// Variables that could not be read and that no setter has overridden.
     unreadable: Vec<(&'static str, Error)>,
 }
@@ -74,7 +74,7 @@ impl Config {
     /// The settings that the `RANKWISE_*` variables give. `init_with` reports any that is malformed, and
     /// takes what is left open from the launcher that started this process.
     pub fn new() -> Self {
-        let mut config = Self { ambient: true, ..Self::isolated() };
+        let mut config = Self { detect_launcher: true, ..Self::isolated() };
         let whole = "a whole number";
         let time = "a number of seconds";
         config.rank = config.read("RANKWISE_RANK", whole, |text| text.parse().ok());
@@ -119,7 +119,7 @@ impl Config {
             host: None,
             ports: None,
             send_buffer: None,
-            ambient: false,
+            detect_launcher: false,
             unreadable: Vec::new(),
         }
     }
@@ -146,7 +146,7 @@ impl Config {
         Self { size: Some(size), ..self.overriding("RANKWISE_SIZE") }
     }
 
-    /// Where the job meets, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens there, unless it is
+    /// The coordinator's address, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens there, unless it is
     /// the address that our launcher gave.
     pub fn addr(mut self, addr: impl Into<String>) -> Self {
         let addr = Some(addr.into());
@@ -221,7 +221,7 @@ pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     (0 < first && first <= last).then_some(first..=last)
 }
 
-/// What members of a job prove to each other. It never prints.
+/// Authenticates the members of a job to each other. `Debug` hides it.
 #[derive(Clone, Default)]
 pub(crate) struct Secret(String);
 

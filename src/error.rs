@@ -51,14 +51,19 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Details { kind, ranks: Vec::new(), message: message.into() }.into_error()
+        Self::blaming(kind, Vec::new(), message.into())
+    }
+
+    /// An error for which `ranks`, in ascending order, are at fault.
+    pub(crate) fn blaming(kind: ErrorKind, ranks: Vec<usize>, message: String) -> Self {
+        Details { kind, ranks, message }.into_error()
     }
 
     pub(crate) fn config(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Config, message)
     }
 
-    /// The system refused `attempt`, which reads on from "cannot".
+    /// The system refused `attempt`, which completes "cannot …".
     pub(crate) fn io(attempt: &str, cause: impl Into<io::Error>) -> Self {
         Self::new(ErrorKind::Io, format!("cannot {attempt}: {}", crate::sys::explain(&cause.into())))
     }

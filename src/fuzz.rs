@@ -1,4 +1,4 @@
-//! Ways in for the targets in `fuzz/`. Each panics if the input makes us do something wrong.
+//! Entry points for the targets in `fuzz/`. Each panics if the input makes us do something wrong.
 
 use std::{
     io::Write,
@@ -29,7 +29,7 @@ use crate::{
     transport::{Break, Step, frame::Header, tcp::TcpLink},
 };
 
-/// Fails unless `message` is one line that cannot steer a terminal.
+/// Fails unless `message` is one line without control characters.
 pub fn assert_harmless(message: &str) {
     assert!(!message.contains(char::is_control), "{message:?}");
 }
@@ -43,7 +43,9 @@ pub fn frames(lens: &[u16], damage: &[(u32, u8)], missing: u16, pieces: &[u16]) 
     let mut stream = Vec::from_iter(headers.clone().flat_map(frame));
     stream.truncate(stream.len().saturating_sub(missing.into()));
     for &(at, bits) in damage {
-        stream.get_mut(at as usize).into_iter().for_each(|byte| *byte ^= bits);
+        if let Some(byte) = stream.get_mut(at as usize) {
+            *byte ^= bits;
+        }
     }
 
     // A Unix socket reads like a TCP one, and leaves no port waiting.
@@ -76,9 +78,10 @@ pub fn frames(lens: &[u16], damage: &[(u32, u8)], missing: u16, pieces: &[u16]) 
                 link.release(&mut pool);
             }
             (Err(Break::Unexpected(seen)), _) if header == Some(seen) && seen != expected => {
-                return Signature::from_label(seen.label, 1)
-                    .into_iter()
-                    .for_each(|call| assert_harmless(&call.to_string()));
+                if let Some(call) = Signature::from_label(seen.label, 1) {
+                    assert_harmless(&call.to_string());
+                }
+                return;
             }
             (Err(Break::Closed(_)), sent)
                 if header.is_none() || header == Some(expected) && sent.is_none() =>
@@ -102,41 +105,43 @@ pub fn handshake(bytes: &[u8]) {
     }
 }
 
-/// Plays `events` to a meeting of three, of which `present` have joined. Each has a byte that says what
+/// Plays `events` to the coordinator of three ranks, of which `present` have joined. Each has a byte that says what
 /// happens to whom, and the body of a message.
 pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
-    let mut meeting =
+    let mut coordinator =
         Coordinator::new(Rules { supervised, ..Rules::supervised(3, Some(Duration::from_secs(30))) });
     let mut admitted = Vec::from_iter(0..usize::from(present).min(3));
-    let card = CARD.with(PeerInfo::clone);
+    let info = INFO.with(PeerInfo::clone);
     for &rank in &admitted {
-        meeting.join(Join { rank, size: 3, timeout: Duration::from_secs(100), info: card.clone() }).unwrap();
+        coordinator
+            .join(Join { rank, size: 3, timeout: Duration::from_secs(100), info: info.clone() })
+            .unwrap();
     }
     let mut failures = 0;
     for &(what, body) in events {
         let (rank, number) = (usize::from(what / 8 % 3), body.first().copied().unwrap_or(0));
         match what % 8 {
-            0 => meeting.tick(Duration::from_millis(100) * number.into()),
-            1 => meeting.ended(rank, Ending::Status(number.into())),
-            2 => read_order(body),
+            0 => coordinator.tick(Duration::from_millis(100) * number.into()),
+            1 => coordinator.ended(rank, Ending::Status(number.into())),
+            2 => read_to_rank(body),
             3 => {
                 let Ok(join) = block_on(codec::read::<Join>(&mut { body })) else { continue };
                 let rank = join.rank;
-                match meeting.join(join) {
+                match coordinator.join(join) {
                     Ok(()) => admitted.push(rank),
                     Err(refusal) => assert_harmless(&refusal.message),
                 }
             }
             _ if !admitted.contains(&rank) => {}
             _ => match codec::decode(body) {
-                Ok(report) => meeting.receive(rank, report),
+                Ok(report) => coordinator.receive(rank, report),
                 Err(_) => {
                     admitted.retain(|&other| other != rank);
-                    meeting.disconnected(rank);
+                    coordinator.disconnected(rank);
                 }
             },
         }
-        for action in meeting.take_actions() {
+        for action in coordinator.take_actions() {
             match action {
                 Action::Notify(Notice::Warning(message) | Notice::Verdict { message, .. }) => {
                     assert_harmless(&message)
@@ -149,10 +154,10 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
     assert!(failures <= 1, "a job has one first cause");
 }
 
-thread_local!(static CARD: PeerInfo = PeerInfo::ours(&Config::isolated()));
+thread_local!(static INFO: PeerInfo = PeerInfo::ours(&Config::isolated()));
 
-/// What a rank works out from an order.
-fn read_order(body: &[u8]) {
+/// Describes a message from the coordinator, as a rank would.
+fn read_to_rank(body: &[u8]) {
     match codec::decode(body) {
         Ok(ToRank::Failed(fault) | ToRank::Broken { fault, .. }) => {
             assert_harmless(

@@ -10,14 +10,14 @@ use crate::{
     Config, Error, ErrorKind, Result,
     net::{handshake::Purpose, socket},
     telemetry::{
-        observer::{self, Answer, Local, PATIENCE, Question},
+        observer::{self, Answer, LocalTarget, Question, TIMEOUT},
         profile::TraceFile,
     },
     text::{escape, list},
 };
 
 enum Target {
-    Local(Local),
+    Local(LocalTarget),
     Remote(String),
 }
 
@@ -46,11 +46,10 @@ pub fn start(target: Option<&str>) -> Result<String> {
 /// Ends a recording, writes its trace to `path`, and returns its summary.
 pub fn stop(target: Option<&str>, path: &Path) -> Result<String> {
     let (existed, mut file) = (path.exists(), TraceFile::open(path)?);
-    let answer = ask_one(target, Question::StopRecording).inspect_err(|_| {
-        if !existed {
-            let _ = std::fs::remove_file(path);
-        }
-    });
+    let answer = ask_one(target, Question::StopRecording);
+    if answer.is_err() && !existed {
+        let _ = std::fs::remove_file(path);
+    }
     let Answer::Profile(mut profile) = answer? else {
         return Err(Error::config("the answer is not a profile"));
     };
@@ -59,10 +58,10 @@ pub fn stop(target: Option<&str>, path: &Path) -> Result<String> {
 }
 
 fn find(target: Option<&str>) -> Result<Vec<Target>> {
-    let named = |local: &Local| {
+    let named = |local: &LocalTarget| {
         target.is_none_or(|target| target == local.address || target.parse() == Ok(local.pid))
     };
-    let found = Vec::from_iter(Local::all().into_iter().filter(named).map(Target::Local));
+    let found = Vec::from_iter(LocalTarget::all().into_iter().filter(named).map(Target::Local));
     match target.filter(|_| found.is_empty()) {
         None => Ok(found),
         Some(pid) if pid.parse::<u32>().is_ok() => {
@@ -94,12 +93,12 @@ fn ask(targets: Vec<Target>, question: Question) -> Result<Vec<Result<Answer>>> 
 impl Target {
     fn name(&self) -> String {
         match self {
-            Self::Local(Local { address, .. }) | Self::Remote(address) => escape(address),
+            Self::Local(LocalTarget { address, .. }) | Self::Remote(address) => escape(address),
         }
     }
 
     async fn ask(self, question: Question) -> Result<Answer> {
-        let conversation = async {
+        let exchange = async {
             match &self {
                 Self::Local(local) => observer::ask(local.connect().await?.into(), question).await,
                 Self::Remote(address) => {
@@ -110,8 +109,8 @@ impl Target {
                 }
             }
         };
-        let patience = if question == Question::StopRecording { PATIENCE } else { PATIENCE / 6 };
-        match timeout(patience, conversation).await {
+        let limit = if question == Question::StopRecording { TIMEOUT } else { TIMEOUT / 6 };
+        match timeout(limit, exchange).await {
             Err(_) => Err(Error::new(
                 ErrorKind::Timeout,
                 format!("{} does not answer; is it suspended?", self.name()),

@@ -1,4 +1,4 @@
-//! Small pieces of our messages.
+//! Formatting for error messages.
 
 use std::{fmt::Display, time::Duration};
 
@@ -6,7 +6,7 @@ use std::{fmt::Display, time::Duration};
 pub(crate) const MAX_TEXT: usize = 2000;
 
 /// Makes text from a rank, a peer or a user safe to print: one line, of bounded length, that
-/// cannot steer a terminal.
+/// cannot send control sequences to a terminal.
 pub(crate) fn escape(text: &str) -> String {
     let mut safe = String::new();
     for (at, c) in text.chars().enumerate() {

@@ -1,23 +1,23 @@
-//! Which rank this process is, and where its job meets.
+//! Which rank this process is, and where its coordinator is.
 
-use super::Bootstrap;
+use super::{exchange::Bootstrap, launcher};
 use crate::{Config, Error, Result, config::MAX_RANKS, net::socket::split_address, text::list};
 
 pub(crate) struct Identity {
     pub rank: usize,
     pub size: usize,
-    /// The hosts and ports at which the meeting point may be found.
+    /// The hosts and ports at which the coordinator may be found.
     pub meeting: Vec<(String, u16)>,
-    /// Whether one of our launchers hosts the meeting point. If not, rank 0 does.
+    /// Whether one of our launchers hosts the coordinator. If not, rank 0 does.
     pub launched: bool,
-    /// Under another launcher, what brings the meeting point's address.
+    /// Under another launcher, what brings the coordinator's address.
     pub courier: Option<Bootstrap>,
 }
 
 impl Identity {
     /// [`find`](Self::find), after the launcher that started this process has completed `config`.
     pub fn discover(config: &mut Config) -> Result<Option<Self>> {
-        match (super::consult(config)?, config.rank, config.size) {
+        match (launcher::detect(config)?, config.rank, config.size) {
             (courier @ Some(_), Some(rank), Some(size)) => {
                 Ok(Some(Self { rank, size, meeting: Vec::new(), launched: false, courier }))
             }

@@ -7,46 +7,50 @@ use tokio::{
     net::UnixStream,
 };
 
-use super::exchange::LONGEST;
 use crate::text::escape;
 
-const KEY: &str = "rankwise-invitation";
+const KEY: &str = "rankwise-contact";
 
-/// Puts `ours` if there is one, waits for all ranks, and gets what was put. The server then hangs up.
-/// It also learns the number of this rank's `program`, if the server knows it.
+/// Puts `ours` if there is one, waits for all ranks, and gets what was put, of up to `max_len` bytes. The server
+/// then hangs up. It also learns the number of this rank's `program`, if the server knows it.
 pub(super) async fn exchange(
     socket: std::os::unix::net::UnixStream,
     ours: Option<&str>,
     program: &OnceLock<usize>,
+    max_len: usize,
 ) -> io::Result<String> {
     socket.set_nonblocking(true)?;
-    let mut server = Server(BufReader::new(UnixStream::from_std(socket)?));
-    server.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await.map_err(|cause| {
+    let mut client =
+        PmiClient { stream: BufReader::new(UnixStream::from_std(socket)?), max_line: 2 * max_len as u64 };
+    client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await.map_err(|cause| {
         let hint = "it serves each rank once, so for a second `init` set RANKWISE_ADDR and RANKWISE_SECRET";
         io::Error::other(format!("{cause}; {hint}"))
     })?;
-    let space = field(&server.ask("get_my_kvsname", "my_kvsname").await?, "kvsname")?;
+    let space = field(&client.ask("get_my_kvsname", "my_kvsname").await?, "kvsname")?;
     if let Some(value) = ours {
-        server.ask(&format!("put kvsname={space} key={KEY} value={value}"), "put_result").await?;
+        client.ask(&format!("put kvsname={space} key={KEY} value={value}"), "put_result").await?;
     }
-    server.ask("barrier_in", "barrier_out").await?;
-    let value = field(&server.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?, "value")?;
-    if let Ok(number) = field(&server.ask("get_appnum", "appnum").await?, "appnum")?.parse() {
+    client.ask("barrier_in", "barrier_out").await?;
+    let value = field(&client.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?, "value")?;
+    if let Ok(number) = field(&client.ask("get_appnum", "appnum").await?, "appnum")?.parse() {
         let _ = program.set(number);
     }
     // Without this, MPICH's launcher takes our exit for a crash and kills the others.
-    server.ask("finalize", "finalize_ack").await?;
+    client.ask("finalize", "finalize_ack").await?;
     Ok(value)
 }
 
-struct Server(BufReader<UnixStream>);
+struct PmiClient {
+    stream: BufReader<UnixStream>,
+    max_line: u64,
+}
 
-impl Server {
+impl PmiClient {
     /// Slurm takes each command from one read, so it goes in one write, and none before the last reply.
     async fn ask(&mut self, command: &str, expected: &str) -> io::Result<String> {
-        self.0.write_all(format!("cmd={command}\n").as_bytes()).await?;
+        self.stream.write_all(format!("cmd={command}\n").as_bytes()).await?;
         let mut reply = String::new();
-        if (&mut self.0).take(2 * LONGEST as u64).read_line(&mut reply).await? == 0 {
+        if (&mut self.stream).take(self.max_line).read_line(&mut reply).await? == 0 {
             return Err(io::Error::other("it hung up"));
         }
         let (name, code) = (field(&reply, "cmd")?, field(&reply, "rc").unwrap_or("0".into()));

@@ -4,8 +4,12 @@ use std::{
     time::Duration,
 };
 
-use super::*;
-use crate::ErrorKind;
+use super::{
+    exchange::{Bootstrap, Channel},
+    launcher::{Launcher, complete},
+    variables::Variables,
+};
+use crate::{Config, ErrorKind, Result};
 
 const OURS: &str = "RANKWISE_JOB=j RANKWISE_RANK=6 RANKWISE_SIZE=7";
 const TORCHRUN: &str = "TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True RANK=1 WORLD_SIZE=2 \
@@ -19,16 +23,16 @@ fn env(entries: &str) -> Variables {
     Variables::from_block(entries.replace(' ', "\0").as_bytes())
 }
 
-fn settle(mut config: Config, entries: &str) -> Result<(Config, Option<Bootstrap>)> {
-    let courier = complete(&mut config, &env(entries), std::iter::empty())?;
-    Ok((config, courier))
+fn completed(mut config: Config, entries: &str) -> Result<(Config, Option<Bootstrap>)> {
+    let bootstrap = complete(&mut config, &env(entries), std::iter::empty())?;
+    Ok((config, bootstrap))
 }
 
-/// The rank, the size, the address, and whether there is a courier.
+/// The rank, the size, the address, and whether the launcher is to carry the address.
 #[track_caller]
 fn found(config: Config, entries: &str) -> (Option<usize>, Option<usize>, Option<String>, bool) {
-    let (config, courier) = settle(config, entries).unwrap();
-    (config.rank, config.size, config.addr, courier.is_some())
+    let (config, bootstrap) = completed(config, entries).unwrap();
+    (config.rank, config.size, config.addr, bootstrap.is_some())
 }
 
 #[test]
@@ -95,7 +99,7 @@ fn what_is_missing_or_wrong_is_named() {
         ("PMI_RANK=2 PMI_SIZE=2 PMI_FD=9", "PMI_RANK is 2 and PMI_SIZE is 2"),
         ("PMI_RANK=0 PMI_SIZE=70000 PMI_FD=9", "1 to 65536 ranks"),
     ] {
-        let error = settle(Config::isolated(), entries).unwrap_err();
+        let error = completed(Config::isolated(), entries).unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(said), "{entries}: {error}");
     }
 }
@@ -107,26 +111,26 @@ fn after(time: Duration) -> tokio::time::Instant {
 const LONG: Duration = Duration::from_secs(60);
 
 #[tokio::test]
-async fn the_latest_invitation_counts_and_holds_no_secret_of_the_users() {
+async fn the_latest_contact_counts_and_holds_no_secret_of_the_users() {
     let dir = tempfile::tempdir().unwrap();
-    let path = dir.path().join("invitation");
-    let courier = || Bootstrap::new(Way::File(path.clone()), true);
+    let path = dir.path().join("contact");
+    let bootstrap = || Bootstrap::new(Channel::File(path.clone()), true);
     let (bare, secret) = (Config::isolated(), Config::isolated().secret("sesame"));
-    let late = courier().latest(&bare, after(Duration::ZERO)).await.unwrap_err();
+    let late = bootstrap().latest(&bare, after(Duration::ZERO)).await.unwrap_err();
     assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[0][..]));
 
-    let mut guest = courier();
+    let mut other_rank = bootstrap();
     for (config, secret_len) in [(&bare, 32), (&secret, 6)] {
-        let bound = courier().invite(config, after(LONG)).await.unwrap().local_addr().unwrap();
-        let (meeting, secret) = guest.latest(config, after(LONG)).await.unwrap();
+        let bound = bootstrap().invite(config, after(LONG)).await.unwrap().local_addr().unwrap();
+        let (addresses, secret) = other_rank.latest(config, after(LONG)).await.unwrap();
         assert!(bound.ip().is_loopback());
         assert_eq!(
-            (meeting, secret.expose().len()),
+            (addresses, secret.expose().len()),
             (vec![(bound.ip().to_string(), bound.port())], secret_len)
         );
     }
     assert!(!std::fs::read_to_string(&path).unwrap().contains("sesame"));
-    assert!(guest.latest(&bare, after(LONG)).await.unwrap_err().to_string().contains("RANKWISE_SECRET"));
+    assert!(other_rank.latest(&bare, after(LONG)).await.unwrap_err().to_string().contains("RANKWISE_SECRET"));
 }
 
 #[tokio::test]
@@ -144,15 +148,15 @@ async fn a_pmi_server_that_misbehaves_gives_an_error() {
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(replies.as_bytes()).unwrap();
         theirs.shutdown(std::net::Shutdown::Write).unwrap();
-        let mut courier = Bootstrap::new(Way::Pmi(ours.as_raw_fd()), true);
-        let error = courier.latest(&Config::isolated(), after(LONG)).await.unwrap_err();
+        let mut bootstrap = Bootstrap::new(Channel::Pmi(ours.as_raw_fd()), true);
+        let error = bootstrap.latest(&Config::isolated(), after(LONG)).await.unwrap_err();
         assert!(error.to_string().contains(said), "{error}");
     }
 
     let file = tempfile::tempfile().unwrap();
-    let mut courier = Bootstrap::new(Way::Pmi(file.as_raw_fd()), true);
+    let mut bootstrap = Bootstrap::new(Channel::Pmi(file.as_raw_fd()), true);
     assert!(
-        courier.latest(&Config::isolated(), after(LONG)).await.unwrap_err().to_string().contains("PMI_FD")
+        bootstrap.latest(&Config::isolated(), after(LONG)).await.unwrap_err().to_string().contains("PMI_FD")
     );
     assert_eq!(file.metadata().unwrap().len(), 0);
 }

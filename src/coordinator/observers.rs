@@ -1,4 +1,4 @@
-//! The meeting point's part in the live view: it polls the ranks, and answers observers once they have replied.
+//! The coordinator's part in the live view: it polls the ranks, and answers observers once they have replied.
 
 use tokio::sync::oneshot;
 
@@ -28,27 +28,29 @@ impl Observers {
 
     /// The job has gone on with these ranks, which are in order.
     pub fn keep_only(&mut self, members: &[usize]) {
-        (0..self.size)
-            .filter(|rank| members.binary_search(rank).is_err())
-            .for_each(|rank| self.aggregator.mark_ended(rank));
+        for rank in (0..self.size).filter(|rank| members.binary_search(rank).is_err()) {
+            self.aggregator.mark_ended(rank);
+        }
     }
 
     pub fn poll(&self) -> ToRank {
         ToRank::Poll { record: self.aggregator.recording, asked: now() }
     }
 
-    /// The ranks must be polled next.
+    /// Queues a question. The caller must then send every rank a [`poll`](Self::poll).
     pub fn ask(&mut self, question: Question, reply: oneshot::Sender<Answer>) {
         match self.aggregator.start_query(question) {
             Ok(()) => self.questions.push((question, now(), reply)),
-            Err(refusal) => drop(reply.send(refusal)),
+            Err(refusal) => {
+                let _ = reply.send(refusal);
+            }
         }
     }
 
     /// Gives the answers that are due.
     pub fn answer(&mut self) {
         for (question, asked, reply) in std::mem::take(&mut self.questions) {
-            if !self.aggregator.has_heard(asked) && now() - asked < SILENCE {
+            if !self.aggregator.all_answered(asked) && now() - asked < SILENCE {
                 self.questions.push((question, asked, reply));
                 continue;
             }

@@ -1,4 +1,4 @@
-//! What ranks and the meeting point say to each other. Ranks go by their numbers in the job.
+//! What ranks and the coordinator say to each other. Ranks go by their numbers in the job.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -122,7 +122,7 @@ impl Wait {
     }
 }
 
-/// From the meeting point.
+/// From the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToRank {
     /// A heartbeat, with the limit on silence that holds for the job. The first answers a [`Join`].
@@ -154,7 +154,7 @@ pub(crate) enum ToRank {
         record: bool,
         asked: u64,
     },
-    /// Rank 0, which hosts the meeting point, is leaving in good order.
+    /// Rank 0, which hosts the coordinator, is leaving in good order.
     Closing,
     Echo,
 }

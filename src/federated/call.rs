@@ -4,10 +4,7 @@ use std::fmt;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{
-    blame,
-    wire::{MAX_BUFFER, Method, OPS, Request, TYPES, decode},
-};
+use super::wire::{MAX_BUFFER, Method, OPS, Request, TYPES, decode};
 use crate::{
     Error, ErrorKind, Result,
     reduce::{Reducer, Stage},
@@ -58,7 +55,11 @@ impl Call {
             },
         };
         result.map_err(|why| {
-            blame(ErrorKind::InvalidArgument, (0..size).collect(), format!("cannot run {self}: {why}"))
+            Error::blaming(
+                ErrorKind::InvalidArgument,
+                (0..size).collect(),
+                format!("cannot run {self}: {why}"),
+            )
         })
     }
 }
@@ -91,12 +92,12 @@ fn mismatch(calls: &[Call]) -> Error {
     }
     sides.sort_by_key(|side| std::cmp::Reverse(side.1.len()));
     let tie = sides[0].1.len() == sides[1].1.len();
-    let odd = (0..calls.len()).filter(|&rank| tie || calls[rank] != sides[0].0).collect();
-    let told = list(sides.iter().map(|(call, ranks)| format!("{} called {call}", name(ranks))));
+    let culprits = (0..calls.len()).filter(|&rank| tie || calls[rank] != sides[0].0).collect();
+    let calls_made = list(sides.iter().map(|(call, ranks)| format!("{} called {call}", name(ranks))));
     let restarted = calls.iter().any(|call| call.sequence != calls[0].sequence);
     let hint =
         if restarted { "; a site that starts again, or twice, cannot join a run under way" } else { "" };
-    blame(ErrorKind::Mismatch, odd, format!("ranks disagree: {told}{hint}"))
+    Error::blaming(ErrorKind::Mismatch, culprits, format!("ranks disagree: {calls_made}{hint}"))
 }
 
 /// "rank 3", "ranks 2 and 5".

@@ -1,6 +1,6 @@
-//! A site.
+//! A site's client.
 
-use std::{error::Error as StdError, io, iter, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
@@ -12,6 +12,7 @@ use tonic_prost::ProstCodec;
 use super::{
     Tls,
     call::Call,
+    causes::{explain, is_tls_failure, root_cause},
     wire::{self, FRAME, MAX_BUFFER, MAX_MESSAGE, MAX_RANKS, Method, OPS, Reply, Request, TYPES, WINDOW},
 };
 use crate::{
@@ -140,7 +141,7 @@ impl Client {
             return Err(invalid(format!("the federated protocol has no {op:?} of {element}")));
         };
         Reducer::new(element, op, self.size()).map_err(invalid)?;
-        let (request, bytes) = (Request { type_or_root, op: code, ..carrying(data)? }, size_of_val(data));
+        let (request, bytes) = (Request { type_or_root, op: code, ..request_with(data)? }, size_of_val(data));
         let reply = self.call(Method::Allreduce, request, |got| got == bytes).await?;
         bytes_of_mut(data).copy_from_slice(&reply);
         Ok(())
@@ -153,7 +154,8 @@ impl Client {
             return Err(invalid(format!("the root is {root}, but the ranks are 0 to {}", self.size() - 1)));
         }
         let sent = if root == self.rank() { &*data } else { &[] };
-        let (request, bytes) = (Request { type_or_root: root as i32, ..carrying(sent)? }, size_of_val(data));
+        let (request, bytes) =
+            (Request { type_or_root: root as i32, ..request_with(sent)? }, size_of_val(data));
         let reply = self.call(Method::Broadcast, request, |got| got == bytes).await?;
         bytes_of_mut(data).copy_from_slice(&reply);
         Ok(())
@@ -162,14 +164,14 @@ impl Client {
     /// Joins the sites' `data`, all of one length, in rank order.
     pub async fn allgather<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
         let bytes = size_of_val(data).saturating_mul(self.size());
-        Ok(elements(&self.call(Method::Allgather, carrying(data)?, |got| got == bytes).await?))
+        Ok(elements(&self.call(Method::Allgather, request_with(data)?, |got| got == bytes).await?))
     }
 
     /// Joins the sites' `data`, of any lengths, in rank order. The reply does not say where the parts
     /// meet: [`allgather`](Self::allgather) the lengths if you need them.
     pub async fn allgatherv<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
         let fits = |got: usize| got.is_multiple_of(size_of::<T>());
-        Ok(elements(&self.call(Method::AllgatherV, carrying(data)?, fits).await?))
+        Ok(elements(&self.call(Method::AllgatherV, request_with(data)?, fits).await?))
     }
 
     async fn call(
@@ -219,7 +221,7 @@ fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-fn carrying<T: Element>(data: &[T]) -> Result<Request> {
+fn request_with<T: Element>(data: &[T]) -> Result<Request> {
     match size_of_val(data) {
         ..=MAX_BUFFER => Ok(Request { buffer: Bytes::copy_from_slice(bytes_of(data)), ..Request::default() }),
         bytes => Err(invalid(format!("the buffer has {bytes} bytes, and the limit is {MAX_BUFFER}"))),
@@ -230,27 +232,4 @@ fn elements<T: Element>(bytes: &[u8]) -> Vec<T> {
     let mut elements = vec![T::default(); bytes.len() / size_of::<T>()];
     bytes_of_mut(&mut elements).copy_from_slice(bytes);
     elements
-}
-
-fn causes<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    iter::successors(Some(error), |&error| error.source())
-}
-
-/// The outer layers say no more than "transport error".
-pub(super) fn root_cause(error: &(dyn StdError + 'static)) -> String {
-    escape(&causes(error).last().unwrap_or(error).to_string())
-}
-
-/// A status with a source was made at this end, from a broken connection.
-fn explain(status: &tonic::Status) -> String {
-    match status.source().map(root_cause) {
-        Some(why) => format!("{why}; the server may have ended, or refused this site's TLS settings"),
-        None => format!("{} (gRPC status {:?})", escape(status.message()), status.code()),
-    }
-}
-
-/// Trying again would not help.
-fn is_tls_failure(error: &(dyn StdError + 'static)) -> bool {
-    let mut inner = causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref());
-    inner.any(|cause| cause.is::<tokio_rustls::rustls::Error>())
 }

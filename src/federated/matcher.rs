@@ -1,39 +1,36 @@
 //! Matching the ranks' calls: a state machine with no I/O and no clock.
 //!
 //! A site makes one call at a time and no reply leaves until all have arrived, so there is one open
-//! *round*, with a comm for each rank. A *run* is a series of rounds numbered from 0. The protocol
+//! *round*, with one call from each rank. A *run* is a series of rounds numbered from 0. The protocol
 //! marks neither its start nor its end: number 0 may begin a new one at any time.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 
-use super::{
-    blame,
-    call::{Call, agreed, name},
-};
+use super::call::{Call, agreed, name};
 use crate::{Error, ErrorKind, Result, text::seconds};
 
-/// `W` is whatever carries a reply back to a rank.
+/// `W` carries a reply back to a rank.
 pub(super) struct Matcher<W> {
     size: usize,
-    seats: BTreeMap<usize, Comm<W>>,
+    waiting: BTreeMap<usize, Waiting<W>>,
     /// The number that continues the latest run, or why that run failed.
     next: Result<u64>,
-    tickets: u64,
+    last_serial: u64,
     closed: bool,
 }
 
-struct Comm<W> {
-    ticket: Ticket,
+struct Waiting<W> {
+    id: CallId,
     call: Call,
     buffer: Bytes,
     waiter: W,
 }
 
-/// Stands for one call that took a comm. It means nothing once its round has ended.
+/// Identifies one call of one rank. It means nothing once its round has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ticket {
+pub(super) struct CallId {
     rank: usize,
     serial: u64,
 }
@@ -46,26 +43,26 @@ pub(super) struct Ended<W> {
 
 impl<W> Matcher<W> {
     pub fn new(size: usize) -> Self {
-        Self { size, seats: BTreeMap::new(), next: Ok(0), tickets: 0, closed: false }
+        Self { size, waiting: BTreeMap::new(), next: Ok(0), last_serial: 0, closed: false }
     }
 
-    /// Seats a call, which ends the round if it is the last. An error refuses this call alone.
+    /// Adds a call to the round, which ends the round if it is the last. An error refuses this call alone.
     pub fn arrive(
         &mut self,
         rank: i32,
         call: Call,
         buffer: Bytes,
         waiter: W,
-    ) -> Result<(Ticket, Option<Ended<W>>)> {
+    ) -> Result<(CallId, Option<Ended<W>>)> {
         let rank = self.admit(rank, call)?;
-        self.tickets += 1;
-        let ticket = Ticket { rank, serial: self.tickets };
-        self.seats.insert(rank, Comm { ticket, call, buffer, waiter });
-        let ended = (self.seats.len() == self.size).then(|| {
-            let calls = Vec::from_iter(self.seats.values().map(|comm| comm.call));
+        self.last_serial += 1;
+        let id = CallId { rank, serial: self.last_serial };
+        self.waiting.insert(rank, Waiting { id, call, buffer, waiter });
+        let ended = (self.waiting.len() == self.size).then(|| {
+            let calls = Vec::from_iter(self.waiting.values().map(|entry| entry.call));
             self.end(agreed(&calls))
         });
-        Ok((ticket, ended))
+        Ok((id, ended))
     }
 
     fn admit(&self, rank: i32, call: Call) -> Result<usize> {
@@ -82,59 +79,59 @@ impl<W> Matcher<W> {
             let next = self.next.clone()?;
             if call.sequence != next {
                 let message = format!("rank {rank} called {call}, but the server is at call #{next}");
-                return Err(blame(ErrorKind::Mismatch, vec![rank], message));
+                return Err(Error::blaming(ErrorKind::Mismatch, vec![rank], message));
             }
         }
-        if let Some(comm) = self.seats.get(&rank) {
-            let message = format!("two sites claim rank {rank}: the first is waiting in {}", comm.call);
-            return Err(blame(ErrorKind::Config, vec![rank], message));
+        if let Some(entry) = self.waiting.get(&rank) {
+            let message = format!("two sites claim rank {rank}: the first is waiting in {}", entry.call);
+            return Err(Error::blaming(ErrorKind::Config, vec![rank], message));
         }
         Ok(rank)
     }
 
     /// A call has waited as long as it may.
-    pub fn expire(&mut self, ticket: Ticket, waited: Duration) -> Option<Ended<W>> {
-        let call = self.seated(ticket)?;
-        let missing = Vec::from_iter((0..self.size).filter(|rank| !self.seats.contains_key(rank)));
+    pub fn expire(&mut self, id: CallId, waited: Duration) -> Option<Ended<W>> {
+        let call = self.waiting_call(id)?;
+        let missing = Vec::from_iter((0..self.size).filter(|rank| !self.waiting.contains_key(rank)));
         let message = format!("{} did not arrive at {call} within {}", name(&missing), seconds(waited));
-        Some(self.end(Err(blame(ErrorKind::Timeout, missing, message))))
+        Some(self.end(Err(Error::blaming(ErrorKind::Timeout, missing, message))))
     }
 
-    /// A caller has gone. Before a run's first result that costs nothing: the site may come back.
-    pub fn leave(&mut self, ticket: Ticket) -> Option<Ended<W>> {
-        let call = self.seated(ticket)?;
-        self.seats.remove(&ticket.rank);
+    /// A caller has hung up. That fails the run, except before its first result, when the site may come back.
+    pub fn leave(&mut self, id: CallId) -> Option<Ended<W>> {
+        let call = self.waiting_call(id)?;
+        self.waiting.remove(&id.rank);
         (call.sequence != 0).then(|| {
-            let message = format!("rank {} hung up during {call}", ticket.rank);
-            self.end(Err(blame(ErrorKind::RankLost, vec![ticket.rank], message)))
+            let message = format!("rank {} hung up during {call}", id.rank);
+            self.end(Err(Error::blaming(ErrorKind::RankLost, vec![id.rank], message)))
         })
     }
 
     /// Fails the open round, if there is one, and refuses all later calls.
     pub fn close(&mut self) -> Option<Ended<W>> {
         self.closed = true;
-        let message = format!("the server was stopped during {}", self.seats.values().next()?.call);
+        let message = format!("the server was stopped during {}", self.waiting.values().next()?.call);
         Some(self.end(Err(Error::new(ErrorKind::Aborted, message))))
     }
 
-    /// Notes that the latest run failed after all.
+    /// Notes that the latest round failed after its calls had matched.
     pub fn fail(&mut self, error: Error) {
         self.next = Err(error);
     }
 
     /// How the latest run went.
-    pub fn verdict(&self) -> Result<()> {
+    pub fn outcome(&self) -> Result<()> {
         self.next.clone().map(drop)
     }
 
-    fn seated(&self, ticket: Ticket) -> Option<Call> {
-        self.seats.get(&ticket.rank).filter(|comm| comm.ticket == ticket).map(|comm| comm.call)
+    fn waiting_call(&self, id: CallId) -> Option<Call> {
+        self.waiting.get(&id.rank).filter(|entry| entry.id == id).map(|entry| entry.call)
     }
 
     fn end(&mut self, call: Result<Call>) -> Ended<W> {
         self.next = call.clone().map(|call| call.sequence + 1);
-        let seats = std::mem::take(&mut self.seats).into_values();
-        let (waiters, buffers) = seats.map(|comm| (comm.waiter, comm.buffer)).unzip();
+        let waiting = std::mem::take(&mut self.waiting).into_values();
+        let (waiters, buffers) = waiting.map(|entry| (entry.waiter, entry.buffer)).unzip();
         Ended { waiters, outcome: call.map(|call| (call, buffers)) }
     }
 }
@@ -144,9 +141,9 @@ mod tests {
     use super::super::wire::{Method, Request};
     use super::*;
 
-    type Arrival = Result<(Ticket, Option<Ended<i32>>)>;
+    type Arrived = Result<(CallId, Option<Ended<i32>>)>;
 
-    fn arrive(matcher: &mut Matcher<i32>, rank: i32, sequence: u64) -> Arrival {
+    fn arrive(matcher: &mut Matcher<i32>, rank: i32, sequence: u64) -> Arrived {
         let request = Request { sequence, rank, buffer: vec![rank as u8].into(), ..Request::default() };
         matcher.arrive(rank, Call::new(Method::Allgather, &request), request.buffer, rank)
     }
@@ -167,12 +164,12 @@ mod tests {
     }
 
     #[test]
-    fn an_old_ticket_does_not_touch_a_later_round() {
+    fn an_old_call_id_does_not_touch_a_later_round() {
         let mut matcher = under_way();
         let [old, ..] = [0, 1, 2].map(|rank| arrive(&mut matcher, rank, 1).unwrap().0);
         arrive(&mut matcher, 0, 2).unwrap();
         assert!(matcher.leave(old).is_none() && matcher.expire(old, Duration::ZERO).is_none());
-        assert_eq!(matcher.seats.len(), 1);
+        assert_eq!(matcher.waiting.len(), 1);
     }
 
     #[test]
@@ -181,7 +178,7 @@ mod tests {
         let [_, gone] = [0, 1].map(|rank| arrive(&mut matcher, rank, 1).unwrap().0);
         assert_eq!(failure(matcher.leave(gone)), (vec![0], ErrorKind::RankLost, vec![1]));
         assert_eq!(arrive(&mut matcher, 2, 1).err().unwrap().ranks(), [1]);
-        assert!(matcher.seats.is_empty() && matcher.verdict().is_err());
+        assert!(matcher.waiting.is_empty() && matcher.outcome().is_err());
     }
 
     #[test]
@@ -206,7 +203,7 @@ mod tests {
         for (rank, sequence) in [(-1, 1), (3, 1), (0, 2), (0, u64::MAX)] {
             assert!(arrive(&mut matcher, rank, sequence).is_err());
         }
-        assert!(matcher.seats.is_empty() && matcher.verdict().is_ok());
+        assert!(matcher.waiting.is_empty() && matcher.outcome().is_ok());
     }
 
     #[test]

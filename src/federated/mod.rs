@@ -21,19 +21,14 @@
 //! ```
 
 mod call;
+mod causes;
 mod client;
-mod hub;
 mod matcher;
 mod server;
+mod service;
 mod tls;
 mod wire;
 
 pub use client::{Client, ClientConfig};
 pub use server::{Server, ServerConfig};
 pub use tls::Tls;
-
-use crate::{Error, ErrorKind, error::Details};
-
-fn blame(kind: ErrorKind, ranks: Vec<usize>, message: String) -> Error {
-    Details { kind, ranks, message }.into_error()
-}

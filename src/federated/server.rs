@@ -12,7 +12,7 @@ use tonic::transport::server::Connected;
 
 use super::{
     Tls,
-    hub::{Hub, Observer},
+    service::{OnError, Service},
     wire::{FRAME, MAX_RANKS, WINDOW},
 };
 use crate::{
@@ -36,7 +36,7 @@ pub struct ServerConfig {
     timeout: Duration,
     tls: Option<Tls>,
     allow_plaintext: bool,
-    observer: Observer,
+    on_error: OnError,
 }
 
 impl ServerConfig {
@@ -48,7 +48,7 @@ impl ServerConfig {
             timeout: Duration::from_secs(1800),
             tls: None,
             allow_plaintext: false,
-            observer: Box::new(|_| ()),
+            on_error: Box::new(|_| ()),
         }
     }
 
@@ -75,7 +75,7 @@ impl ServerConfig {
     /// Calls `observer` for each failed collective and each refused call, on a thread of the server.
     /// It should return quickly.
     pub fn on_error(self, observer: impl Fn(&Error) + Send + Sync + 'static) -> Self {
-        Self { observer: Box::new(observer), ..self }
+        Self { on_error: Box::new(observer), ..self }
     }
 
     fn bind(&self) -> Result<std::net::TcpListener> {
@@ -129,12 +129,12 @@ impl Server {
         let listener = config.bind()?;
         let cannot_start = |cause: io::Error| Error::io("start the federated server", cause);
         let address = listener.local_addr().map_err(cannot_start)?;
-        let hub = Arc::new(Hub::new(ranks, config.timeout, config.observer));
+        let service = Arc::new(Service::new(ranks, config.timeout, config.on_error));
         let (stop, stopping) = watch::channel(());
         let (ended, ending) = watch::channel(None);
         let (started, start) = std::sync::mpsc::channel();
 
-        // The runtime lives and dies on this thread, since the caller's may belong to another.
+        // The runtime is built and dropped on this thread, since the caller's may be inside another runtime.
         let main = move || {
             let threads = thread::available_parallelism().map_or(1, usize::from).min(ranks);
             let runtime =
@@ -146,15 +146,20 @@ impl Server {
             });
             let (runtime, listener) = match parts {
                 Ok(parts) => parts,
-                Err(cause) => return drop(started.send(Err(cause))),
+                Err(cause) => {
+                    let _ = started.send(Err(cause));
+                    return;
+                }
             };
             let _ = started.send(Ok(()));
             let result = match acceptor {
-                Some(tls) => runtime.block_on(serve(&hub, listener, stopping, |stream| tls.accept(stream))),
-                None => runtime.block_on(serve(&hub, listener, stopping, |stream| async { Ok(stream) })),
+                Some(tls) => {
+                    runtime.block_on(serve(&service, listener, stopping, |stream| tls.accept(stream)))
+                }
+                None => runtime.block_on(serve(&service, listener, stopping, |stream| async { Ok(stream) })),
             };
             drop(runtime);
-            ended.send_replace(Some(result.and(hub.verdict())));
+            ended.send_replace(Some(result.and(service.outcome())));
         };
         thread::Builder::new().name("rankwise-federated".into()).spawn(main).map_err(cannot_start)?;
         start.recv().map_err(io::Error::other).flatten().map_err(cannot_start)?;
@@ -180,18 +185,18 @@ impl Server {
     /// that [`ErrorKind::Timeout`] always means a missing site.
     pub async fn wait(&self, timeout: Duration) -> Result<()> {
         let mut ending = self.ending.clone();
-        let trouble = match tokio::time::timeout(timeout, ending.wait_for(Option::is_some)).await {
+        let problem = match tokio::time::timeout(timeout, ending.wait_for(Option::is_some)).await {
             Ok(Ok(result)) => return result.clone().unwrap_or(Ok(())),
             Ok(Err(_)) => "panicked".into(),
             Err(_) => format!("is still running after {}", seconds(timeout)),
         };
-        Err(Error::new(ErrorKind::Io, format!("the federated server at {} {trouble}", self.address)))
+        Err(Error::new(ErrorKind::Io, format!("the federated server at {} {problem}", self.address)))
     }
 }
 
 /// Serves the connections that `open` lets in, until `stopping` changes or its sender is dropped.
 async fn serve<S, F>(
-    hub: &Arc<Hub>,
+    service: &Arc<Service>,
     listener: TcpListener,
     mut stopping: watch::Receiver<()>,
     open: impl Fn(TcpStream) -> F,
@@ -214,30 +219,30 @@ where
                 continue;
             };
             if stream.set_nodelay(true).and(socket::tune(&stream, Some(DEAD_AFTER), None)).is_ok() {
-                let (opening, opened) = (timeout(HANDSHAKE, open(stream)), opened.clone());
+                let (handshake, opened) = (timeout(HANDSHAKE, open(stream)), opened.clone());
                 tokio::spawn(async move {
-                    if let Ok(Ok(stream)) = opening.await {
+                    if let Ok(Ok(stream)) = handshake.await {
                         let _ = opened.send(io::Result::Ok(stream));
                     }
                 });
             }
         }
         drop(listener);
-        hub.close();
+        service.close();
         drop(drain);
         sleep(GRACE).await;
     };
-    let hub = hub.clone();
-    let service = tower::service_fn(move |request| {
-        let response = hub.clone().serve(request);
+    let service = service.clone();
+    let handler = tower::service_fn(move |request| {
+        let response = service.clone().serve(request);
         async { Ok::<_, Infallible>(response.await) }
     });
     let grpc = tonic::transport::Server::builder()
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
         .max_frame_size(FRAME)
-        .serve_with_incoming_shutdown(service, UnboundedReceiverStream::new(incoming), async {
-            drop(draining.await)
+        .serve_with_incoming_shutdown(handler, UnboundedReceiverStream::new(incoming), async {
+            let _ = draining.await;
         });
     tokio::select! {
         () = accept => Ok(()),

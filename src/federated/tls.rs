@@ -2,7 +2,7 @@
 //!
 //! XGBoost's users often make one self-signed certificate for each end, and give each end the
 //! other's as its trust root. `openssl req -x509` marks those as authorities and lists no host name,
-//! which the web's rules forbid a peer. So a peer may also show the very certificate that is trusted.
+//! which WebPKI forbids in a peer's certificate. So a peer may also show the very certificate that is trusted.
 
 use std::fs::File;
 use std::io::Read;
@@ -57,7 +57,7 @@ impl Tls {
     }
 
     pub(super) fn secure(&self, endpoint: Endpoint, host: &str) -> Result<Endpoint> {
-        // tonic's own complaints would not name the file.
+        // tonic's own errors would not name the file.
         self.identity()?;
         let identity = Identity::from_pem(read(&self.certificate)?, read(&self.key)?);
         let verifier =
@@ -65,7 +65,7 @@ impl Tls {
         endpoint
             .tls_config_with_verifier(ClientTlsConfig::new().domain_name(host).identity(identity), verifier)
             .map_err(|cause| {
-                Error::config(format!("cannot set up TLS: {}", super::client::root_cause(&cause)))
+                Error::config(format!("cannot set up TLS: {}", super::causes::root_cause(&cause)))
             })
     }
 
@@ -86,8 +86,8 @@ impl Tls {
         for certificate in &listed {
             roots.add(certificate.clone()).map_err(|cause| unusable(&self.trusted, cause))?;
         }
-        let web = build(roots.into()).map_err(|cause| unusable(&self.trusted, cause))?;
-        Ok(Arc::new(Trust { web, listed }))
+        let webpki = build(roots.into()).map_err(|cause| unusable(&self.trusted, cause))?;
+        Ok(Arc::new(Trust { webpki, listed }))
     }
 }
 
@@ -126,24 +126,24 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     }
 }
 
-/// The web's rules, with one exception for the `listed` certificates themselves.
+/// WebPKI's checks, with one exception for the `listed` certificates themselves.
 #[derive(Debug)]
 struct Trust<V: ?Sized> {
-    web: Arc<V>,
+    webpki: Arc<V>,
     listed: Vec<CertificateDer<'static>>,
 }
 
 impl<V: ?Sized> Trust<V> {
     /// Whether all that is wrong with `peer` is that it is itself a trusted authority. webpki checks
     /// the dates before that, and the handshake still proves that the peer has the key.
-    fn excuses(&self, peer: &CertificateDer<'_>, error: &rustls::Error) -> bool {
+    fn is_trusted_itself(&self, peer: &CertificateDer<'_>, error: &rustls::Error) -> bool {
         let rustls::Error::InvalidCertificate(CertificateError::Other(cause)) = error else { return false };
         matches!(cause.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
             && self.listed.iter().any(|listed| listed[..] == peer[..])
     }
 }
 
-/// The methods that both kinds of verifier leave to the web's rules.
+/// The methods that both kinds of verifier leave to WebPKI.
 macro_rules! verify_signatures {
     ($($method:ident),*) => {
         $(fn $method(
@@ -152,11 +152,11 @@ macro_rules! verify_signatures {
             peer: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            self.web.$method(message, peer, signature)
+            self.webpki.$method(message, peer, signature)
         })*
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.web.supported_verify_schemes()
+            self.webpki.supported_verify_schemes()
         }
     };
 }
@@ -168,14 +168,14 @@ impl ClientCertVerifier for Trust<dyn ClientCertVerifier> {
         chain: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
-        match self.web.verify_client_cert(peer, chain, now) {
-            Err(error) if self.excuses(peer, &error) => Ok(ClientCertVerified::assertion()),
-            verdict => verdict,
+        match self.webpki.verify_client_cert(peer, chain, now) {
+            Err(error) if self.is_trusted_itself(peer, &error) => Ok(ClientCertVerified::assertion()),
+            outcome => outcome,
         }
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.web.root_hint_subjects()
+        self.webpki.root_hint_subjects()
     }
 
     verify_signatures!(verify_tls12_signature, verify_tls13_signature);
@@ -190,9 +190,9 @@ impl ServerCertVerifier for Trust<WebPkiServerVerifier> {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        match self.web.verify_server_cert(peer, chain, name, ocsp, now) {
-            Err(error) if self.excuses(peer, &error) => Ok(ServerCertVerified::assertion()),
-            verdict => verdict,
+        match self.webpki.verify_server_cert(peer, chain, name, ocsp, now) {
+            Err(error) if self.is_trusted_itself(peer, &error) => Ok(ServerCertVerified::assertion()),
+            outcome => outcome,
         }
     }
 

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use tonic::{Code, Status};
 
-use super::blame;
 use crate::{Error, ErrorKind, Op, reduce::ElementType, text::escape};
 
 /// Protocol Buffers' own limit.
@@ -117,5 +116,5 @@ pub(super) fn status_of(error: &Error) -> Status {
 pub(super) fn error_in(status: &Status) -> Option<Error> {
     let ranks = status.metadata().get(RANKS)?.to_str().ok()?.split(',');
     let ranks = ranks.filter_map(|rank| rank.parse().ok()).collect();
-    Some(blame(decode(&KINDS, status.code())?, ranks, escape(status.message())))
+    Some(Error::blaming(decode(&KINDS, status.code())?, ranks, escape(status.message())))
 }

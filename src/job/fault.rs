@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::peers::RankNames;
 use crate::{
-    ErrorKind,
-    error::Details,
+    error::{Details, ErrorKind},
     signature::Signature,
     text::{escape, list, seconds, signal_name},
 };
@@ -44,6 +43,7 @@ pub(crate) struct Blocked {
     pub rank: usize,
     pub call: Signature,
     pub note: String,
+    /// The ranks of the cycle that it waits for. Empty beyond the entries that an error shows.
     pub on: Vec<usize>,
 }
 
@@ -151,10 +151,7 @@ impl Fault {
     pub fn describe(&self, names: RankNames<'_>, during: &str) -> String {
         let at = |word: &str| if during.is_empty() { String::new() } else { format!(" {word} {during}") };
         match self {
-            Self::Died { rank, how } => {
-                let (what, hint) = how.describe();
-                format!("{} {what}{}{hint}", names.name(*rank), at("during"))
-            }
+            Self::Died { rank, how } => format!("{} {}", names.name(*rank), how.describe(&at("during"))),
             Self::Left { ranks, after } => {
                 let when = match after {
                     0 => "before any collective".into(),
@@ -196,8 +193,7 @@ impl Fault {
                 } else {
                     format!("not arrived{}", at("at"))
                 };
-                let verb = if ranks.len() == 1 { "has" } else { "have" };
-                format!("{} {verb} {state} after {} of waiting", names.list(ranks), seconds(*waited))
+                describe_late(&names.list(ranks), ranks.len(), &state, *waited)
             }
             Self::LinkDown { ends, cause } => {
                 let (ends, during, cause) = (names.list(ends), at("during"), escape(cause));
@@ -230,28 +226,38 @@ fn with(note: &str) -> String {
     if note.is_empty() { String::new() } else { format!(" with {}", escape(note)) }
 }
 
-impl Death {
-    /// What happened, and what to think of.
-    pub fn describe(&self) -> (String, String) {
+/// "rank 2 has not arrived at init after 60 s of waiting". `who` names `count` ranks, and `state` follows "has".
+pub(crate) fn describe_late(who: &str, count: usize, state: &str, waited: Duration) -> String {
+    format!("{who} {} {state} after {} of waiting", if count == 1 { "has" } else { "have" }, seconds(waited))
+}
+
+impl Ending {
+    /// "was killed by SIGKILL", with `context` after the verb's phrase.
+    pub fn describe(&self, context: &str) -> String {
         match self {
-            Self::Ended(Ending::Status(status)) => (format!("exited with status {status}"), String::new()),
-            Self::Ended(Ending::Signal(libc::SIGKILL)) => (
-                "was killed by SIGKILL".into(),
-                "; the kernel's out-of-memory killer is a common cause".into(),
-            ),
-            Self::Ended(Ending::Signal(signal)) => {
-                (format!("was killed by {}", signal_name(*signal)), String::new())
+            Self::Status(status) => format!("exited with status {status}{context}"),
+            Self::Signal(signal) => format!("was killed by {}{context}", signal_name(*signal)),
+            Self::HostLost(why) => format!("was lost with its host{context}: {}", escape(why)),
+        }
+    }
+}
+
+impl Death {
+    /// What happened, then `context`, then a likely cause.
+    pub fn describe(&self, context: &str) -> String {
+        match self {
+            Self::Ended(ending @ Ending::Signal(libc::SIGKILL)) => {
+                format!("{}; the kernel's out-of-memory killer is a common cause", ending.describe(context))
             }
-            Self::Ended(Ending::HostLost(why)) => {
-                ("was lost with its host".into(), format!(": {}", escape(why)))
-            }
-            Self::Panicked => ("panicked".into(), String::new()),
+            Self::Ended(ending) => ending.describe(context),
+            Self::Panicked => format!("panicked{context}"),
             Self::Vanished => {
-                ("hung up without a goodbye".into(), "; it was killed, crashed or exited abruptly".into())
+                format!("hung up without a goodbye{context}; it was killed, crashed or exited abruptly")
             }
-            Self::Silent(limit) => (
-                format!("sent no heartbeat for {}", seconds(*limit)),
-                "; it is frozen or out of reach (under a debugger, set RANKWISE_DEAD_AFTER=0)".into(),
+            Self::Silent(limit) => format!(
+                "sent no heartbeat for {}{context}; it is frozen or out of reach \
+                 (under a debugger, set RANKWISE_DEAD_AFTER=0)",
+                seconds(*limit)
             ),
         }
     }

@@ -12,9 +12,9 @@ pub(crate) struct PeerInfo {
     pub pid: u32,
     /// Random. Rank 0's is the id of a job that no launcher of ours has named.
     pub nonce: u128,
-    /// Equal for ranks that seem to share a host. It shapes plans; only a link proves it.
+    /// Equal for ranks that seem to share a host. Plans rely on it, but a link may still fall back to TCP.
     pub host_id: u64,
-    /// Where the rank listens. An unspecified IP means the meeting point's own host.
+    /// Where the rank listens. An unspecified IP means the coordinator's own host.
     pub addr: Option<SocketAddr>,
     /// The name of its Unix socket, if it offers shared memory.
     pub local: Option<String>,
@@ -25,13 +25,15 @@ pub(crate) struct PeerInfo {
 }
 
 impl PeerInfo {
-    /// This thread's card, with no addresses yet.
+    /// Describes this process, with the calling thread's CPUs and no addresses yet.
     pub fn ours(config: &Config) -> Self {
         let name = sys::host_name();
         let usable = std::thread::available_parallelism().map_or(1, usize::from);
         let allowed = sys::allowed_cpus().unwrap_or_else(|| (0..usable).collect());
         let mut cpus = vec![0; allowed.last().map_or(0, |last| last / 8 + 1)];
-        allowed.iter().for_each(|cpu| cpus[cpu / 8] |= 1 << (cpu % 8));
+        for cpu in &allowed {
+            cpus[cpu / 8] |= 1 << (cpu % 8);
+        }
         let host = config.host.clone().unwrap_or_else(|| name.clone());
         Self {
             host_id: digest(format!("{name} {host} {}", sys::network_id()).bytes().map(u64::from)),
@@ -50,7 +52,7 @@ impl PeerInfo {
     }
 }
 
-/// The cards of a job, by job rank. A rank that never joined has none.
+/// Every rank's [`PeerInfo`], by job rank. A rank that never joined has none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct PeerTable(pub Vec<Option<PeerInfo>>);
 
@@ -60,19 +62,19 @@ impl PeerTable {
     }
 
     pub fn host_id(&self, job_rank: usize) -> Option<u64> {
-        self.info(job_rank).map(|card| card.host_id)
+        self.info(job_rank).map(|info| info.host_id)
     }
 
     /// How the number of ranks on this rank's host compares with the cores that they have between them.
     pub fn load(&self, job_rank: usize) -> Ordering {
-        let site = self.host_id(job_rank);
-        let neighbours = Vec::from_iter(self.0.iter().flatten().filter(|card| Some(card.host_id) == site));
-        let masks: HashSet<&[u8]> = neighbours.iter().map(|card| &card.cpus[..]).collect();
+        let host_id = self.host_id(job_rank);
+        let neighbours = Vec::from_iter(self.0.iter().flatten().filter(|info| Some(info.host_id) == host_id));
+        let masks: HashSet<&[u8]> = neighbours.iter().map(|info| &info.cpus[..]).collect();
         let longest = masks.iter().map(|mask| mask.len()).max().unwrap_or(0);
         let union =
             (0..longest).map(|at| masks.iter().fold(0, |bits, mask| bits | mask.get(at).unwrap_or(&0)));
         let cores = union.map(|bits| bits.count_ones() as usize).sum();
-        neighbours.len().cmp(&neighbours.iter().filter_map(|card| card.quota).fold(cores, usize::min))
+        neighbours.len().cmp(&neighbours.iter().filter_map(|info| info.quota).fold(cores, usize::min))
     }
 }
 
@@ -100,7 +102,7 @@ impl RankNames<'_> {
             None => (in_job, None),
         };
         let place =
-            self.peer_table.info(job_rank).map(|card| format!("{}, pid {}", escape(&card.host), card.pid));
+            self.peer_table.info(job_rank).map(|info| format!("{}, pid {}", escape(&info.host), info.pid));
         match Vec::from_iter(alias.into_iter().chain(place)).join(", ") {
             notes if notes.is_empty() => name,
             notes => format!("{name} ({notes})"),

@@ -146,9 +146,10 @@ impl Outcome {
 
 /// The status to exit with, and what became of the rank.
 fn explain(ending: &Ending) -> (i32, String) {
-    match ending {
-        Ending::Status(status) => (*status, format!("exited with status {status}")),
-        Ending::Signal(signal) => (128 + signal, format!("was killed by {}", signal_name(*signal))),
-        Ending::HostLost(problem) => (1, format!("is gone: {problem}")),
-    }
+    let status = match ending {
+        Ending::Status(status) => *status,
+        Ending::Signal(signal) => 128 + signal,
+        Ending::HostLost(_) => 1,
+    };
+    (status, ending.describe(""))
 }

@@ -8,8 +8,12 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Arrival, Ask, Failure, MAX_TOTAL, Name, OVERHEAD, Reply, Request};
+use super::{Arrival, Ask, Failure, Name, Reply, Request};
 use crate::job::WorldKey;
+
+/// The most that a job may put, counting [`OVERHEAD`] for each pair.
+const MAX_TOTAL: usize = 256 << 20;
+const OVERHEAD: usize = 128;
 
 /// Whoever asks: a cache further down, or a call.
 pub(super) type Peer = u64;
@@ -18,26 +22,27 @@ pub(super) type Peer = u64;
 pub(super) enum Action {
     Reply(Peer, Reply),
     /// For the next store up. An origin's is that of the parent job.
-    Ask(Request),
+    Forward(Request),
 }
 
 /// Where an answer goes: the peer, and its number for the request.
 #[derive(Clone, Copy)]
-struct Ticket(Peer, u64);
+struct ReplyTo(Peer, u64);
 
 #[derive(Default)]
 pub(super) struct Machine {
     /// The job's size, at the origin.
     origin: Option<usize>,
     values: HashMap<Name, Bytes>,
-    /// This job's names in the order learnt, and how far each peer has collected them.
+    /// This job's names in the order in which they arrived, and how far each peer has collected them.
     log: Vec<Name>,
     collected: HashMap<Peer, usize>,
     total: usize,
-    wanted: HashMap<Name, Vec<Ticket>>,
-    /// What has been passed up, by our number for it.
-    passed: HashMap<u64, (Ticket, Ask)>,
-    last_passed: u64,
+    /// Who waits for each value that is not here yet.
+    pending_gets: HashMap<Name, Vec<ReplyTo>>,
+    /// What has been forwarded, by our number for it.
+    forwarded: HashMap<u64, (ReplyTo, Ask)>,
+    last_forwarded: u64,
     fences: BTreeMap<WorldKey, Fence>,
     closed: Option<Failure>,
     actions: Vec<Action>,
@@ -45,11 +50,11 @@ pub(super) struct Machine {
 
 struct Fence {
     members: Vec<usize>,
-    arrived: BTreeMap<usize, Waiter>,
+    arrived: BTreeMap<usize, FenceWait>,
 }
 
-struct Waiter {
-    ticket: Ticket,
+struct FenceWait {
+    reply_to: ReplyTo,
     collect: bool,
     timeout: Duration,
     /// Counted from the first tick, part of which passed before the arrival.
@@ -70,69 +75,73 @@ impl Machine {
     }
 
     pub fn request(&mut self, peer: Peer, Request(id, ask): Request) {
-        let ticket = Ticket(peer, id);
+        let reply_to = ReplyTo(peer, id);
         if let Ask::Get(name) = &ask
             && let Some(value) = self.values.get(name)
         {
-            return self.give(ticket, name.clone(), value.clone());
+            return self.reply_with(reply_to, name.clone(), value.clone());
         }
         if let Some(failure) = self.closed.clone() {
-            return self.answer(ticket, Err(failure));
+            return self.answer(reply_to, Err(failure));
         }
         match (ask, self.origin) {
             (Ask::Get(name), Some(size)) if !name.in_parent && name.rank >= size => {
-                self.refuse(ticket, format!("there is no rank {} in a job of {size}", name.rank));
+                self.refuse(reply_to, format!("there is no rank {} in a job of {size}", name.rank));
             }
             (Ask::Get(name), origin) => {
-                if !self.wanted.contains_key(&name) && (origin.is_none() || name.in_parent) {
-                    self.pass(ticket, Ask::Get(name.clone()));
+                if !self.pending_gets.contains_key(&name) && (origin.is_none() || name.in_parent) {
+                    self.forward(reply_to, Ask::Get(name.clone()));
                 }
-                self.wanted.entry(name).or_default().push(ticket);
+                self.pending_gets.entry(name).or_default().push(reply_to);
             }
-            (ask, None) => self.pass(ticket, ask),
-            (Ask::Put(name, value), Some(_)) => self.put(ticket, name, value),
-            (Ask::Fence(arrival), Some(size)) => self.arrive(ticket, arrival, size),
-            (Ask::Collect, Some(_)) => self.succeed(ticket, true),
+            (ask, None) => self.forward(reply_to, ask),
+            (Ask::Put(name, value), Some(_)) => self.put(reply_to, name, value),
+            (Ask::Fence(arrival), Some(size)) => self.arrive(reply_to, arrival, size),
+            (Ask::Collect, Some(_)) => self.succeed(reply_to, true),
         }
     }
 
     /// A reply from the next store up.
     pub fn heard(&mut self, reply: Reply) {
         let (id, outcome) = match reply {
-            Reply::Value(name, value) => return self.learn(name, value),
+            Reply::Value(name, value) => return self.insert(name, value),
             Reply::Done(id, outcome) => (id, outcome),
         };
-        let Some((ticket, ask)) = self.passed.remove(&id) else { return };
+        let Some((reply_to, ask)) = self.forwarded.remove(&id) else { return };
         match (ask, outcome) {
             (Ask::Get(_), Ok(())) => {}
-            (Ask::Get(name), Err(failure)) => self.disappoint(&name, &failure),
-            (_, Err(failure)) => self.answer(ticket, Err(failure)),
+            (Ask::Get(name), Err(failure)) => self.fail_gets(&name, &failure),
+            (_, Err(failure)) => self.answer(reply_to, Err(failure)),
             (Ask::Put(name, value), Ok(())) => {
-                self.learn(name, value);
-                self.succeed(ticket, false);
+                self.insert(name, value);
+                self.succeed(reply_to, false);
             }
-            (Ask::Fence(arrival), Ok(())) => self.succeed(ticket, arrival.collect),
-            (Ask::Collect, Ok(())) => self.succeed(ticket, true),
+            (Ask::Fence(arrival), Ok(())) => self.succeed(reply_to, arrival.collect),
+            (Ask::Collect, Ok(())) => self.succeed(reply_to, true),
         }
     }
 
     /// `peer` wants no more answers. Its arrival at a fence stands.
-    pub fn left(&mut self, peer: Peer) {
+    pub fn disconnect(&mut self, peer: Peer) {
         self.collected.remove(&peer);
-        self.wanted.values_mut().for_each(|tickets| tickets.retain(|ticket| ticket.0 != peer));
+        for waiting in self.pending_gets.values_mut() {
+            waiting.retain(|reply_to| reply_to.0 != peer);
+        }
     }
 
-    /// Ends the origin's waits that are hopeless. `fate` tells of a rank that has ended.
-    pub fn tick(&mut self, elapsed: Duration, fate: impl Fn(usize) -> Option<Failure>) {
-        let ours = self.wanted.keys().filter(|name| !name.in_parent);
-        for (name, failure) in Vec::from_iter(ours.filter_map(|name| Some((name.clone(), fate(name.rank)?))))
+    /// Fails the origin's waits that have timed out, or that need a rank for which `failure_of` gives a failure.
+    pub fn tick(&mut self, elapsed: Duration, failure_of: impl Fn(usize) -> Option<Failure>) {
+        let ours = self.pending_gets.keys().filter(|name| !name.in_parent);
+        for (name, failure) in
+            Vec::from_iter(ours.filter_map(|name| Some((name.clone(), failure_of(name.rank)?))))
         {
-            self.disappoint(&name, &failure);
+            self.fail_gets(&name, &failure);
         }
         for (world, mut fence) in take(&mut self.fences) {
-            match fence.age(elapsed, &fate) {
-                Some(failure) => self.break_up(fence, &failure),
-                None => drop(self.fences.insert(world, fence)),
+            if let Some(failure) = fence.age(elapsed, &failure_of) {
+                self.fail_fence(fence, &failure);
+            } else {
+                self.fences.insert(world, fence);
             }
         }
     }
@@ -140,40 +149,42 @@ impl Machine {
     /// From now on only values that are here can be had. The first cause counts.
     pub fn close(&mut self, failure: Failure) {
         let failure = self.closed.get_or_insert(failure).clone();
-        for id in Vec::from_iter(self.passed.keys().copied()) {
+        for id in Vec::from_iter(self.forwarded.keys().copied()) {
             self.heard(Reply::Done(id, Err(failure.clone())));
         }
-        for name in Vec::from_iter(self.wanted.keys().cloned()) {
-            self.disappoint(&name, &failure);
+        for name in Vec::from_iter(self.pending_gets.keys().cloned()) {
+            self.fail_gets(&name, &failure);
         }
-        take(&mut self.fences).into_values().for_each(|fence| self.break_up(fence, &failure));
+        for fence in take(&mut self.fences).into_values() {
+            self.fail_fence(fence, &failure);
+        }
     }
 
-    fn put(&mut self, ticket: Ticket, name: Name, value: Bytes) {
+    fn put(&mut self, reply_to: ReplyTo, name: Name, value: Bytes) {
         let total = self.total + name.key.len() + value.len() + OVERHEAD;
         if self.values.contains_key(&name) {
             self.refuse(
-                ticket,
+                reply_to,
                 format!("this rank has put `{}` already, and a key is put only once", name.key),
             );
         } else if total > MAX_TOTAL {
             self.refuse(
-                ticket,
+                reply_to,
                 format!("`{}` would take the job's store past its limit of {MAX_TOTAL} bytes", name.key),
             );
         } else {
             self.total = total;
-            self.learn(name, value);
-            self.succeed(ticket, false);
+            self.insert(name, value);
+            self.succeed(reply_to, false);
         }
     }
 
-    fn learn(&mut self, name: Name, value: Bytes) {
+    fn insert(&mut self, name: Name, value: Bytes) {
         if self.values.contains_key(&name) {
             return;
         }
-        for ticket in self.wanted.remove(&name).unwrap_or_default() {
-            self.give(ticket, name.clone(), value.clone());
+        for reply_to in self.pending_gets.remove(&name).unwrap_or_default() {
+            self.reply_with(reply_to, name.clone(), value.clone());
         }
         if !name.in_parent {
             self.log.push(name.clone());
@@ -181,75 +192,81 @@ impl Machine {
         self.values.insert(name, value);
     }
 
-    fn arrive(&mut self, ticket: Ticket, arrival: Arrival, size: usize) {
+    fn arrive(&mut self, reply_to: ReplyTo, arrival: Arrival, size: usize) {
         let Arrival { world, members, rank, timeout, collect } = arrival;
         if members.iter().flatten().any(|&member| member >= size) {
-            return self.refuse(ticket, format!("a fence names a rank outside the job's {size}"));
+            return self.refuse(reply_to, format!("a fence names a rank outside the job's {size}"));
         }
         let mut fence = self.fences.remove(&world).unwrap_or_else(|| Fence {
             members: members.unwrap_or_else(|| (0..size).collect()),
             arrived: BTreeMap::new(),
         });
-        if let Some(earlier) = fence.arrived.insert(rank, Waiter { ticket, collect, timeout, waited: None }) {
-            self.refuse(earlier.ticket, "a later fence has taken this one's place".into());
+        if let Some(earlier) =
+            fence.arrived.insert(rank, FenceWait { reply_to, collect, timeout, waited: None })
+        {
+            self.refuse(earlier.reply_to, "a later fence has taken this one's place".into());
         }
         if fence.arrived.len() < fence.members.len() {
             self.fences.insert(world, fence);
         } else {
-            fence.arrived.into_values().for_each(|waiter| self.succeed(waiter.ticket, waiter.collect));
+            for wait in fence.arrived.into_values() {
+                self.succeed(wait.reply_to, wait.collect);
+            }
         }
     }
 
-    fn break_up(&mut self, fence: Fence, failure: &Failure) {
-        fence.arrived.into_values().for_each(|waiter| self.answer(waiter.ticket, Err(failure.clone())));
-    }
-
-    fn disappoint(&mut self, name: &Name, failure: &Failure) {
-        for ticket in self.wanted.remove(name).unwrap_or_default() {
-            self.answer(ticket, Err(failure.clone()));
+    fn fail_fence(&mut self, fence: Fence, failure: &Failure) {
+        for wait in fence.arrived.into_values() {
+            self.answer(wait.reply_to, Err(failure.clone()));
         }
     }
 
-    fn pass(&mut self, ticket: Ticket, ask: Ask) {
-        self.last_passed += 1;
-        self.passed.insert(self.last_passed, (ticket, ask.clone()));
-        self.actions.push(Action::Ask(Request(self.last_passed, ask)));
+    fn fail_gets(&mut self, name: &Name, failure: &Failure) {
+        for reply_to in self.pending_gets.remove(name).unwrap_or_default() {
+            self.answer(reply_to, Err(failure.clone()));
+        }
     }
 
-    fn give(&mut self, ticket: Ticket, name: Name, value: Bytes) {
-        self.actions.push(Action::Reply(ticket.0, Reply::Value(name, value)));
-        self.answer(ticket, Ok(()));
+    fn forward(&mut self, reply_to: ReplyTo, ask: Ask) {
+        self.last_forwarded += 1;
+        self.forwarded.insert(self.last_forwarded, (reply_to, ask.clone()));
+        self.actions.push(Action::Forward(Request(self.last_forwarded, ask)));
+    }
+
+    fn reply_with(&mut self, reply_to: ReplyTo, name: Name, value: Bytes) {
+        self.actions.push(Action::Reply(reply_to.0, Reply::Value(name, value)));
+        self.answer(reply_to, Ok(()));
     }
 
     /// With `collect`, the peer first gets what it has not collected before.
-    fn succeed(&mut self, ticket: Ticket, collect: bool) {
+    fn succeed(&mut self, reply_to: ReplyTo, collect: bool) {
         if collect {
-            let from = self.collected.insert(ticket.0, self.log.len()).unwrap_or(0);
+            let from = self.collected.insert(reply_to.0, self.log.len()).unwrap_or(0);
             let values =
                 self.log[from..].iter().map(|name| Reply::Value(name.clone(), self.values[name].clone()));
-            self.actions.extend(values.map(|value| Action::Reply(ticket.0, value)));
+            self.actions.extend(values.map(|value| Action::Reply(reply_to.0, value)));
         }
-        self.answer(ticket, Ok(()));
+        self.answer(reply_to, Ok(()));
     }
 
-    fn refuse(&mut self, ticket: Ticket, why: String) {
-        self.answer(ticket, Err(Failure::Refused(why)));
+    fn refuse(&mut self, reply_to: ReplyTo, why: String) {
+        self.answer(reply_to, Err(Failure::Refused(why)));
     }
 
-    fn answer(&mut self, Ticket(peer, id): Ticket, outcome: Result<(), Failure>) {
+    fn answer(&mut self, ReplyTo(peer, id): ReplyTo, outcome: Result<(), Failure>) {
         self.actions.push(Action::Reply(peer, Reply::Done(id, outcome)));
     }
 }
 
 impl Fence {
     /// The first timeout ends it for all who have arrived, so that they name the same ranks.
-    fn age(&mut self, elapsed: Duration, fate: impl Fn(usize) -> Option<Failure>) -> Option<Failure> {
-        for waiter in self.arrived.values_mut() {
-            waiter.waited = Some(waiter.waited.map_or(Duration::ZERO, |waited| waited + elapsed));
+    fn age(&mut self, elapsed: Duration, failure_of: impl Fn(usize) -> Option<Failure>) -> Option<Failure> {
+        for wait in self.arrived.values_mut() {
+            wait.waited = Some(wait.waited.map_or(Duration::ZERO, |waited| waited + elapsed));
         }
         let missing = self.members.iter().copied().filter(|rank| !self.arrived.contains_key(rank));
-        missing.clone().find_map(fate).or_else(|| {
-            let expired = self.arrived.values().find(|waiter| waiter.waited >= Some(waiter.timeout))?;
+        missing.clone().find_map(failure_of).or_else(|| {
+            let expired = self.arrived.values().find(|wait| wait.waited >= Some(wait.timeout))?;
             Some(Failure::Late(missing.collect(), expired.timeout))
         })
     }

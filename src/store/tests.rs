@@ -6,9 +6,10 @@ use bytes::Bytes;
 
 use super::{
     machine::{Action, Machine, Peer},
+    protocol::MAX_VALUE,
     *,
 };
-use crate::job::WorldId;
+use crate::job::{WorldId, WorldKey};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -41,9 +42,9 @@ fn ask(machine: &mut Machine, peer: Peer, ask: Ask) -> Vec<Action> {
 #[test]
 fn a_cache_asks_once_for_all_who_want_a_value() {
     let (mut cache, get) = (Machine::default(), || Ask::Get(name(7, "k")));
-    assert_eq!(ask(&mut cache, 1, get()), [Action::Ask(Request(1, get()))]);
+    assert_eq!(ask(&mut cache, 1, get()), [Action::Forward(Request(1, get()))]);
     assert_eq!(ask(&mut cache, 2, get()), []);
-    cache.left(1);
+    cache.disconnect(1);
     assert_eq!(ask(&mut cache, 3, get()), []);
     cache.heard(Reply::Value(name(7, "k"), "k".into()));
     cache.heard(Reply::Done(1, Ok(())));
@@ -70,7 +71,9 @@ fn the_first_timeout_ends_a_fence_for_all_and_never_early() {
     let mut origin = Machine::origin(4);
     ask(&mut origin, 0, fence(0, 9, false));
     ask(&mut origin, 2, fence(2, 2, false));
-    (0..2).for_each(|_| origin.tick(SECOND, |_| None));
+    for _ in 0..2 {
+        origin.tick(SECOND, |_| None);
+    }
     assert_eq!(origin.take_actions(), []);
     origin.tick(SECOND, |_| None);
     assert_eq!(

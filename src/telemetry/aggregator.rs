@@ -1,12 +1,12 @@
-//! The readings of a job's ranks, brought onto one clock. No I/O.
+//! Merges the statistics of a job's ranks, and aligns their clocks. No I/O.
 
 use std::collections::BTreeMap;
 
 use super::{
-    Activity, ProcessStats,
+    ProcessStats,
     observer::{Answer, Question},
     profile::{Profile, Row},
-    status::{Member, Status},
+    status::{RankStatus, Status},
 };
 
 /// The most records in one recording. Later calls are only counted.
@@ -26,7 +26,7 @@ struct Entry {
     ended: bool,
     /// When we sent the latest poll that it has answered.
     answered: u64,
-    reading: ProcessStats,
+    stats: ProcessStats,
     /// The quickest round trip so far, and by how much that showed its clock to be ahead of ours.
     clock: Option<(u64, i64)>,
 }
@@ -40,34 +40,36 @@ impl Aggregator {
         self.ranks.entry(rank).or_default().ended = true;
     }
 
-    /// Enters a reading. `times` are when we asked, when the rank answered by its own clock, and when we heard.
-    pub fn update(&mut self, rank: usize, times: Option<[u64; 3]>, mut reading: ProcessStats) {
+    /// Takes in a rank's statistics. `times` are when we polled, when it answered by its own clock, and when that arrived.
+    pub fn update(&mut self, rank: usize, times: Option<[u64; 3]>, mut stats: ProcessStats) {
         let Some(entry) = self.ranks.get_mut(&rank) else { return };
-        if let Some([asked, theirs, heard]) = times {
-            let trip = heard.saturating_sub(asked);
-            // A time between our two is what a clock that is ours would show, and on one host it is.
-            let ahead = if (asked..=heard).contains(&theirs) {
+        if let Some([asked, theirs, received]) = times {
+            let trip = received.saturating_sub(asked);
+            // A time between our two fits a shared clock, which is what ranks on this host have.
+            let ahead = if (asked..=received).contains(&theirs) {
                 0
             } else {
-                theirs.wrapping_sub(heard - trip / 2) as i64
+                theirs.wrapping_sub(received - trip / 2) as i64
             };
             entry.clock = entry.clock.into_iter().chain([(trip, ahead)]).min();
             entry.answered = asked;
         }
-        let kept = reading.records.len().min(RECORDS - self.records);
+        let kept = stats.records.len().min(RECORDS - self.records);
         self.records += kept;
-        entry.reading.dropped = entry
-            .reading
+        entry.stats.dropped = entry
+            .stats
             .dropped
-            .saturating_add(reading.dropped)
-            .saturating_add((reading.records.len() - kept) as u64);
-        entry.reading.records.extend(reading.records.drain(..kept));
-        reading.activities.iter_mut().for_each(Activity::name_control_call);
-        (entry.reading.activities, entry.reading.bytes) = (reading.activities, reading.bytes);
+            .saturating_add(stats.dropped)
+            .saturating_add((stats.records.len() - kept) as u64);
+        entry.stats.records.extend(stats.records.drain(..kept));
+        for activity in &mut stats.activities {
+            activity.name_control_call();
+        }
+        (entry.stats.activities, entry.stats.bytes) = (stats.activities, stats.bytes);
     }
 
     /// Whether every rank that is still there has answered a poll from `since` or later.
-    pub fn has_heard(&self, since: u64) -> bool {
+    pub fn all_answered(&self, since: u64) -> bool {
         self.ranks.values().all(|entry| entry.ended || entry.answered >= since)
     }
 
@@ -99,23 +101,28 @@ impl Aggregator {
     }
 
     fn status(&self, address: &str, size: usize, since: u64) -> Status {
-        let member = |rank| match self.ranks.get(&rank) {
-            None => Member::absent(rank),
-            Some(Entry { host, pid, ended, answered, reading, .. }) => {
-                Member::new(rank, host, *pid, *ended, *answered >= since, reading)
+        let rank_status = |rank| match self.ranks.get(&rank) {
+            None => RankStatus::absent(rank),
+            Some(Entry { host, pid, ended, answered, stats, .. }) => {
+                RankStatus::new(rank, host, *pid, *ended, *answered >= since, stats)
             }
         };
         let activities = self.ranks.iter().filter(|(_, entry)| !entry.ended && entry.answered >= since);
         let activities = activities
-            .flat_map(|(&rank, entry)| entry.reading.activities.iter().map(move |activity| (rank, activity)));
-        Status::new(address, self.recording, (0..size).map(member).collect(), &Vec::from_iter(activities))
+            .flat_map(|(&rank, entry)| entry.stats.activities.iter().map(move |activity| (rank, activity)));
+        Status::new(
+            address,
+            self.recording,
+            (0..size).map(rank_status).collect(),
+            &Vec::from_iter(activities),
+        )
     }
 
     /// Takes all that has been recorded.
     fn take_profile(&mut self) -> Profile {
         self.records = 0;
         let row = |(&rank, entry): (&usize, &mut Entry)| {
-            let mut records = std::mem::take(&mut entry.reading.records);
+            let mut records = std::mem::take(&mut entry.stats.records);
             let ahead = entry.clock.map_or(0, |(_, ahead)| ahead as u64);
             for record in &mut records {
                 (record.start, record.end) =
@@ -126,7 +133,7 @@ impl Aggregator {
                 host: entry.host.clone(),
                 pid: entry.pid,
                 records,
-                dropped: std::mem::take(&mut entry.reading.dropped),
+                dropped: std::mem::take(&mut entry.stats.dropped),
             }
         };
         Profile(self.ranks.iter_mut().map(row).collect())
@@ -138,7 +145,7 @@ mod tests {
     use super::*;
     use crate::telemetry::Record;
 
-    fn reading(start: u64, count: usize) -> ProcessStats {
+    fn stats(start: u64, count: usize) -> ProcessStats {
         let record = Record { name: "barrier".into(), world: 0, number: 1, start, end: start + 5, bytes: 0 };
         ProcessStats { records: vec![record; count], ..ProcessStats::default() }
     }
@@ -146,9 +153,11 @@ mod tests {
     #[test]
     fn the_quickest_round_trip_aligns_a_clock() {
         let mut aggregator = Aggregator::default();
-        (0..2).for_each(|rank| aggregator.add_rank(rank, "host", 1));
-        aggregator.update(0, Some([100, 101, 190]), reading(150, 1));
-        aggregator.update(1, Some([100, 9900, 1000]), reading(9150, 1));
+        for rank in 0..2 {
+            aggregator.add_rank(rank, "host", 1);
+        }
+        aggregator.update(0, Some([100, 101, 190]), stats(150, 1));
+        aggregator.update(1, Some([100, 9900, 1000]), stats(9150, 1));
         aggregator.update(1, Some([2000, 11_010, 2020]), ProcessStats::default());
         assert_eq!(
             Vec::from_iter(aggregator.take_profile().0.iter().map(|row| row.records[0].start)),
@@ -160,7 +169,9 @@ mod tests {
     fn a_recording_is_bounded() {
         let mut aggregator = Aggregator::default();
         aggregator.add_rank(0, "host", 1);
-        (0..2).for_each(|_| aggregator.update(0, None, reading(1, RECORDS / 2 + 3)));
+        for _ in 0..2 {
+            aggregator.update(0, None, stats(1, RECORDS / 2 + 3));
+        }
         let row = &aggregator.take_profile().0[0];
         assert_eq!((row.records.len(), row.dropped), (RECORDS, 6));
     }

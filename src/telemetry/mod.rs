@@ -1,7 +1,7 @@
-//! Looking into a running job or service.
+//! Status and traces of a running job or service.
 //!
-//! Calls leave their marks on a [`stats`]. A job's meeting point polls its ranks for them and keeps the
-//! [`aggregator`]; a service keeps its own. Either answers observers at a [`window`].
+//! Calls update their [`stats`]. A job's coordinator polls its ranks for those and merges them in an [`aggregator`];
+//! a service has an aggregator of its own. Either answers the questions of an [`observer`].
 
 use std::{borrow::Cow, time::Duration};
 
@@ -31,7 +31,7 @@ pub(crate) struct Record {
     pub bytes: u64,
 }
 
-/// Where a rank stands in one world, or what a service is doing.
+/// What a rank is doing in one world, or what a service is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Activity {
     pub world: u64,
@@ -45,7 +45,7 @@ pub(crate) struct Activity {
     pub lasted: Duration,
 }
 
-/// A wait for the meeting point. It is in no world, so its stats has this number for one, and lasts as long as it does.
+/// A call that waits for the coordinator. It belongs to no world, so its statistics use this number as their world.
 #[derive(Clone, Copy)]
 pub(crate) enum ControlCall {
     Shrink = 1,
@@ -54,26 +54,27 @@ pub(crate) enum ControlCall {
 }
 
 impl Activity {
-    fn is(&self, aside: ControlCall) -> bool {
-        self.world == aside as u64
+    fn is(&self, call: ControlCall) -> bool {
+        self.world == call as u64
     }
 
-    /// Names the call, if this is an [`ControlCall`].
+    /// Names the call, if this is a [`ControlCall`].
     fn name_control_call(&mut self) {
         let names =
             [(ControlCall::Shrink, "shrink"), (ControlCall::Fence, "fence"), (ControlCall::Get, "get")];
-        if let Some((_, name)) = names.into_iter().find(|(aside, _)| self.is(*aside)) {
+        if let Some((_, name)) = names.into_iter().find(|(call, _)| self.is(*call)) {
             self.call = Some(name.into());
         }
     }
 }
 
-/// All that a process has to tell.
+/// What a process answers to a poll.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ProcessStats {
     pub activities: Vec<Activity>,
     pub bytes: u64,
-    /// Since the last reading.
+    /// Since the last poll.
     pub records: Vec<Record>,
+    /// The records that did not fit.
     pub dropped: u64,
 }

@@ -1,7 +1,7 @@
-//! The conversation between an observer and a job or a service.
+//! The protocol between an observer (`rankwise status` or `profile`) and a job or a service.
 //!
-//! From elsewhere an observer proves the secret, like anyone. On the same host it can instead use a Unix
-//! socket with an abstract name, which leaves no file behind, and where the kernel vouches for both users.
+//! From elsewhere an observer authenticates with the secret. On the same host it can instead use a Unix
+//! socket with an abstract name, which leaves no file behind, and on which each end checks the other's user id.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How long either side waits for the other.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 /// Records in one message.
 const CHUNK: usize = 16_384;
 
@@ -51,12 +51,12 @@ enum Part {
     End,
 }
 
-/// The way to whoever has the answers.
+/// Passes questions to the task that has the aggregator.
 pub(crate) type QuerySender = mpsc::UnboundedSender<(Question, oneshot::Sender<Answer>)>;
 
 /// Answers one question.
 pub(crate) async fn serve(mut connection: Connection, queries: QuerySender) {
-    let conversation = async {
+    let exchange = async {
         let (reply, answer) = oneshot::channel();
         queries.send((connection.receive().await.ok()?, reply)).ok()?;
         let last = match answer.await.ok()? {
@@ -75,7 +75,7 @@ pub(crate) async fn serve(mut connection: Connection, queries: QuerySender) {
         };
         connection.send(&last).await.ok()
     };
-    let _ = timeout(PATIENCE, conversation).await;
+    let _ = timeout(TIMEOUT, exchange).await;
 }
 
 pub(crate) async fn ask(mut connection: Connection, question: Question) -> io::Result<Answer> {
@@ -105,38 +105,38 @@ pub(crate) fn address(bound: SocketAddr) -> String {
 }
 
 fn prefix() -> String {
-    format!("rankwise-window-{VERSION}-{}-", rustix::process::geteuid().as_raw())
+    format!("rankwise-observer-{VERSION}-{}-", rustix::process::geteuid().as_raw())
 }
 
 fn is_ours(stream: &UnixStream) -> bool {
     stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw())
 }
 
-/// Attends to this user's observers on this host, where the system allows it. `address` is how they know us.
+/// Serves this user's observers on this host, where the system allows it. `address` is how they know us.
 pub(crate) async fn serve_locally(address: String, queries: QuerySender) {
     let Ok(listener) = UnixListener::bind(format!("\0{}{}-{address}", prefix(), std::process::id())) else {
         return;
     };
-    let mut conversations = JoinSet::new();
+    let mut connections = JoinSet::new();
     loop {
         match listener.accept().await {
             Ok((stream, _)) if is_ours(&stream) => {
-                drop(conversations.spawn(serve(stream.into(), queries.clone())))
+                connections.spawn(serve(stream.into(), queries.clone()));
             }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
-        while conversations.try_join_next().is_some() {}
+        while connections.try_join_next().is_some() {}
     }
 }
 
 /// A job or a service of this user's on this host.
-pub(crate) struct Local {
+pub(crate) struct LocalTarget {
     pub pid: u32,
     pub address: String,
 }
 
-impl Local {
+impl LocalTarget {
     pub fn all() -> Vec<Self> {
         let prefix = prefix();
         let parse = |name: &String| {

@@ -37,7 +37,7 @@ impl TraceFile {
     }
 
     pub fn write(&mut self, profile: &mut Profile) -> Result<()> {
-        // A pipe or a terminal has nothing to cut.
+        // A pipe or a terminal cannot be truncated.
         let _ = self.0.set_len(0).and_then(|()| io::Seek::rewind(&mut self.0));
         profile.write_trace(BufWriter::new(&self.0)).map_err(|cause| Error::io(&self.1, cause))
     }

@@ -1,4 +1,4 @@
-//! What calls leave for observers. Unless a recording is on, that takes no lock and no clock.
+//! Statistics of calls. Unless a recording is on, updating them takes no lock and reads no clock.
 
 use std::{
     sync::{
@@ -11,17 +11,17 @@ use std::{
 use super::{Activity, ProcessStats, Record, now};
 use crate::{signature::Signature, sys::lock};
 
-/// The most records that a process keeps between two readings.
+/// The most records that a process keeps between two polls.
 const BUFFER: usize = 65_536;
 
-/// A process's gauges and records.
+/// All of a process's statistics and records.
 #[derive(Default)]
 pub(crate) struct Registry {
     pub recording: AtomicBool,
-    /// The records, the count of those dropped, and the bytes of gauges that are gone.
+    /// The records, the count of those dropped, and the bytes of worlds that are gone.
     unread: Mutex<ProcessStats>,
-    /// Each stats, with the last state seen on it and since when.
-    gauges: Mutex<Vec<(Weak<CallStats>, u64, Instant)>>,
+    /// Each world's statistics, with the state that was last sampled and when that was first seen.
+    worlds: Mutex<Vec<(Weak<CallStats>, u64, Instant)>>,
 }
 
 /// The collectives of one world, or its messages. One thread writes it at a time.
@@ -52,9 +52,9 @@ impl Registry {
             bytes,
             start,
         });
-        let mut gauges = lock(&self.gauges);
-        gauges.retain(|(stats, ..)| stats.strong_count() > 0);
-        gauges.push((Arc::downgrade(&stats), 0, Instant::now()));
+        let mut worlds = lock(&self.worlds);
+        worlds.retain(|(stats, ..)| stats.strong_count() > 0);
+        worlds.push((Arc::downgrade(&stats), 0, Instant::now()));
         stats
     }
 
@@ -63,9 +63,9 @@ impl Registry {
         if unread.records.len() < BUFFER { unread.records.push(record) } else { unread.dropped += 1 }
     }
 
-    /// Notes which gauges have moved. Times in a call are as exact as this is frequent.
+    /// Notes which worlds have begun or ended a call. Durations are as exact as the interval between samples.
     pub fn sample(&self) {
-        for (stats, seen, since) in lock(&self.gauges).iter_mut() {
+        for (stats, seen, since) in lock(&self.worlds).iter_mut() {
             if let Some(state) =
                 stats.upgrade().map(|stats| stats.state.load(Relaxed)).filter(|state| state != seen)
             {
@@ -78,9 +78,9 @@ impl Registry {
         self.sample();
         let mut unread = lock(&self.unread);
         let kept = ProcessStats { bytes: unread.bytes, ..ProcessStats::default() };
-        let mut reading = std::mem::replace(&mut *unread, kept);
+        let mut snapshot = std::mem::replace(&mut *unread, kept);
         drop(unread);
-        for (stats, state, since) in lock(&self.gauges).iter() {
+        for (stats, state, since) in lock(&self.worlds).iter() {
             let Some(stats) = stats.upgrade() else { continue };
             let begun = Some(state.div_ceil(2)).filter(|_| stats.collectives);
             let [first, len] = stats.call.each_ref().map(|word| word.load(Relaxed));
@@ -88,16 +88,16 @@ impl Registry {
             let call =
                 call.map(|call| begun.map_or_else(|| call.to_string(), |number| format!("{call} #{number}")));
             let peer = (!stats.collectives).then(|| stats.peer.load(Relaxed) as usize);
-            reading.activities.push(Activity {
+            snapshot.activities.push(Activity {
                 world: stats.world,
                 begun,
                 call,
                 peer,
                 lasted: since.elapsed(),
             });
-            reading.bytes += stats.bytes.load(Relaxed);
+            snapshot.bytes += stats.bytes.load(Relaxed);
         }
-        reading
+        snapshot
     }
 }
 

@@ -13,13 +13,13 @@ pub(crate) struct Status {
     /// The process that answers for it: the launcher, rank 0 or the service.
     pub pid: u32,
     recording: bool,
-    ranks: Vec<Member>,
+    ranks: Vec<RankStatus>,
     /// The ranks that others wait for, and that wait for nobody themselves.
     holding_up: Vec<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct RankStatus {
     rank: usize,
     host: Option<String>,
     pid: Option<u32>,
@@ -41,20 +41,13 @@ enum State {
     Ended,
 }
 
-impl Member {
+impl RankStatus {
     pub fn absent(rank: usize) -> Self {
         Self { rank, host: None, pid: None, state: State::Absent, call: None, seconds: None, bytes: 0 }
     }
 
-    pub fn new(
-        rank: usize,
-        host: &str,
-        pid: u32,
-        ended: bool,
-        answered: bool,
-        reading: &ProcessStats,
-    ) -> Self {
-        let activities = reading.activities.iter().filter(|_| answered && !ended);
+    pub fn new(rank: usize, host: &str, pid: u32, ended: bool, answered: bool, stats: &ProcessStats) -> Self {
+        let activities = stats.activities.iter().filter(|_| answered && !ended);
         let longest_call = activities
             .clone()
             .filter(|activity| activity.call.is_some())
@@ -69,7 +62,7 @@ impl Member {
         };
         let (call, seconds) =
             (shown.and_then(|shown| shown.call.clone()), shown.map(|shown| shown.lasted.as_secs_f64()));
-        Self { rank, host: Some(host.into()), pid: Some(pid), state, call, seconds, bytes: reading.bytes }
+        Self { rank, host: Some(host.into()), pid: Some(pid), state, call, seconds, bytes: stats.bytes }
     }
 }
 
@@ -77,7 +70,7 @@ impl Status {
     pub fn new(
         address: &str,
         recording: bool,
-        ranks: Vec<Member>,
+        ranks: Vec<RankStatus>,
         activities: &[(usize, &Activity)],
     ) -> Self {
         let calls =
@@ -96,14 +89,14 @@ impl Status {
         let mut awaited =
             Vec::from_iter(activities.iter().filter(|(_, activity)| behind(activity)).map(|(rank, _)| *rank));
         awaited.extend(calls().filter_map(|activity| activity.peer));
-        let anyone_waits = ranks.iter().any(|member| matches!(member.state, State::Calling | State::Joining));
+        let anyone_waits = ranks.iter().any(|status| matches!(status.state, State::Calling | State::Joining));
         let shrinking = calls().any(|activity| activity.is(ControlCall::Shrink));
-        let holds_up = |member: &&Member| match member.state {
+        let holds_up = |status: &&RankStatus| match status.state {
             State::Absent | State::Silent => anyone_waits,
-            State::Computing => shrinking || awaited.contains(&member.rank),
+            State::Computing => shrinking || awaited.contains(&status.rank),
             State::Joining | State::Calling | State::Ended => false,
         };
-        let holding_up = ranks.iter().filter(holds_up).map(|member| member.rank).collect();
+        let holding_up = ranks.iter().filter(holds_up).map(|status| status.rank).collect();
         Self { address: address.into(), pid: std::process::id(), recording, ranks, holding_up }
     }
 }
@@ -113,25 +106,25 @@ impl fmt::Display for Status {
         let recording = if self.recording { ", recording" } else { "" };
         writeln!(f, "{} (pid {}{recording})", escape(&self.address), self.pid)?;
         let hosts =
-            Vec::from_iter(self.ranks.iter().map(|member| escape(member.host.as_deref().unwrap_or("-"))));
+            Vec::from_iter(self.ranks.iter().map(|status| escape(status.host.as_deref().unwrap_or("-"))));
         let width = hosts.iter().map(|host| host.chars().count()).fold(4, usize::max);
         writeln!(f, "{:>6}  {:width$}  {:>8}  {:>10}  {:>9}  doing", "rank", "host", "pid", "moved", "for")?;
-        for (member, host) in self.ranks.iter().zip(hosts) {
-            let doing = match member.state {
+        for (status, host) in self.ranks.iter().zip(hosts) {
+            let doing = match status.state {
                 State::Absent => "has not called init",
                 State::Joining => "init",
-                State::Calling => member.call.as_deref().unwrap_or_default(),
+                State::Calling => status.call.as_deref().unwrap_or_default(),
                 State::Computing => "its own work",
                 State::Silent => "does not answer: stopped, or out of reach",
                 State::Ended => "has ended",
             };
-            let pid = member.pid.map_or("-".into(), |pid| pid.to_string());
-            let time = member.seconds.map_or("-".into(), |seconds| format!("{seconds:.1} s"));
+            let pid = status.pid.map_or("-".into(), |pid| pid.to_string());
+            let time = status.seconds.map_or("-".into(), |seconds| format!("{seconds:.1} s"));
             writeln!(
                 f,
                 "{:6}  {host:width$}  {pid:>8}  {:>10}  {time:>9}  {}",
-                member.rank,
-                amount(member.bytes as f64),
+                status.rank,
+                amount(status.bytes as f64),
                 escape(doing)
             )?;
         }

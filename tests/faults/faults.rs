@@ -121,7 +121,7 @@ fn rank_stopped_for_good_is_named_and_the_launcher_ends_it() {
         let mut job = part.job(setup, 3).variant(victim).env("RANKWISE_DEAD_AFTER", 3).start();
         job.fails(&[victim], RankLost, &[victim], &["sent no heartbeat for 3 s", "during allreduce #"]);
         let stopped = job.heard(victim, "stopping").at;
-        let waited = job.verdict_time(&[victim], stopped).as_secs_f64();
+        let waited = job.time_to_fail(&[victim], stopped).as_secs_f64();
         assert!((2.0..12.0).contains(&waited), "the verdict took {waited} s");
         if setup.launched {
             assert_ne!(job.status(), Some(0));
@@ -188,7 +188,7 @@ fn abort_fails_the_aborting_ranks_next_call_and_its_reason_is_cut() {
     }
 }
 
-/// Rank 0 is never later than the others, except that `close` makes it serve them.
+/// Rank 0 ends first, except that `close` makes it wait for the others.
 fn barrier_then_exit(mut world: World, me: &Me) -> rankwise::Result<()> {
     world.barrier()?;
     if me.rank > 0 {

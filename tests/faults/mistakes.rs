@@ -204,7 +204,7 @@ fn both_apis_work_on_any_thread_and_in_any_runtime() {
             }
         }
     });
-    // Each takes a turn as rank 0, which may host the meeting point.
+    // Each takes a turn as rank 0, which may host the coordinator.
     each((0..7).zip(Setup::pairs().collect::<Vec<_>>().into_iter().cycle()), |(shift, setup)| {
         part.job(setup, 7).variant(shift).start().succeeds();
     });
@@ -279,7 +279,7 @@ fn the_longest_limits_are_as_good_as_none() {
 }
 
 #[test]
-fn meeting_point_of_another_version_or_program_is_named_at_once() {
+fn coordinator_of_another_version_or_program_is_named_at_once() {
     let part = part(|me| me.init().map(drop));
     let newer = [&b"rankwise"[..], &999u32.to_le_bytes(), &[0; 16]].concat();
     each(

@@ -75,7 +75,7 @@ fn limit_descriptors(to: u64) {
 }
 
 /// Sets a limit of 200 descriptors, and takes all that are free.
-fn hoard() -> Vec<File> {
+fn take_all_descriptors() -> Vec<File> {
     os::limit(Resource::Nofile, 200);
     Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()))
 }
@@ -130,8 +130,8 @@ fn rank_with_room_for_a_socket_but_not_for_the_shared_memory_is_named() {
     let part = part(|me| {
         let mut world = me.init()?;
         world.barrier()?;
-        // Its last two descriptors do for a socket and a look for the next caller, but not for two files.
-        let _hoard = (me.rank == 1).then(|| hoard().split_off(2));
+        // Its last two descriptors are enough for a socket and the next `accept`, but not for two files.
+        let _hoard = (me.rank == 1).then(|| take_all_descriptors().split_off(2));
         world.barrier()?;
         if me.rank == 1 {
             // The others hear of it although this rank is in no call.
@@ -153,10 +153,10 @@ fn rank_with_room_for_a_socket_but_not_for_the_shared_memory_is_named() {
 #[test]
 fn descriptors_that_the_program_uses_up_give_an_error_and_no_spinning() {
     let part = part(|me| {
-        let _early = (me.variant == "init").then(hoard);
+        let _early = (me.variant == "init").then(take_all_descriptors);
         let mut world = me.init()?;
         world.barrier()?;
-        let _late = (me.variant == me.rank.to_string()).then(hoard);
+        let _late = (me.variant == me.rank.to_string()).then(take_all_descriptors);
         world.barrier()?;
         // This needs links that the barrier did not.
         let outcome = world.sum(300_000);
@@ -217,7 +217,7 @@ fn twenty_jobs_in_a_row_use_one_port() {
         for round in 0..me.variant.parse().unwrap() {
             let mut world = me.init()?;
             world.sum(10)?;
-            // The others knock for the next job while rank 0 still hosts this one.
+            // The others dial for the next job while rank 0 still hosts this one.
             if me.rank == round % 3 {
                 sleep_ms(10);
             }

@@ -31,7 +31,7 @@ fn million_mixed_calls_keep_memory_and_descriptors_flat() {
         world.close()
     });
     each(Setup::by_hand(), |setup| {
-        // Above this, buffers go back to the system when freed, so that the allocator's mood does not count.
+        // Above this, buffers go back to the system when freed, so that the allocator's caching does not count.
         let mut job = part.job(setup, 3).env("MALLOC_MMAP_THRESHOLD_", 32 << 10).start();
         for rank in 0..3 {
             let samples = Vec::from_iter((0..SAMPLES).map(|sample| {

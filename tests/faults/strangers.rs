@@ -13,7 +13,7 @@ use crate::harness::{DEADLINE, Job, Me, PROMPT, Relay, Setup, World, each, os, p
 const SECRET: &str = "correct horse battery staple";
 
 /// Sends `bytes`, and returns all that comes back before the connection is dropped.
-fn knock(addr: SocketAddr, bytes: &[u8]) -> Vec<u8> {
+fn send_raw(addr: SocketAddr, bytes: &[u8]) -> Vec<u8> {
     let mut stream = TcpStream::connect(addr).unwrap();
     let _ = stream.write_all(bytes);
     answer(stream)
@@ -29,21 +29,21 @@ fn answer(mut stream: TcpStream) -> Vec<u8> {
 }
 
 /// Returns the connections that are still open.
-fn pester(addr: SocketAddr) -> Vec<TcpStream> {
-    assert_eq!(knock(addr, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), b"");
+fn connect_as_strangers(addr: SocketAddr) -> Vec<TcpStream> {
+    assert_eq!(send_raw(addr, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), b"");
     let noise = Vec::from_iter((1..20_000u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 13) as u8));
-    assert_eq!(knock(addr, &noise), b"");
+    assert_eq!(send_raw(addr, &noise), b"");
     drop(TcpStream::connect(addr).unwrap());
     let mut open = Vec::from_iter((0..201).map(|_| TcpStream::connect(addr).unwrap()));
     open[200].write_all(b"ran").unwrap();
-    // The oldest makes way long before its deadline.
+    // The oldest is dropped long before its deadline.
     let began = os::now();
     assert_eq!(answer(open.remove(0)), b"");
     assert!(os::now() - began < PROMPT);
     open
 }
 
-/// The meeting point and the doors of `ranks`.
+/// The coordinator and the listeners of `ranks`.
 fn ports(job: &mut Job, launched: bool, ranks: &[usize]) -> Vec<SocketAddr> {
     let mut pids = Vec::from_iter(ranks.iter().map(|&rank| job.pid(rank)));
     pids.extend(job.roots().first().filter(|_| launched));
@@ -52,7 +52,7 @@ fn ports(job: &mut Job, launched: bool, ranks: &[usize]) -> Vec<SocketAddr> {
     find()
 }
 
-/// Links beyond the opening's are dialled only after the gate.
+/// Links other than those of the signature exchange are dialled only after the gate.
 fn work_at_the_gate(mut world: World, me: &Me) -> rankwise::Result<()> {
     world.barrier()?;
     me.wait_for("work");
@@ -68,12 +68,12 @@ fn strangers_are_dropped_and_neither_delay_nor_harm_the_job() {
         }
         work_at_the_gate(me.init()?, me)
     });
-    // The crowds of all setups at once would need more descriptors than a usual limit allows.
+    // The connections of all setups at once would need more descriptors than a usual limit allows.
     for (setup, rank) in Setup::pairs().zip([1, 2, 3, 1]) {
         let mut job = part.job(setup, 5).start();
         let targets = ports(&mut job, setup.launched, &[0, rank]);
         for (gate, done) in [("join", "joined"), ("work", "end")] {
-            let _crowd = Vec::from_iter(targets.iter().map(|&addr| pester(addr)));
+            let _crowd = Vec::from_iter(targets.iter().map(|&addr| connect_as_strangers(addr)));
             let opened = os::now();
             job.open(gate);
             assert!(job.all_heard(done) - opened < PROMPT);
@@ -87,7 +87,7 @@ fn strangers_are_dropped_and_neither_delay_nor_harm_the_job() {
 fn lone_silent_connection_is_dropped_at_the_deadline() {
     let part = part(|me| work_at_the_gate(me.init()?, me));
     let mut job = part.job(Setup::BY_HAND, 2).start();
-    each(ports(&mut job, false, &[0, 1]), |addr| assert_eq!(knock(addr, b"ran"), b""));
+    each(ports(&mut job, false, &[0, 1]), |addr| assert_eq!(send_raw(addr, b"ran"), b""));
     job.open("work");
     job.succeeds();
 }
@@ -120,13 +120,13 @@ fn secret_is_not_on_the_wire_and_a_recorded_handshake_is_refused() {
     job.add(0, &[]);
     job.add(1, &[("RANKWISE_ADDR", &relay.addr)]);
     job.all_heard("joined");
-    let [sent, received] = relay.tapes();
-    for tape in [&sent, &received] {
-        assert!(tape.starts_with(b"rankwise") && !String::from_utf8_lossy(tape).contains(SECRET));
+    let [sent, received] = relay.recordings();
+    for recording in [&sent, &received] {
+        assert!(recording.starts_with(b"rankwise") && !String::from_utf8_lossy(recording).contains(SECRET));
     }
     // A greeting, then the byte that refuses.
     for addr in ports(&mut job, false, &[0, 1]) {
-        assert_eq!(knock(addr, &sent[..28 + 24 + 32])[28..], [0]);
+        assert_eq!(send_raw(addr, &sent[..28 + 24 + 32])[28..], [0]);
     }
     job.open("work");
     job.succeeds();

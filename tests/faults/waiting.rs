@@ -1,4 +1,4 @@
-//! Slow is not dead.
+//! Ranks that are slow or suspended are not taken for dead.
 
 use std::time::Duration;
 

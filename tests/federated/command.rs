@@ -26,7 +26,7 @@ async fn a_signal_during_a_call_tells_the_site_and_gives_status_1() {
         let mut twin = site(&address, 0, 2).await;
         twins.spawn(async move { twin.allgatherv(&[1u8]).await.unwrap_err() });
     }
-    // Once one twin has been refused, the other is sure to be waiting.
+    // Once one of two sites with the same rank has been refused, the other is sure to be waiting.
     twins.join_next().await.unwrap().unwrap();
     assert_eq!(server.stop(Signal::TERM), Some(1));
     assert_eq!(twins.join_next().await.unwrap().unwrap().kind(), ErrorKind::Aborted);

@@ -1,4 +1,4 @@
-//! Every mistake ends in an error that says who made it, and the server lives on.
+//! Every mistake ends in an error that says who made it, and the server keeps running.
 
 use std::{net::TcpListener, time::Duration};
 
@@ -13,7 +13,7 @@ use crate::harness::{DEADLINE, assert_says, config, server, site, sites};
 const MOMENT: Duration = Duration::from_millis(100);
 
 #[tokio::test]
-async fn every_site_hears_who_disagrees() {
+async fn every_site_is_told_who_disagrees() {
     let server = server(3);
     let odd_calls = ["(f32 × 998, Sum)", "(f32 × 1000, Max)", "(i32 × 1000, Sum)", "broadcast(root 1)"];
     for (case, odd_call) in odd_calls.into_iter().enumerate() {
@@ -106,7 +106,7 @@ async fn a_site_that_hangs_up_in_a_call_is_named_at_once() {
 }
 
 #[tokio::test]
-async fn a_refused_argument_costs_nothing() {
+async fn a_refused_argument_does_not_end_the_run() {
     let server = server(1);
     let mut client = site(server.address(), 0, 1).await;
     for result in [

@@ -1,4 +1,4 @@
-//! Who gets in, and what is said about unusable files.
+//! Which certificates are accepted, and the errors for unusable files.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use rankwise::{ErrorKind, Result};
 use crate::harness::{Certificates, assert_says, config};
 
 /// One call between a new server and a site.
-async fn meet(server: Tls, site: Option<Tls>) -> Result<()> {
+async fn call_once(server: Tls, site: Option<Tls>) -> Result<()> {
     let server = Server::start(ServerConfig::new(1).tls(server))?;
     // A peer that says nothing holds nobody up.
     let _silent = std::net::TcpStream::connect(server.address()).unwrap();
@@ -32,18 +32,21 @@ async fn each_end_admits_only_what_it_trusts() {
     for (server, site) in
         [(("server", "authority"), ("site", "authority")), (("own", "other"), ("other", "own"))]
     {
-        meet(tls(server), Some(tls(site))).await.unwrap();
+        call_once(tls(server), Some(tls(site))).await.unwrap();
     }
     for (trusted, site) in
         [("authority", "stranger"), ("authority", "own"), ("other", "own"), ("expired", "expired")]
     {
-        assert_says(meet(tls(("server", trusted)), Some(tls((site, "authority")))).await.unwrap_err(), "TLS");
+        assert_says(
+            call_once(tls(("server", trusted)), Some(tls((site, "authority")))).await.unwrap_err(),
+            "TLS",
+        );
     }
-    assert_says(meet(tls(("server", "authority")), None).await.unwrap_err(), "TLS");
+    assert_says(call_once(tls(("server", "authority")), None).await.unwrap_err(), "TLS");
     for (server, trusted) in
         [("stranger", "authority"), ("site", "authority"), ("own", "other"), ("expired", "expired")]
     {
-        let error = meet(tls((server, "authority")), Some(tls(("site", trusted)))).await.unwrap_err();
+        let error = call_once(tls((server, "authority")), Some(tls(("site", trusted)))).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config, "{error}");
         assert_says(error, "invalid peer certificate");
     }
@@ -58,7 +61,7 @@ async fn files_from_any_editor_work_and_wrong_ones_are_named() {
     fs::write(files.path("both.pem"), saved("a.pem") + saved("b.pem").trim_end()).unwrap();
     fs::write(files.path("a.key"), Vec::from_iter(saved("a.key").encode_utf16().flat_map(u16::to_le_bytes)))
         .unwrap();
-    meet(files.tls("a", "both"), Some(files.tls("b", "both"))).await.unwrap();
+    call_once(files.tls("a", "both"), Some(files.tls("b", "both"))).await.unwrap();
 
     for ([key, certificate, trusted], cause) in [
         (["none.key", "a.pem", "b.pem"], "none.key: No such file"),
@@ -67,7 +70,7 @@ async fn files_from_any_editor_work_and_wrong_ones_are_named() {
         (["a.key", "a.pem", "b.key"], "b.key: it holds no certificate"),
     ] {
         let tls = Tls::new(files.path(key), files.path(certificate), files.path(trusted));
-        assert_says(meet(tls.clone(), None).await.unwrap_err(), cause);
-        assert_says(meet(files.tls("a", "b"), Some(tls)).await.unwrap_err(), cause);
+        assert_says(call_once(tls.clone(), None).await.unwrap_err(), cause);
+        assert_says(call_once(files.tls("a", "b"), Some(tls)).await.unwrap_err(), cause);
     }
 }

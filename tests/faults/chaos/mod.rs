@@ -2,7 +2,7 @@
 //!
 //! `CHAOS_SEED` is the first schedule, `CHAOS_COUNT` their number, and `CHAOS_LANES` how many run side by side.
 //! `CHAOS_MISHAP` keeps only those with one mishap.
-//! A new mishap needs an arm in [`suffer`], which the victim runs, and one in [`judge`].
+//! A new mishap needs an arm in [`inject`], which the victim runs, and one in [`check`].
 
 pub mod schedule;
 
@@ -66,7 +66,7 @@ fn every_rank_ends_with_the_exact_result_or_the_right_error() {
 fn run(part: Part, seed: u64, schedule: &Schedule) -> Option<Duration> {
     let dead_after = if schedule.mishap == Mishap::Freeze { DEAD_AFTER.as_secs() } else { 30 };
     let plan = part.job(schedule.setup, schedule.size).variant(seed).env("RANKWISE_DEAD_AFTER", dead_after);
-    judge(&mut plan.start(), schedule)
+    check(&mut plan.start(), schedule)
 }
 
 /// One rank's part.
@@ -80,10 +80,10 @@ fn play(me: &Me, schedule: &Schedule) -> Result<()> {
             if at == schedule.at {
                 me.say("calling", "");
                 if me.rank == schedule.victim {
-                    suffer(me, schedule, &mut world, scope)?;
+                    inject(me, schedule, &mut world, scope)?;
                 }
                 while let (Mishap::Cancel, Some(world)) = (schedule.mishap, &mut world) {
-                    world.allreduce(&mut doomed_data(schedule), Op::Min)?;
+                    world.allreduce(&mut cancelled_data(schedule), Op::Min)?;
                 }
             }
             let Some(world) = &mut world else { return Ok(()) };
@@ -103,7 +103,7 @@ fn play(me: &Me, schedule: &Schedule) -> Result<()> {
     }
 }
 
-fn suffer<'a>(
+fn inject<'a>(
     me: &'a Me,
     schedule: &'a Schedule,
     world: &mut Option<World>,
@@ -111,7 +111,7 @@ fn suffer<'a>(
 ) -> Result<()> {
     let signal = |signal| {
         scope.spawn(move || {
-            thread::sleep(schedule.fuse);
+            thread::sleep(schedule.delay);
             me.say("struck", "");
             os::raise(signal);
             if schedule.mishap != Mishap::Pause {
@@ -131,7 +131,7 @@ fn suffer<'a>(
         Mishap::Invalid => live.broadcast(&mut [0u8], schedule.size)?,
         Mishap::Cancel => {
             let mut world = world.take().unwrap().into_async();
-            let (mut data, context) = (doomed_data(schedule), &mut Context::from_waker(Waker::noop()));
+            let (mut data, context) = (cancelled_data(schedule), &mut Context::from_waker(Waker::noop()));
             loop {
                 let mut call = pin!(world.allreduce(&mut data, Op::Min));
                 match call.as_mut().poll(context) {
@@ -145,12 +145,12 @@ fn suffer<'a>(
 }
 
 /// All ranks reduce this again and again, until the victim drops a call that has to wait.
-fn doomed_data(schedule: &Schedule) -> Vec<u32> {
+fn cancelled_data(schedule: &Schedule) -> Vec<u32> {
     vec![0; schedule.calls[0].0.len]
 }
 
 /// Checks every rank's end, and returns how long the verdict took.
-fn judge(job: &mut Job, schedule: &Schedule) -> Option<Duration> {
+fn check(job: &mut Job, schedule: &Schedule) -> Option<Duration> {
     let &Schedule { mishap, victim, size, setup, .. } = schedule;
     let (gone, both) = ([victim], [0, 1]);
     let mismatched: &[usize] = if size == 2 { &both } else { &gone };
@@ -178,7 +178,7 @@ fn judge(job: &mut Job, schedule: &Schedule) -> Option<Duration> {
         Mishap::Mismatch => job.all_heard("calling"),
         _ => job.heard(victim, "calling").at,
     };
-    let time = job.verdict_time(except, since);
+    let time = job.time_to_fail(except, since);
     assert!(time < DEAD_AFTER + PROMPT, "the verdict took {time:?}");
     if setup.launched {
         let status = job.status();

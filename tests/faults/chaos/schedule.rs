@@ -75,7 +75,7 @@ impl Call {
     }
 }
 
-/// What befalls the victim.
+/// What happens to the victim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mishap {
     Nothing,
@@ -100,9 +100,9 @@ pub struct Schedule {
     pub calls: Vec<(Call, usize, Duration)>,
     pub mishap: Mishap,
     pub victim: usize,
-    /// The call at whose start the mishap comes. A signal comes `fuse` later, wherever the victim is by then.
+    /// The call at whose start the mishap comes. A signal comes `delay` later, wherever the victim is by then.
     pub at: usize,
-    pub fuse: Duration,
+    pub delay: Duration,
     pub pause: Duration,
     /// Whether ranks end with `process::exit` on an error, rather than by dropping the world.
     pub abrupt: bool,
@@ -127,7 +127,7 @@ impl Schedule {
             ]),
             victim: random.below(size),
             at: random.below(calls.len()),
-            fuse: micros(random.scaled(14)),
+            delay: micros(random.scaled(14)),
             pause: micros(random.below(300_000)),
             abrupt: random.below(2) == 0,
             calls,

@@ -26,7 +26,7 @@ pub struct Plan {
     setup: Setup,
     size: usize,
     env: Vec<(&'static str, String)>,
-    /// Where it meets, if it is started by hand.
+    /// The coordinator's address, if it is started by hand.
     pub addr: SocketAddr,
 }
 
@@ -79,9 +79,9 @@ impl Plan {
     }
 }
 
-/// Something that a rank said.
+/// A line that a rank printed with `say`.
 #[derive(Clone)]
-pub struct Said {
+pub struct Event {
     pub rank: usize,
     pub at: Duration,
     pub word: String,
@@ -118,7 +118,7 @@ pub struct Job {
     children: Vec<Child>,
     output: PipeWriter,
     lines: mpsc::Receiver<String>,
-    said: Vec<Said>,
+    said: Vec<Event>,
     printed: String,
 }
 
@@ -167,7 +167,7 @@ impl Job {
     fn note(&mut self, line: &str) {
         if let ["@", rank, at, word, text] = line.splitn(5, ' ').collect::<Vec<_>>()[..] {
             let at = Duration::from_micros(at.parse().unwrap());
-            self.said.push(Said { rank: rank.parse().unwrap(), at, word: word.into(), text: text.into() });
+            self.said.push(Event { rank: rank.parse().unwrap(), at, word: word.into(), text: text.into() });
         }
         if !line.is_empty() && line != "running 1 test" {
             self.printed.extend([line, "\n"]);
@@ -176,7 +176,7 @@ impl Job {
 
     /// Waits until `rank` has said `word`.
     #[track_caller]
-    pub fn heard(&mut self, rank: usize, word: &str) -> Said {
+    pub fn heard(&mut self, rank: usize, word: &str) -> Event {
         let find = |job: &Self| job.said.iter().find(|said| said.rank == rank && said.word == word).cloned();
         self.read_until(&format!("rank {rank} to say `{word}`"), find)
     }
@@ -196,7 +196,7 @@ impl Job {
         });
     }
 
-    /// Waits until the meeting point has admitted `ranks`, which are still inside `init`.
+    /// Waits until the coordinator has admitted `ranks`, which are still inside `init`.
     #[track_caller]
     pub fn joining(&self, ranks: &[usize]) {
         let mut status = Command::new(env!("CARGO_BIN_EXE_rankwise"));
@@ -265,14 +265,14 @@ impl Job {
 
     /// How long after `since` the last rank outside `except` had a call fail.
     #[track_caller]
-    pub fn verdict_time(&mut self, except: &[usize], since: Duration) -> Duration {
+    pub fn time_to_fail(&mut self, except: &[usize], since: Duration) -> Duration {
         let times = self.others(except).into_iter().map(|rank| self.heard(rank, "failed").at);
         times.max().unwrap().saturating_sub(since)
     }
 
     #[track_caller]
     pub fn failed_promptly(&mut self, except: &[usize], since: Duration) {
-        let time = self.verdict_time(except, since);
+        let time = self.time_to_fail(except, since);
         assert!(time < PROMPT, "the verdict took {time:?}");
     }
 

@@ -22,7 +22,7 @@ pub const PROMPT: Duration = Duration::from_secs(8);
 /// One way to run a job.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// By `rankwise run`, or else by hand, with rank 0 hosting the meeting point.
+    /// By `rankwise run`, or else by hand, with rank 0 hosting the coordinator.
     pub launched: bool,
     pub tcp: bool,
     pub blocking: bool,
@@ -35,7 +35,7 @@ impl Setup {
         (0..8).map(|bits| Self { launched: bits & 1 != 0, tcp: bits & 2 != 0, blocking: bits & 4 != 0 })
     }
 
-    /// Half of them, among which any two settings meet in every way.
+    /// Half of them, which cover every combination of any two settings.
     pub fn pairs() -> impl Iterator<Item = Self> {
         Self::all().filter(|setup| setup.launched ^ setup.tcp ^ setup.blocking)
     }

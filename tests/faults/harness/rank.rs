@@ -8,11 +8,11 @@ use tracing::{Event, Level, Metadata, field::Field, span};
 
 use super::{os, until};
 
-/// The name of the test whose ranks play the part.
+/// The name of the test that the ranks run.
 #[derive(Clone, Copy)]
 pub struct Part(pub(super) &'static str);
 
-/// In a rank, plays `body`, says how it ended and exits: with 1 after an error, or 101 after a panic.
+/// In a rank, runs `body`, says how it ended and exits: with 1 after an error, or 101 after a panic.
 /// It must be a closure at the start of a test.
 pub fn part<F: FnOnce(&Me) -> Result<()>>(body: F) -> Part {
     let Some(dir) = env::var_os("FAULTS_DIR") else {

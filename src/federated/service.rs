@@ -1,7 +1,9 @@
 //! The gRPC service: feeds calls, deadlines and hang-ups to the matcher, and sends its answers.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::{sync::oneshot, time::timeout};
@@ -10,33 +12,33 @@ use tonic_prost::ProstCodec;
 
 use super::{
     call::Call,
-    matcher::{Ended, Matcher, Ticket},
+    matcher::{CallId, Ended, Matcher},
     wire::{MAX_MESSAGE, Method, Reply, Request, status_of},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, sys::lock};
 
-type Waiter = oneshot::Sender<Result<Bytes>>;
-pub(super) type Observer = Box<dyn Fn(&Error) + Send + Sync>;
+type ReplySender = oneshot::Sender<Result<Bytes>>;
+pub(super) type OnError = Box<dyn Fn(&Error) + Send + Sync>;
 
-pub(super) struct Hub {
-    matcher: Mutex<Matcher<Waiter>>,
-    patience: Duration,
-    observer: Observer,
+pub(super) struct Service {
+    matcher: Mutex<Matcher<ReplySender>>,
+    timeout: Duration,
+    on_error: OnError,
 }
 
-/// gRPC drops the handler of a caller that has gone, and this with it.
-struct Presence<'a>(&'a Hub, Ticket);
+/// Tells the matcher that a caller has hung up, which gRPC shows by dropping its handler.
+struct OnHangUp<'a>(&'a Service, CallId);
 
-impl Drop for Presence<'_> {
+impl Drop for OnHangUp<'_> {
     fn drop(&mut self) {
         let ended = self.0.matcher().leave(self.1);
         self.0.answer(ended);
     }
 }
 
-impl Hub {
-    pub fn new(size: usize, patience: Duration, observer: Observer) -> Self {
-        Self { matcher: Mutex::new(Matcher::new(size)), patience, observer }
+impl Service {
+    pub fn new(size: usize, timeout: Duration, on_error: OnError) -> Self {
+        Self { matcher: Mutex::new(Matcher::new(size)), timeout, on_error }
     }
 
     pub async fn serve(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
@@ -44,9 +46,9 @@ impl Hub {
             return Status::unimplemented("this server speaks only XGBoost's federated protocol").into_http();
         };
         let handler = tower::service_fn(move |request: tonic::Request<Request>| {
-            let hub = self.clone();
+            let service = self.clone();
             async move {
-                let result = hub.take_part(method, request.into_inner()).await;
+                let result = service.handle(method, request.into_inner()).await;
                 result.map(|buffer| tonic::Response::new(Reply { buffer })).map_err(|error| status_of(&error))
             }
         });
@@ -60,21 +62,24 @@ impl Hub {
         self.answer(ended);
     }
 
-    pub fn verdict(&self) -> Result<()> {
-        self.matcher().verdict()
+    pub fn outcome(&self) -> Result<()> {
+        self.matcher().outcome()
     }
 
-    async fn take_part(&self, method: Method, request: Request) -> Result<Bytes> {
+    async fn handle(&self, method: Method, request: Request) -> Result<Bytes> {
         let (waiter, mut reply) = oneshot::channel();
         let call = Call::new(method, &request);
         let arrival = self.matcher().arrive(request.rank, call, request.buffer, waiter);
-        let (ticket, ended) = arrival.inspect_err(&self.observer)?;
-        let _presence = Presence(self, ticket);
+        if let Err(error) = &arrival {
+            (self.on_error)(error);
+        }
+        let (id, ended) = arrival?;
+        let _on_hang_up = OnHangUp(self, id);
         self.answer(ended);
-        let reply = match timeout(self.patience, &mut reply).await {
+        let reply = match timeout(self.timeout, &mut reply).await {
             Ok(reply) => reply,
             Err(_) => {
-                let ended = self.matcher().expire(ticket, self.patience);
+                let ended = self.matcher().expire(id, self.timeout);
                 self.answer(ended);
                 reply.await
             }
@@ -83,19 +88,24 @@ impl Hub {
     }
 
     /// Does a round's arithmetic, outside the lock, and gives every waiter the same bytes.
-    fn answer(&self, ended: Option<Ended<Waiter>>) {
+    fn answer(&self, ended: Option<Ended<ReplySender>>) {
         let Some(Ended { waiters, outcome }) = ended else { return };
-        let result = outcome
-            .and_then(|(call, buffers)| {
-                call.result(buffers).inspect_err(|error| self.matcher().fail(error.clone()))
-            })
-            .inspect_err(&self.observer);
+        let result = outcome.and_then(|(call, buffers)| {
+            let result = call.result(buffers);
+            if let Err(error) = &result {
+                self.matcher().fail(error.clone());
+            }
+            result
+        });
+        if let Err(error) = &result {
+            (self.on_error)(error);
+        }
         for waiter in waiters {
             let _ = waiter.send(result.clone());
         }
     }
 
-    fn matcher(&self) -> MutexGuard<'_, Matcher<Waiter>> {
-        self.matcher.lock().unwrap_or_else(PoisonError::into_inner)
+    fn matcher(&self) -> MutexGuard<'_, Matcher<ReplySender>> {
+        lock(&self.matcher)
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::sys::lock;
 
-/// What a hub asks of the next store up.
+/// What a cache asks of the next store up.
 pub(crate) type Requests = UnboundedReceiver<Request>;
 
 #[derive(Clone, Default)]
@@ -29,8 +29,8 @@ struct State {
     up: Option<UnboundedSender<Request>>,
 }
 
-/// A peer's way in. It leaves when this is dropped.
-pub(super) struct Line {
+/// One peer's requests. Dropping it disconnects that peer.
+pub(super) struct Session {
     hub: Hub,
     peer: Peer,
 }
@@ -57,8 +57,8 @@ impl Hub {
         self.change(|machine| machine.heard(reply));
     }
 
-    pub fn tick(&self, elapsed: Duration, fate: impl Fn(usize) -> Option<Failure>) {
-        self.change(|machine| machine.tick(elapsed, fate));
+    pub fn tick(&self, elapsed: Duration, failure_of: impl Fn(usize) -> Option<Failure>) {
+        self.change(|machine| machine.tick(elapsed, failure_of));
     }
 
     pub fn close(&self, failure: Failure) {
@@ -72,24 +72,24 @@ impl Hub {
 
     /// Returns the values that were asked for. Only the origin sets a limit on the wait.
     pub async fn ask(&self, ask: Ask) -> Result<Pairs, Failure> {
-        let (line, mut replies) = self.connect();
-        line.request(Request(0, ask));
+        let (session, mut replies) = self.connect();
+        session.request(Request(0, ask));
         let mut pairs = Vec::new();
         loop {
-            match replies.recv().await.expect("the hub keeps the sender while the line lasts") {
+            match replies.recv().await.expect("the hub keeps the sender while the session lasts") {
                 Reply::Value(name, value) => pairs.push((name, value)),
                 Reply::Done(_, outcome) => return outcome.map(|()| pairs),
             }
         }
     }
 
-    pub(super) fn connect(&self) -> (Line, UnboundedReceiver<Reply>) {
+    pub(super) fn connect(&self) -> (Session, UnboundedReceiver<Reply>) {
         let (sender, replies) = unbounded_channel();
         let mut state = lock(&self.0);
         state.last_peer += 1;
         let peer = state.last_peer;
         state.peers.insert(peer, sender);
-        (Line { hub: self.clone(), peer }, replies)
+        (Session { hub: self.clone(), peer }, replies)
     }
 
     fn change(&self, change: impl FnOnce(&mut Machine)) {
@@ -99,11 +99,15 @@ impl Hub {
         while !actions.is_empty() {
             for action in actions {
                 match action {
-                    Action::Reply(peer, reply) => drop(peers.get(&peer).map(|peer| peer.send(reply))),
-                    Action::Ask(request @ Request(id, _)) => {
+                    Action::Reply(peer, reply) => {
+                        if let Some(peer) = peers.get(&peer) {
+                            let _ = peer.send(reply);
+                        }
+                    }
+                    Action::Forward(request @ Request(id, _)) => {
                         if up.as_ref().is_none_or(|up| up.send(request).is_err()) {
-                            let nobody = Failure::Closed("the store that has this value is gone".into());
-                            machine.heard(Reply::Done(id, Err(nobody)));
+                            let gone = Failure::Closed("the store that has this value is gone".into());
+                            machine.heard(Reply::Done(id, Err(gone)));
                         }
                     }
                 }
@@ -113,16 +117,16 @@ impl Hub {
     }
 }
 
-impl Line {
+impl Session {
     pub fn request(&self, request: Request) {
         self.hub.change(|machine| machine.request(self.peer, request));
     }
 }
 
-impl Drop for Line {
+impl Drop for Session {
     fn drop(&mut self) {
         let mut state = lock(&self.hub.0);
         state.peers.remove(&self.peer);
-        state.machine.left(self.peer);
+        state.machine.disconnect(self.peer);
     }
 }
