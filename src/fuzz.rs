@@ -177,8 +177,8 @@ pub fn settings() {
     match Config::from_env().and_then(|config| Identity::find(&config)) {
         Ok(None) => {}
         Ok(Some(identity)) => {
-            assert!(identity.rank < identity.size && !identity.meeting.is_empty());
-            for (host, port) in &identity.meeting {
+            assert!(identity.rank < identity.size && !identity.addresses.is_empty());
+            for (host, port) in &identity.addresses {
                 assert!(*port != 0 && !host.is_empty());
                 assert!(socket::spelled_loopback(host).is_none_or(|ip| ip.is_loopback()));
             }

@@ -59,7 +59,7 @@ impl Bootstrap {
     }
 
     /// Rank 0's part: opens a port for the coordinator, and publishes its contact.
-    pub async fn invite(&mut self, config: &Config, deadline: Instant) -> Result<TcpListener> {
+    pub async fn publish(&mut self, config: &Config, deadline: Instant) -> Result<TcpListener> {
         let ip = if self.one_host { socket::loopback() } else { socket::ANYWHERE };
         let listener = socket::listen(ip, config.ports.clone())?;
         let bound = listener.local_addr().map_err(|cause| Error::io("host the coordinator", cause))?;
@@ -74,7 +74,7 @@ impl Bootstrap {
 
     /// Waits for a contact. A store or a file may hold one from before a restart, or from an earlier
     /// program of the same job, so a rank that finds nobody there must ask again.
-    pub async fn latest(&mut self, config: &Config, deadline: Instant) -> Result<Contact> {
+    pub async fn look_up(&mut self, config: &Config, deadline: Instant) -> Result<Contact> {
         let text = self.exchange(None, config, deadline).await?;
         let contact = read(&text, config);
         if let Channel::Pmi(_) = self.channel {

@@ -7,19 +7,19 @@ pub(crate) struct Identity {
     pub rank: usize,
     pub size: usize,
     /// The hosts and ports at which the coordinator may be found.
-    pub meeting: Vec<(String, u16)>,
+    pub addresses: Vec<(String, u16)>,
     /// Whether one of our launchers hosts the coordinator. If not, rank 0 does.
     pub launched: bool,
     /// Under another launcher, what brings the coordinator's address.
-    pub courier: Option<Bootstrap>,
+    pub bootstrap: Option<Bootstrap>,
 }
 
 impl Identity {
     /// [`find`](Self::find), after the launcher that started this process has completed `config`.
     pub fn discover(config: &mut Config) -> Result<Option<Self>> {
         match (launcher::detect(config)?, config.rank, config.size) {
-            (courier @ Some(_), Some(rank), Some(size)) => {
-                Ok(Some(Self { rank, size, meeting: Vec::new(), launched: false, courier }))
+            (bootstrap @ Some(_), Some(rank), Some(size)) => {
+                Ok(Some(Self { rank, size, addresses: Vec::new(), launched: false, bootstrap }))
             }
             _ => Self::find(config),
         }
@@ -57,14 +57,14 @@ impl Identity {
                 "RANKWISE_RANK is {rank}, but it must be less than RANKWISE_SIZE, {size}"
             )));
         }
-        let meeting = addr.split(',').map(|one| match split_address(one)? {
+        let addresses = addr.split(',').map(|one| match split_address(one)? {
             (_, 0) => Err(Error::config("RANKWISE_ADDR has port 0, but all ranks need to know the port")),
             (host, port) => Ok((host.to_owned(), port)),
         });
-        Ok(Some(Self { rank, size, meeting: meeting.collect::<Result<_>>()?, launched, courier: None }))
+        Ok(Some(Self { rank, size, addresses: addresses.collect::<Result<_>>()?, launched, bootstrap: None }))
     }
 
-    pub fn hosts_meeting(&self) -> bool {
+    pub fn hosts_coordinator(&self) -> bool {
         self.rank == 0 && !self.launched
     }
 }

@@ -116,13 +116,13 @@ async fn the_latest_contact_counts_and_holds_no_secret_of_the_users() {
     let path = dir.path().join("contact");
     let bootstrap = || Bootstrap::new(Channel::File(path.clone()), true);
     let (bare, secret) = (Config::isolated(), Config::isolated().secret("sesame"));
-    let late = bootstrap().latest(&bare, after(Duration::ZERO)).await.unwrap_err();
+    let late = bootstrap().look_up(&bare, after(Duration::ZERO)).await.unwrap_err();
     assert_eq!((late.kind(), late.ranks()), (ErrorKind::Timeout, &[0][..]));
 
     let mut other_rank = bootstrap();
     for (config, secret_len) in [(&bare, 32), (&secret, 6)] {
-        let bound = bootstrap().invite(config, after(LONG)).await.unwrap().local_addr().unwrap();
-        let (addresses, secret) = other_rank.latest(config, after(LONG)).await.unwrap();
+        let bound = bootstrap().publish(config, after(LONG)).await.unwrap().local_addr().unwrap();
+        let (addresses, secret) = other_rank.look_up(config, after(LONG)).await.unwrap();
         assert!(bound.ip().is_loopback());
         assert_eq!(
             (addresses, secret.expose().len()),
@@ -130,7 +130,9 @@ async fn the_latest_contact_counts_and_holds_no_secret_of_the_users() {
         );
     }
     assert!(!std::fs::read_to_string(&path).unwrap().contains("sesame"));
-    assert!(other_rank.latest(&bare, after(LONG)).await.unwrap_err().to_string().contains("RANKWISE_SECRET"));
+    assert!(
+        other_rank.look_up(&bare, after(LONG)).await.unwrap_err().to_string().contains("RANKWISE_SECRET")
+    );
 }
 
 #[tokio::test]
@@ -149,14 +151,14 @@ async fn a_pmi_server_that_misbehaves_gives_an_error() {
         theirs.write_all(replies.as_bytes()).unwrap();
         theirs.shutdown(std::net::Shutdown::Write).unwrap();
         let mut bootstrap = Bootstrap::new(Channel::Pmi(ours.as_raw_fd()), true);
-        let error = bootstrap.latest(&Config::isolated(), after(LONG)).await.unwrap_err();
+        let error = bootstrap.look_up(&Config::isolated(), after(LONG)).await.unwrap_err();
         assert!(error.to_string().contains(said), "{error}");
     }
 
     let file = tempfile::tempfile().unwrap();
     let mut bootstrap = Bootstrap::new(Channel::Pmi(file.as_raw_fd()), true);
     assert!(
-        bootstrap.latest(&Config::isolated(), after(LONG)).await.unwrap_err().to_string().contains("PMI_FD")
+        bootstrap.look_up(&Config::isolated(), after(LONG)).await.unwrap_err().to_string().contains("PMI_FD")
     );
     assert_eq!(file.metadata().unwrap().len(), 0);
 }

@@ -152,7 +152,7 @@ impl Client {
         let (mut secret, server) = joining::prepare(&config, &mut identity).await?;
         let Reached { connection, address, acceptors } =
             joining::reach_coordinator(&config, &mut identity, &mut secret, &mut info).await?;
-        config.program = config.program.or_else(|| identity.courier.as_ref()?.program.get().copied());
+        config.program = config.program.or_else(|| identity.bootstrap.as_ref()?.program.get().copied());
         let dead_after = watch::Sender::new(Duration::MAX);
         let (outgoing, incoming) = start(connection, dead_after.subscribe());
         let client = Self {

@@ -53,7 +53,7 @@ impl ProcessHandle {
         let (commands, queue) = mpsc::unbounded_channel();
         let (reply, joined) = oneshot::channel();
         let (running, stopped) = blocking::channel::<()>();
-        let (info, hosts_coordinator) = (PeerInfo::ours(&config), identity.hosts_meeting());
+        let (info, hosts_coordinator) = (PeerInfo::ours(&config), identity.hosts_coordinator());
         let (subscriber, channel) = (subscriber(), (commands.clone(), queue));
         let run = move || {
             let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
@@ -122,7 +122,7 @@ fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
     /// Links open when first needed, so a large job may start without room for all.
     const FIRST_LINKS: usize = 16;
     // Two listeners, and every rank's connection.
-    let coordinator = if identity.hosts_meeting() { 2 + identity.size } else { 0 };
+    let coordinator = if identity.hosts_coordinator() { 2 + identity.size } else { 0 };
     // Descriptors in flight leave room for `accept` too, which needs a free one even when nobody is connecting.
     let own = sys::RUNTIME_DESCRIPTORS + STANDING + PIPE + attach::PASSING + coordinator;
     let links = identity.size - 1;

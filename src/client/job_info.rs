@@ -8,7 +8,7 @@ use super::process::Process;
 use crate::{
     Config,
     job::peers::PeerTable,
-    store::{Failure, Hub, link::Uplink},
+    store::{Failure, Store, link::Uplink},
 };
 
 /// How often a wait checks whether it should give up.
@@ -18,7 +18,7 @@ pub(crate) struct JobInfo {
     pub id: String,
     pub program: usize,
     pub parent: Option<String>,
-    pub store: Hub,
+    pub store: Store,
     pub timeout: Duration,
 }
 
@@ -31,9 +31,9 @@ impl JobInfo {
             .cloned()
             .unwrap_or_else(|| format!("{:032x}", peer_table.info(0).map_or(0, |info| info.nonce)));
         let store = process.map_or_else(
-            || Hub::origin(1),
+            || Store::origin(1),
             |process| {
-                let (hub, requests) = Hub::cache();
+                let (hub, requests) = Store::cache();
                 let uplink = Uplink {
                     agent: launched.and(config.cache.clone()),
                     coordinator: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],

@@ -62,7 +62,7 @@ impl Acceptors {
 /// The loopback address of a job that stays on one host.
 fn loopback(identity: &Identity) -> Option<IpAddr> {
     let all: Option<Vec<IpAddr>> =
-        identity.meeting.iter().map(|(host, _)| socket::spelled_loopback(host)).collect();
+        identity.addresses.iter().map(|(host, _)| socket::spelled_loopback(host)).collect();
     all?.first().copied()
 }
 
@@ -72,11 +72,11 @@ fn deadline(config: &Config) -> Instant {
 
 /// Learns the job's secret and the coordinator's address, and starts the coordinator if this rank hosts it.
 pub(super) async fn prepare(config: &Config, identity: &mut Identity) -> Result<(Secret, Option<Server>)> {
-    let (hosting, deadline) = (identity.hosts_meeting(), deadline(config));
+    let (hosting, deadline) = (identity.hosts_coordinator(), deadline(config));
     let (secret, listener);
-    if let Some(courier) = &mut identity.courier {
-        listener = if hosting { Some(courier.invite(config, deadline).await?) } else { None };
-        (identity.meeting, secret) = courier.latest(config, deadline).await?;
+    if let Some(bootstrap) = &mut identity.bootstrap {
+        listener = if hosting { Some(bootstrap.publish(config, deadline).await?) } else { None };
+        (identity.addresses, secret) = bootstrap.look_up(config, deadline).await?;
     } else {
         secret = given_secret(config, identity)?;
         listener = hosting.then(|| listen_at_given_address(identity)).transpose()?;
@@ -95,7 +95,7 @@ fn given_secret(config: &Config, identity: &Identity) -> Result<Secret> {
 }
 
 fn listen_at_given_address(identity: &Identity) -> Result<std::net::TcpListener> {
-    let (host, port) = &identity.meeting[0];
+    let (host, port) = &identity.addresses[0];
     let listener =
         socket::listen(host.parse().ok().or(loopback(identity)).unwrap_or(ANYWHERE), Some(*port..=*port));
     listener.map_err(|cause| {
@@ -117,13 +117,13 @@ pub(super) async fn reach_coordinator(
     let name = |addresses: &[(String, u16)]| {
         list(addresses.iter().map(|(host, port)| format!("{}:{port}", escape(host))))
     };
-    let mut place = name(&identity.meeting);
+    let mut place = name(&identity.addresses);
     let mut cause = String::from("no answer");
     let mut backoff = Backoff::new(config.timeout, Duration::from_millis(100));
     let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
     let mut warn_at = Some(began + crate::job::WARN_AFTER);
     loop {
-        let dial = socket::dial_any(&identity.meeting, secret, Purpose::Coordinator);
+        let dial = socket::dial_any(&identity.addresses, secret, Purpose::Coordinator);
         match timeout_at(deadline.min(Instant::now() + ATTEMPT), dial).await {
             Err(_) => {}
             Ok(Ok(stream)) => {
@@ -156,9 +156,9 @@ pub(super) async fn reach_coordinator(
         if warn_at.take_if(|at| Instant::now() >= *at).is_some() {
             tracing::warn!(target: "rankwise", "{who} has not arrived at init: {place}: {cause}");
         }
-        if let Some(courier) = &mut identity.courier {
-            (identity.meeting, *secret) = courier.latest(config, deadline).await?;
-            place = name(&identity.meeting);
+        if let Some(bootstrap) = &mut identity.bootstrap {
+            (identity.addresses, *secret) = bootstrap.look_up(config, deadline).await?;
+            place = name(&identity.addresses);
         }
     }
     let message = format!(
@@ -180,7 +180,7 @@ fn listen_for_ranks(
     let ours = coordinator.local_addr().map_err(failed)?.ip().to_canonical();
     // Within the coordinator's host any of its addresses works, even one that other hosts cannot reach.
     let within = ours.is_loopback() || coordinator.peer_addr().map_err(failed)?.ip().to_canonical() == ours;
-    let chosen = matches!(&identity.meeting[..], [(host, _)] if host.parse::<IpAddr>().is_ok());
+    let chosen = matches!(&identity.addresses[..], [(host, _)] if host.parse::<IpAddr>().is_ok());
     let ip = if within && !chosen && loopback(identity).is_none() { ANYWHERE } else { ours };
     let listener = TcpListener::from_std(socket::listen(ip, config.ports.clone())?).map_err(failed)?;
     info.addr = Some(SocketAddr::new(ip, listener.local_addr().map_err(failed)?.port()));

@@ -20,7 +20,7 @@ use crate::{
     error::Details,
     job::fault::Ending,
     net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
-    store::{Hub, link},
+    store::{Store, link},
     telemetry::{
         now,
         observer::{self, Answer, Question},
@@ -64,14 +64,14 @@ impl Server {
         secret: Secret,
         rules: Rules,
     ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
-        Self::with_store(listeners, secret, Hub::origin(rules.size), rules)
+        Self::with_store(listeners, secret, Store::origin(rules.size), rules)
     }
 
     /// [`start`](Self::start), for a store that the caller uses too.
     pub fn with_store(
         listeners: Vec<std::net::TcpListener>,
         secret: Secret,
-        store: Hub,
+        store: Store,
         rules: Rules,
     ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
         let (events, inbox) = mpsc::unbounded_channel();
@@ -125,7 +125,7 @@ impl Server {
 
 async fn accept(
     mut acceptor: Acceptor,
-    store: Hub,
+    store: Store,
     observers: observer::QuerySender,
     events: mpsc::UnboundedSender<Event>,
 ) {
@@ -152,7 +152,7 @@ async fn accept(
 struct Driver {
     coordinator: Coordinator,
     observers: Observers,
-    store: Hub,
+    store: Store,
     queues: HashMap<usize, mpsc::UnboundedSender<Encoded>>,
     notices: mpsc::UnboundedSender<Notice>,
 }

@@ -58,6 +58,6 @@ impl Failure {
 }
 
 /// The action of putting `key`, for [`Failure::into_error`].
-pub(crate) fn putting(key: &str) -> String {
+pub(crate) fn put_action(key: &str) -> String {
     format!("put `{}`", escape(key))
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{
-    Ask, Failure, Name, Pairs, Reply, Request,
+    Failure, Name, Operation, Pairs, Reply, Request,
     machine::{Action, Machine, Peer},
 };
 use crate::sys::lock;
@@ -19,7 +19,7 @@ use crate::sys::lock;
 pub(crate) type Requests = UnboundedReceiver<Request>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Hub(Arc<Mutex<State>>);
+pub(crate) struct Store(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -31,30 +31,30 @@ struct State {
 
 /// One peer's requests. Dropping it disconnects that peer.
 pub(super) struct Session {
-    hub: Hub,
+    store: Store,
     peer: Peer,
 }
 
-impl Hub {
+impl Store {
     pub fn origin(size: usize) -> Self {
         Self(Arc::new(Mutex::new(State { machine: Machine::origin(size), ..State::default() })))
     }
 
     pub fn cache() -> (Self, Requests) {
-        let hub = Self::default();
-        let requests = hub.upstream();
-        (hub, requests)
+        let store = Self::default();
+        let requests = store.upstream();
+        (store, requests)
     }
 
-    /// Whoever takes the requests gives the replies to [`heard`](Self::heard).
+    /// Whoever takes the requests gives the replies to [`on_reply`](Self::on_reply).
     pub fn upstream(&self) -> Requests {
         let (up, requests) = unbounded_channel();
         lock(&self.0).up = Some(up);
         requests
     }
 
-    pub fn heard(&self, reply: Reply) {
-        self.change(|machine| machine.heard(reply));
+    pub fn on_reply(&self, reply: Reply) {
+        self.change(|machine| machine.on_reply(reply));
     }
 
     pub fn tick(&self, elapsed: Duration, failure_of: impl Fn(usize) -> Option<Failure>) {
@@ -71,12 +71,12 @@ impl Hub {
     }
 
     /// Returns the values that were asked for. Only the origin sets a limit on the wait.
-    pub async fn ask(&self, ask: Ask) -> Result<Pairs, Failure> {
+    pub async fn ask(&self, operation: Operation) -> Result<Pairs, Failure> {
         let (session, mut replies) = self.connect();
-        session.request(Request(0, ask));
+        session.request(Request(0, operation));
         let mut pairs = Vec::new();
         loop {
-            match replies.recv().await.expect("the hub keeps the sender while the session lasts") {
+            match replies.recv().await.expect("the store keeps the sender while the session lasts") {
                 Reply::Value(name, value) => pairs.push((name, value)),
                 Reply::Done(_, outcome) => return outcome.map(|()| pairs),
             }
@@ -89,7 +89,7 @@ impl Hub {
         state.last_peer += 1;
         let peer = state.last_peer;
         state.peers.insert(peer, sender);
-        (Session { hub: self.clone(), peer }, replies)
+        (Session { store: self.clone(), peer }, replies)
     }
 
     fn change(&self, change: impl FnOnce(&mut Machine)) {
@@ -107,7 +107,7 @@ impl Hub {
                     Action::Forward(request @ Request(id, _)) => {
                         if up.as_ref().is_none_or(|up| up.send(request).is_err()) {
                             let gone = Failure::Closed("the store that has this value is gone".into());
-                            machine.heard(Reply::Done(id, Err(gone)));
+                            machine.on_reply(Reply::Done(id, Err(gone)));
                         }
                     }
                 }
@@ -119,13 +119,13 @@ impl Hub {
 
 impl Session {
     pub fn request(&self, request: Request) {
-        self.hub.change(|machine| machine.request(self.peer, request));
+        self.store.change(|machine| machine.request(self.peer, request));
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let mut state = lock(&self.hub.0);
+        let mut state = lock(&self.store.0);
         state.peers.remove(&self.peer);
         state.machine.disconnect(self.peer);
     }

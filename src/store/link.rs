@@ -5,7 +5,7 @@ use std::{io, ops::ControlFlow};
 
 use tokio::{net::UnixListener, task::JoinSet};
 
-use super::{Failure, Hub, Requests};
+use super::{Failure, Requests, Store};
 use crate::{
     config::Secret,
     net::{
@@ -30,14 +30,14 @@ pub(crate) struct Uplink {
 }
 
 impl Uplink {
-    /// Sends the requests of `hub`, and closes it when the connection fails.
-    pub async fn run(self, hub: Hub, mut requests: Requests) {
+    /// Sends the requests of `store`, and closes it when the connection fails.
+    pub async fn run(self, store: Store, mut requests: Requests) {
         let Some(first) = requests.recv().await else { return };
         let forward = async {
             let mut connection = self.dial().await?;
             connection.send(&first).await?;
             let deliver = |reply| {
-                hub.heard(reply);
+                store.on_reply(reply);
                 ControlFlow::Continue(())
             };
             match connection.run(&mut requests, None, deliver).await {
@@ -48,7 +48,7 @@ impl Uplink {
         let cause = forward.await.err().unwrap_or(Refusal::Io(io::ErrorKind::BrokenPipe.into()));
         let ours = matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause));
         let unreachable = Failure::Closed(format!("the job's store is out of reach: {cause}"));
-        hub.close(self.loss.filter(|_| !ours).unwrap_or(unreachable));
+        store.close(self.loss.filter(|_| !ours).unwrap_or(unreachable));
     }
 
     async fn dial(&self) -> Result<Connection, Refusal> {
@@ -63,8 +63,8 @@ impl Uplink {
 }
 
 /// Answers a cache until it hangs up.
-pub(crate) async fn serve(hub: Hub, connection: Connection) {
-    let (peer, mut replies) = hub.connect();
+pub(crate) async fn serve(store: Store, connection: Connection) {
+    let (peer, mut replies) = store.connect();
     let deliver = |request| {
         peer.request(request);
         ControlFlow::Continue(())
@@ -77,14 +77,14 @@ pub(crate) async fn serve(hub: Hub, connection: Connection) {
 pub(crate) fn relay(uplink: Uplink, tasks: &mut JoinSet<()>) -> Option<String> {
     let name = format!("rankwise-{}", sys::random_hex().ok()?);
     let mut acceptor = Acceptor::new(UnixListener::bind(format!("\0{name}")).ok()?, uplink.secret.clone());
-    let (hub, requests) = Hub::cache();
-    tasks.spawn(uplink.run(hub.clone(), requests));
+    let (store, requests) = Store::cache();
+    tasks.spawn(uplink.run(store.clone(), requests));
     tasks.spawn(async move {
         let mut ranks = JoinSet::new();
         loop {
             if let (socket, Purpose::Store) = acceptor.next().await {
                 while ranks.try_join_next().is_some() {}
-                ranks.spawn(serve(hub.clone(), socket.into()));
+                ranks.spawn(serve(store.clone(), socket.into()));
             }
         }
     });

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Arrival, Ask, Failure, Name, Reply, Request};
+use super::{Arrival, Failure, Name, Operation, Reply, Request};
 use crate::job::WorldKey;
 
 /// The most that a job may put, counting [`OVERHEAD`] for each pair.
@@ -41,7 +41,7 @@ pub(super) struct Machine {
     /// Who waits for each value that is not here yet.
     pending_gets: HashMap<Name, Vec<ReplyTo>>,
     /// What has been forwarded, by our number for it.
-    forwarded: HashMap<u64, (ReplyTo, Ask)>,
+    forwarded: HashMap<u64, (ReplyTo, Operation)>,
     last_forwarded: u64,
     fences: BTreeMap<WorldKey, Fence>,
     closed: Option<Failure>,
@@ -74,9 +74,9 @@ impl Machine {
         self.values.get(name)
     }
 
-    pub fn request(&mut self, peer: Peer, Request(id, ask): Request) {
+    pub fn request(&mut self, peer: Peer, Request(id, operation): Request) {
         let reply_to = ReplyTo(peer, id);
-        if let Ask::Get(name) = &ask
+        if let Operation::Get(name) = &operation
             && let Some(value) = self.values.get(name)
         {
             return self.reply_with(reply_to, name.clone(), value.clone());
@@ -84,40 +84,40 @@ impl Machine {
         if let Some(failure) = self.closed.clone() {
             return self.answer(reply_to, Err(failure));
         }
-        match (ask, self.origin) {
-            (Ask::Get(name), Some(size)) if !name.in_parent && name.rank >= size => {
+        match (operation, self.origin) {
+            (Operation::Get(name), Some(size)) if !name.in_parent && name.rank >= size => {
                 self.refuse(reply_to, format!("there is no rank {} in a job of {size}", name.rank));
             }
-            (Ask::Get(name), origin) => {
+            (Operation::Get(name), origin) => {
                 if !self.pending_gets.contains_key(&name) && (origin.is_none() || name.in_parent) {
-                    self.forward(reply_to, Ask::Get(name.clone()));
+                    self.forward(reply_to, Operation::Get(name.clone()));
                 }
                 self.pending_gets.entry(name).or_default().push(reply_to);
             }
-            (ask, None) => self.forward(reply_to, ask),
-            (Ask::Put(name, value), Some(_)) => self.put(reply_to, name, value),
-            (Ask::Fence(arrival), Some(size)) => self.arrive(reply_to, arrival, size),
-            (Ask::Collect, Some(_)) => self.succeed(reply_to, true),
+            (operation, None) => self.forward(reply_to, operation),
+            (Operation::Put(name, value), Some(_)) => self.put(reply_to, name, value),
+            (Operation::Fence(arrival), Some(size)) => self.arrive(reply_to, arrival, size),
+            (Operation::Collect, Some(_)) => self.succeed(reply_to, true),
         }
     }
 
     /// A reply from the next store up.
-    pub fn heard(&mut self, reply: Reply) {
+    pub fn on_reply(&mut self, reply: Reply) {
         let (id, outcome) = match reply {
             Reply::Value(name, value) => return self.insert(name, value),
             Reply::Done(id, outcome) => (id, outcome),
         };
-        let Some((reply_to, ask)) = self.forwarded.remove(&id) else { return };
-        match (ask, outcome) {
-            (Ask::Get(_), Ok(())) => {}
-            (Ask::Get(name), Err(failure)) => self.fail_gets(&name, &failure),
+        let Some((reply_to, operation)) = self.forwarded.remove(&id) else { return };
+        match (operation, outcome) {
+            (Operation::Get(_), Ok(())) => {}
+            (Operation::Get(name), Err(failure)) => self.fail_gets(&name, &failure),
             (_, Err(failure)) => self.answer(reply_to, Err(failure)),
-            (Ask::Put(name, value), Ok(())) => {
+            (Operation::Put(name, value), Ok(())) => {
                 self.insert(name, value);
                 self.succeed(reply_to, false);
             }
-            (Ask::Fence(arrival), Ok(())) => self.succeed(reply_to, arrival.collect),
-            (Ask::Collect, Ok(())) => self.succeed(reply_to, true),
+            (Operation::Fence(arrival), Ok(())) => self.succeed(reply_to, arrival.collect),
+            (Operation::Collect, Ok(())) => self.succeed(reply_to, true),
         }
     }
 
@@ -150,7 +150,7 @@ impl Machine {
     pub fn close(&mut self, failure: Failure) {
         let failure = self.closed.get_or_insert(failure).clone();
         for id in Vec::from_iter(self.forwarded.keys().copied()) {
-            self.heard(Reply::Done(id, Err(failure.clone())));
+            self.on_reply(Reply::Done(id, Err(failure.clone())));
         }
         for name in Vec::from_iter(self.pending_gets.keys().cloned()) {
             self.fail_gets(&name, &failure);
@@ -227,10 +227,10 @@ impl Machine {
         }
     }
 
-    fn forward(&mut self, reply_to: ReplyTo, ask: Ask) {
+    fn forward(&mut self, reply_to: ReplyTo, operation: Operation) {
         self.last_forwarded += 1;
-        self.forwarded.insert(self.last_forwarded, (reply_to, ask.clone()));
-        self.actions.push(Action::Forward(Request(self.last_forwarded, ask)));
+        self.forwarded.insert(self.last_forwarded, (reply_to, operation.clone()));
+        self.actions.push(Action::Forward(Request(self.last_forwarded, operation)));
     }
 
     fn reply_with(&mut self, reply_to: ReplyTo, name: Name, value: Bytes) {

@@ -2,7 +2,7 @@
 //!
 //! Its *origin* is at the coordinator. Each host's agent and each rank has a *cache*, which asks the
 //! next one up for what it lacks, once. A key is put only once, so no copy is ever stale. All are the
-//! same [`machine`], each behind a [`Hub`], and [`link`]s join them.
+//! same [`machine`], each behind a [`Store`], and [`link`]s join them.
 
 mod failure;
 mod handle;
@@ -12,6 +12,6 @@ mod protocol;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use failure::{Failure, putting};
-pub(crate) use handle::{Hub, Requests};
-pub(crate) use protocol::{Arrival, Ask, Name, Pairs, Reply, Request, only_value};
+pub(crate) use failure::{Failure, put_action};
+pub(crate) use handle::{Requests, Store};
+pub(crate) use protocol::{Arrival, Name, Operation, Pairs, Reply, Request, only_value};

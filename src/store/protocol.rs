@@ -23,7 +23,7 @@ pub(crate) struct Name {
 pub(crate) type Pairs = Vec<(Name, Bytes)>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Ask {
+pub(crate) enum Operation {
     Put(Name, Bytes),
     /// Waits until the value is put.
     Get(Name),
@@ -43,9 +43,9 @@ pub(crate) struct Arrival {
     pub collect: bool,
 }
 
-/// An [`Ask`], and the number by which its sender knows the answer.
+/// An [`Operation`], and the number by which its sender knows the answer.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Request(pub u64, pub Ask);
+pub(crate) struct Request(pub u64, pub Operation);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reply {
@@ -63,7 +63,7 @@ impl Name {
     }
 }
 
-impl Ask {
+impl Operation {
     pub fn put(rank: usize, key: &str, value: &[u8]) -> Result<Self, Failure> {
         match value.len() {
             ..=MAX_VALUE => Ok(Self::Put(Name::new(rank, key)?, Bytes::copy_from_slice(value))),
@@ -72,7 +72,7 @@ impl Ask {
     }
 }
 
-/// The answer to [`Ask::Get`].
+/// The answer to [`Operation::Get`].
 pub(crate) fn only_value(mut pairs: Pairs) -> Vec<u8> {
     pairs.pop().map(|(_, value)| value.into()).unwrap_or_default()
 }

@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Result,
     client::{job_info::within, process::Closed},
     job::fault::{Death, Fault},
-    store::{Arrival, Ask, Failure, Name, Pairs, only_value, putting},
+    store::{Arrival, Failure, Name, Operation, Pairs, only_value, put_action},
     telemetry::ControlCall,
     text::seconds,
 };
@@ -62,11 +62,11 @@ impl World {
     /// assert_eq!(heard, [b"from 1", b"from 0"]);
     /// ```
     pub async fn put(&self, key: &str, value: &[u8]) -> Result<()> {
-        let ask = Ask::put(self.comm.job_rank(), key, value);
+        let ask = Operation::put(self.comm.job_rank(), key, value);
         self.consult("put", ask, Duration::ZERO)
             .await?
             .map(drop)
-            .map_err(|failure| self.blame(failure, &putting(key)))
+            .map_err(|failure| self.blame(failure, &put_action(key)))
     }
 
     /// The value that `rank` puts under `key`. It needs no fence, and waits until the value is put.
@@ -83,21 +83,21 @@ impl World {
             true => {
                 Err(Failure::Refused(format!("this rank has not put `{key}`, and would wait for itself")))
             }
-            false => Ok(Ask::Get(name)),
+            false => Ok(Operation::Get(name)),
         });
         let pairs = self.consult("get", ask, Duration::ZERO).await?;
-        pairs.map(only_value).map_err(|failure| self.blame(failure, &putting(key)))
+        pairs.map(only_value).map_err(|failure| self.blame(failure, &put_action(key)))
     }
 
     /// [`get`](Self::get), from the job that [spawned](Self::spawn) this one. `rank` is a number in that job.
     pub async fn get_from_parent(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
         let ask = match self.parent_job_id() {
-            Some(_) => Name::new(rank, key).map(|name| Ask::Get(Name { in_parent: true, ..name })),
+            Some(_) => Name::new(rank, key).map(|name| Operation::Get(Name { in_parent: true, ..name })),
             None => Err(Failure::Refused("this job has no parent: no rank spawned it".into())),
         };
         let pairs = self.consult("get_from_parent", ask, Duration::ZERO).await?;
         let name = |rank| (format!("rank {rank} of the parent job"), None);
-        pairs.map(only_value).map_err(|failure| failure.into_error(&putting(key), name))
+        pairs.map(only_value).map_err(|failure| failure.into_error(&put_action(key), name))
     }
 
     /// Waits until all of the world's ranks have reached a fence, and so have finished their earlier puts.
@@ -124,13 +124,13 @@ impl World {
         let comm = &self.comm;
         let members = (comm.size() < comm.peer_table.0.len()).then(|| comm.members.clone());
         let arrival = Arrival { world: comm.key, members, rank: comm.job_rank(), timeout, collect };
-        let pairs = self.consult("fence", Ok(Ask::Fence(arrival)), timeout).await?;
+        let pairs = self.consult("fence", Ok(Operation::Fence(arrival)), timeout).await?;
         pairs.map_err(|failure| self.blame(failure, "reached the fence"))
     }
 
     /// All that has been put in this job so far.
     pub(super) async fn store_snapshot(&self) -> Result<Pairs> {
-        let pairs = self.consult("spawn", Ok(Ask::Collect), Duration::ZERO).await?;
+        let pairs = self.consult("spawn", Ok(Operation::Collect), Duration::ZERO).await?;
         pairs.map_err(|failure| self.blame(failure, "answered"))
     }
 
@@ -138,7 +138,7 @@ impl World {
     async fn consult(
         &self,
         call: &str,
-        ask: Result<Ask, Failure>,
+        ask: Result<Operation, Failure>,
         longer: Duration,
     ) -> Result<Result<Pairs, Failure>> {
         let comm = &self.comm;
@@ -151,10 +151,10 @@ impl World {
             Ok(ask) => ask,
             Err(failure) => return Ok(Err(failure)),
         };
-        let awaited = if let Ask::Get(name) = &ask { Some(name.rank) } else { None };
+        let awaited = if let Operation::Get(name) = &ask { Some(name.rank) } else { None };
         let _shown = match &ask {
-            Ask::Get(name) => self.show(ControlCall::Get, awaited.filter(|_| !name.in_parent)),
-            Ask::Fence(_) => self.show(ControlCall::Fence, None),
+            Operation::Get(name) => self.show(ControlCall::Get, awaited.filter(|_| !name.in_parent)),
+            Operation::Fence(_) => self.show(ControlCall::Fence, None),
             _ => None,
         };
         let answer = comm.job.store.ask(ask);

@@ -17,7 +17,7 @@ use crate::{
         console::Feedback,
         protocol::{Source, Stream},
     },
-    store::{Ask, Failure, Hub, Name, only_value, putting},
+    store::{Failure, Name, Operation, Store, only_value, put_action},
 };
 
 /// A job that [`World::spawn`](crate::World::spawn) has started. Dropping it kills the job.
@@ -27,7 +27,7 @@ use crate::{
 #[must_use = "dropping a child kills its job"]
 pub struct Child {
     pub(super) id: String,
-    pub(super) store: Hub,
+    pub(super) store: Store,
     pub(super) record: watch::Sender<Record>,
     pub(super) controls: WeakUnboundedSender<Feedback>,
     /// The supervisor's runtime, which ends only when nothing is left to wait for.
@@ -80,7 +80,7 @@ impl Child {
     /// [`World::get`](crate::World::get), from the child's store, which can be read after its job has ended too.
     pub async fn get(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
         let answer = async {
-            let asking = self.store.ask(Ask::Get(Name::new(rank, key)?));
+            let asking = self.store.ask(Operation::Get(Name::new(rank, key)?));
             within(&self.clock, self.timeout, || false, asking)
                 .await
                 .unwrap_or(Err(Failure::Late(vec![rank], self.timeout)))
@@ -93,7 +93,7 @@ impl Child {
                 Some(ending) => Failure::Died(rank, Death::Ended(ending)),
                 None => failure,
             };
-            failure.into_error(&putting(key), |rank| (name(&record, rank), Some(rank)))
+            failure.into_error(&put_action(key), |rank| (name(&record, rank), Some(rank)))
         })
     }
 

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     client::job_info::JobInfo,
-    store::{Ask, Failure, Hub, Name, Pairs, Reply, Request, Requests},
+    store::{Failure, Name, Operation, Pairs, Reply, Request, Requests, Store},
     sys,
 };
 
@@ -51,9 +51,9 @@ impl SpawnPlan {
     /// Starts the job, whose store begins with a `snapshot` of the `parent` job's.
     pub async fn start(self, parent: &JobInfo, snapshot: Pairs) -> Result<Child> {
         let Self { job, layout } = self;
-        let store = Hub::origin(layout.seats.len());
+        let store = Store::origin(layout.seats.len());
         for (name, value) in snapshot {
-            store.heard(Reply::Value(Name { in_parent: true, ..name }, value));
+            store.on_reply(Reply::Value(Name { in_parent: true, ..name }, value));
         }
         let reading = read_parent(parent.store.clone(), store.clone(), store.upstream());
 
@@ -95,15 +95,15 @@ impl SpawnPlan {
 }
 
 /// Fetches what the `child` store lacks from its parent's.
-async fn read_parent(parent: Hub, child: Hub, mut requests: Requests) {
+async fn read_parent(parent: Store, child: Store, mut requests: Requests) {
     let mut reads = JoinSet::new();
-    while let Some(Request(id, Ask::Get(name))) = requests.recv().await {
+    while let Some(Request(id, Operation::Get(name))) = requests.recv().await {
         while reads.try_join_next().is_some() {}
         let (parent, child) = (parent.clone(), child.clone());
         reads.spawn(async move {
-            let found = parent.ask(Ask::Get(Name { in_parent: false, ..name.clone() })).await;
-            let pass_on = |(_, value)| child.heard(Reply::Value(name.clone(), value));
-            child.heard(Reply::Done(id, found.map(|pairs| pairs.into_iter().for_each(pass_on))));
+            let found = parent.ask(Operation::Get(Name { in_parent: false, ..name.clone() })).await;
+            let pass_on = |(_, value)| child.on_reply(Reply::Value(name.clone(), value));
+            child.on_reply(Reply::Done(id, found.map(|pairs| pairs.into_iter().for_each(pass_on))));
         });
     }
 }

@@ -13,7 +13,7 @@ use crate::{
         layout::Layout,
         protocol::{Event, Report},
     },
-    store::Hub,
+    store::Store,
     text::escape,
 };
 
@@ -23,7 +23,7 @@ const UNREAD: usize = 8 << 20;
 pub(in crate::launch) struct Tether {
     pub id: String,
     pub parent: String,
-    pub store: Hub,
+    pub store: Store,
     /// What the parent asks for. It closes when the tether is dropped.
     pub reports: Option<UnboundedReceiver<Feedback>>,
     pub(super) feedback: UnboundedSender<Feedback>,

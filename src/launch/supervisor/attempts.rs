@@ -25,7 +25,7 @@ use crate::{
         spawn::Tether,
         until,
     },
-    store::Hub,
+    store::Store,
     sys::{self, process},
     telemetry::{
         observer::{Answer, Question},
@@ -89,7 +89,7 @@ async fn run(
     let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
     let (id, parent, store) = match &tether {
         Some(tether) => (tether.id.clone(), tether.parent.clone(), tether.store.clone()),
-        None => (sys::random_hex()?, String::new(), Hub::origin(size)),
+        None => (sys::random_hex()?, String::new(), Store::origin(size)),
     };
     let (meeting, mut notices) = Server::with_store(
         vec![meeting],
