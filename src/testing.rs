@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// When all ranks have waited this long, the test has deadlocked.
-const STALEMATE: Duration = Duration::from_secs(3);
+const DEADLOCK_AFTER: Duration = Duration::from_secs(3);
 
 /// Runs `rank` on `size` threads, each with its own rank of one world, and returns their results in rank order.
 ///
@@ -51,7 +51,7 @@ pub(crate) fn run_tuned<R: Send>(
 ) -> Vec<R> {
     assert!((1..=MAX_RANKS).contains(&size), "a job has 1 to {MAX_RANKS} ranks, not {size}");
     let endings = AtomicUsize::new(0);
-    let play = |number: usize, config: Config| {
+    let run_rank = |number: usize, config: Config| {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let joined = block_on(crate::World::join(configure(number, config.rank(number)), tuning));
             rank(joined.unwrap_or_else(|error| panic!("rank {number} cannot join: {error}")).into())
@@ -59,7 +59,7 @@ pub(crate) fn run_tuned<R: Send>(
         outcome.map_err(|panic| (endings.fetch_add(1, Ordering::Relaxed), number, panic))
     };
     // A runtime cannot run on a thread that may be inside another.
-    let job = thread::scope(|scope| scope.spawn(|| supervise(size, &play)).join());
+    let job = thread::scope(|scope| scope.spawn(|| supervise(size, &run_rank)).join());
     let (outcomes, culprits) =
         job.unwrap_or_else(|panic| resume_unwind(panic)).unwrap_or_else(|error| panic!("{error}"));
 
@@ -72,10 +72,10 @@ pub(crate) fn run_tuned<R: Send>(
     }
 }
 
-/// Hosts the meeting point while the ranks run. Returns their outcomes, and whom the first verdict blamed.
+/// Hosts the coordinator while the ranks run. Returns their outcomes, and the ranks that the first verdict names.
 fn supervise<T: Send>(
     size: usize,
-    play: &(impl Fn(usize, Config) -> T + Sync),
+    run_rank: &(impl Fn(usize, Config) -> T + Sync),
 ) -> Result<(Vec<T>, Vec<usize>)> {
     let failed = |cause| Error::io("start a test job", cause);
     let runtime = crate::sys::runtime()?;
@@ -84,26 +84,29 @@ fn supervise<T: Send>(
     let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
     (config.secret, config.job) = (Some(secret.clone()), Some(crate::sys::random_hex()?));
     // Threads cannot die alone, and a debugger may stop them.
-    let (host, mut notices) = runtime.block_on(async {
+    let (server, mut notices) = runtime.block_on(async {
         Server::start(
             vec![listener],
             secret,
-            Rules { deadlock_after: Some(STALEMATE), ..Rules::supervised(size, None) },
+            Rules { deadlock_after: Some(DEADLOCK_AFTER), ..Rules::supervised(size, None) },
         )
     })?;
 
     let outcomes = thread::scope(|scope| {
         let (running, mut all_ended) = tokio::sync::mpsc::channel::<()>(1);
         let start = |number| {
-            let (config, running, host) = (config.clone(), running.clone(), &host);
+            let (config, running, server) = (config.clone(), running.clone(), &server);
             let thread =
                 thread::Builder::new().name(format!("rank {number}")).spawn_scoped(scope, move || {
                     let _running = running;
-                    let outcome = play(number, config);
-                    host.ended(number, Ending::Status(0));
+                    let outcome = run_rank(number, config);
+                    server.ended(number, Ending::Status(0));
                     outcome
                 });
-            thread.inspect_err(|_| host.ended(number, Ending::Status(1)))
+            if thread.is_err() {
+                server.ended(number, Ending::Status(1));
+            }
+            thread
         };
         let threads = Vec::from_iter((0..size).map(start));
         drop(running);
@@ -113,9 +116,9 @@ fn supervise<T: Send>(
         };
         threads.into_iter().map(|thread| thread.map(finish).map_err(failed)).collect::<Result<Vec<T>>>()
     })?;
-    let blamed = std::iter::from_fn(|| notices.try_recv().ok()).find_map(|notice| match notice {
+    let culprits = std::iter::from_fn(|| notices.try_recv().ok()).find_map(|notice| match notice {
         Notice::Verdict { culprits, .. } => Some(culprits),
         _ => None,
     });
-    Ok((outcomes, blamed.unwrap_or_default()))
+    Ok((outcomes, culprits.unwrap_or_default()))
 }

@@ -1,4 +1,4 @@
-//! One host's agent: it obeys the orders for its host, and passes on those for the hosts below.
+//! One host's agent: it carries out the commands for its host, and passes on those for the hosts below.
 
 use std::{net::TcpListener, time::Duration};
 
@@ -11,11 +11,10 @@ use tokio::{
 };
 
 use super::{
-    after,
-    protocol::{Command, Event, Order, Report, Route, Setup},
+    protocol::{AddressedCommand, Command, Event, Route, Setup, Summary},
     ranks::Ranks,
+    runtime::{after, until},
     tree::{Context, Tree},
-    until,
 };
 use crate::{
     Error, Result,
@@ -30,8 +29,8 @@ pub(super) struct Agent {
     pub setup: Setup,
     pub secret: Secret,
     pub limit: DescriptorLimit,
-    /// Where the hosts below call, if the user chose it.
-    pub door: Option<TcpListener>,
+    /// Where the hosts below connect, if the user chose it.
+    pub agent_listener: Option<TcpListener>,
     pub route: Option<Route>,
     pub events: UnboundedSender<Event>,
     /// Tells this agent's links when to expect no heartbeat.
@@ -39,31 +38,31 @@ pub(super) struct Agent {
 }
 
 impl Agent {
-    /// Serves until the job is over, and returns its report unless `orders` ended first. Dropping
+    /// Serves until the job is over, and returns its summary unless `commands` ended first. Dropping
     /// this kills the ranks and cuts off the hosts below, which kill theirs.
-    pub async fn serve(self, mut orders: UnboundedReceiver<Order>) -> Result<Option<Report>> {
-        let Self { setup, secret, limit, door, route, events, suspended } = self;
+    pub async fn serve(self, mut commands: UnboundedReceiver<AddressedCommand>) -> Result<Option<Summary>> {
+        let Self { setup, secret, limit, agent_listener, route, events, suspended } = self;
         let host = setup.host;
-        let tell = |event| _ = events.send(event);
+        let emit = |event| _ = events.send(event);
         let mut exits = signal(SignalKind::child()).map_err(|cause| Error::io("watch processes", cause))?;
         let context = Context { secret, limit, events: events.clone(), suspended: suspended.subscribe() };
-        let mut tree = match Tree::grow(&setup, door, &context) {
+        let mut tree = match Tree::start(&setup, agent_listener, &context) {
             Ok(tree) => {
-                tell(Event::Ready { host, name: sys::host_name(), route });
+                emit(Event::Ready { host, name: sys::host_name(), route });
                 tree
             }
             Err(error) => {
-                tell(Event::Failed { host, problem: error.to_string(), status: 1 });
+                emit(Event::Failed { host, problem: error.to_string(), status: 1 });
                 Tree::default()
             }
         };
-        let mut ranks = Ranks::new(host, setup.recipe, context);
+        let mut ranks = Ranks::new(host, setup.spec, context);
 
-        let (mut report, mut linger) = (None, None);
+        let (mut summary, mut linger) = (None, None);
         loop {
-            let over = report.is_some();
-            let order = tokio::select! {
-                order = orders.recv() => order,
+            let over = summary.is_some();
+            let addressed = tokio::select! {
+                addressed = commands.recv() => addressed,
                 _ = exits.recv() => {
                     ranks.look_for_exits();
                     continue;
@@ -82,14 +81,14 @@ impl Agent {
                 }
                 () = tree.ended(), if over && ranks.is_idle() && linger.is_none() => break,
             };
-            let Some(order) = order else { return Ok(None) };
-            if order.host != Some(host) {
-                tree.forward(&order);
+            let Some(addressed) = addressed else { return Ok(None) };
+            if addressed.host != Some(host) {
+                tree.forward(&addressed);
             }
-            if order.host.is_some_and(|other| other != host) {
+            if addressed.host.is_some_and(|other| other != host) {
                 continue;
             }
-            match order.command {
+            match addressed.command {
                 Command::Start(start) => ranks.start(start),
                 Command::Signal(signal) => ranks.signal(signal),
                 Command::Interrupt(signal) => ranks.interrupt(signal),
@@ -97,7 +96,7 @@ impl Agent {
                 Command::Suspend => {
                     suspended.send_replace(true);
                     ranks.signal(libc::SIGSTOP);
-                    tell(Event::Suspended);
+                    emit(Event::Suspended);
                 }
                 Command::Resume => {
                     suspended.send_replace(false);
@@ -105,14 +104,18 @@ impl Agent {
                 }
                 Command::Written(source) => ranks.written(source),
                 Command::Input(bytes) => ranks.input(bytes),
-                Command::Pmi(batch) => _ = ranks.services.as_ref().map(|services| services.pmi.learn(batch)),
+                Command::Pmi(batch) => {
+                    if let Some(services) = &ranks.services {
+                        services.pmi.receive(batch);
+                    }
+                }
                 Command::Finish(last) => {
-                    (report, linger) = (Some(last), after(LINGER));
-                    ranks.wind_down();
+                    (summary, linger) = (Some(last), after(LINGER));
+                    ranks.drain();
                 }
             }
         }
-        tell(Event::Done);
-        Ok(report)
+        emit(Event::Done);
+        Ok(summary)
     }
 }

@@ -26,12 +26,12 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{
     job::Job,
-    lines::{Merger, Speaker},
+    lines::{Merger, Origin},
     protocol::{Source, Stream},
 };
 use crate::{Error, Result, text::escape};
 
-/// What those who take the output report. Their channel closes when all is written.
+/// From the writer threads, or from the parent of a spawned job, to the supervisor. The channel closes when all is written.
 pub(super) enum Feedback {
     Written(Source),
     /// Nobody reads the output any more.
@@ -39,7 +39,7 @@ pub(super) enum Feedback {
     /// The output is being lost.
     Unwritable(io::Error),
     LogFailed(usize, io::Error),
-    /// The parent of a spawned job wants it gone.
+    /// The parent of a spawned job kills it.
     Kill,
 }
 
@@ -47,7 +47,7 @@ pub(super) enum Feedback {
 #[derive(Default)]
 pub(super) struct Console {
     /// A writer for standard output, and one for standard error unless they are one file.
-    writers: Vec<mpsc::Sender<(Speaker, Bytes)>>,
+    writers: Vec<mpsc::Sender<(Origin, Bytes)>>,
 }
 
 impl Console {
@@ -60,12 +60,12 @@ impl Console {
         if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {
             targets.push(Box::new(io::stderr()));
         }
-        let (feedback, reports) = unbounded_channel();
+        let (feedback, received_feedback) = unbounded_channel();
         let mut writers = Vec::new();
         for target in targets {
             let (sender, chunks) = mpsc::channel();
-            let patience = Duration::from_secs(if target.as_fd().is_terminal() { 1 } else { 5 });
-            let merger = Merger::new(job.tag_output, patience);
+            let max_wait = Duration::from_secs(if target.as_fd().is_terminal() { 1 } else { 5 });
+            let merger = Merger::new(job.tag_output, max_wait);
             let (logs, feedback) = (logs.clone(), feedback.clone());
             thread::Builder::new()
                 .name("output".into())
@@ -73,18 +73,22 @@ impl Console {
                 .map_err(|cause| Error::io("start a thread", cause))?;
             writers.push(sender);
         }
-        Ok((Self { writers }, reports))
+        Ok((Self { writers }, received_feedback))
     }
 
     /// Shows a rank's chunk. An empty one ends its stream.
     pub fn show(&self, source: Source, chunk: Bytes) {
         let writer = if source.stream == Stream::Out { self.writers.first() } else { self.writers.last() };
-        writer.inspect(|writer| _ = writer.send((Some(source), chunk)));
+        if let Some(writer) = writer {
+            let _ = writer.send((Some(source), chunk));
+        }
     }
 
     /// Prints a line of the launcher's own.
-    pub fn say(&self, line: &str) {
-        self.writers.last().inspect(|writer| _ = writer.send((None, format!("rankwise: {line}\n").into())));
+    pub fn print(&self, line: &str) {
+        if let Some(writer) = self.writers.last() {
+            let _ = writer.send((None, format!("rankwise: {line}\n").into()));
+        }
     }
 
     /// Takes no more, and lets the writers finish.
@@ -95,12 +99,12 @@ impl Console {
 
 fn write_out(
     target: BorrowedFd,
-    chunks: &mpsc::Receiver<(Speaker, Bytes)>,
+    chunks: &mpsc::Receiver<(Origin, Bytes)>,
     mut merger: Merger,
     logs: Option<&Logs>,
     feedback: &UnboundedSender<Feedback>,
 ) {
-    let report = |news| _ = feedback.send(news);
+    let notify = |item| _ = feedback.send(item);
     // This clock runs only while we wait for the ranks, so a slow reader makes no rank look slow.
     let mut now = Duration::ZERO;
     let (mut due, mut open, mut writable) = (None::<Duration>, true, true);
@@ -109,13 +113,13 @@ fn write_out(
         let received = chunks.recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_sub(now)));
         now += began.elapsed();
         open = !matches!(received, Err(RecvTimeoutError::Disconnected));
-        for (speaker, chunk) in received.into_iter().chain(chunks.try_iter().take(64)) {
-            if let (Some(logs), Some(source)) = (logs, speaker)
+        for (origin, chunk) in received.into_iter().chain(chunks.try_iter().take(64)) {
+            if let (Some(logs), Some(source)) = (logs, origin)
                 && let Some(cause) = logs.append(source.rank, &chunk)
             {
-                report(Feedback::LogFailed(source.rank, cause));
+                notify(Feedback::LogFailed(source.rank, cause));
             }
-            merger.push(speaker, &chunk, now);
+            merger.push(origin, &chunk, now);
         }
         if !open {
             merger.end();
@@ -123,14 +127,16 @@ fn write_out(
         due = merger.merge(now);
         if writable && let Err(cause) = write_all(target, &merger.merged) {
             writable = false;
-            report(if cause == Errno::PIPE {
+            notify(if cause == Errno::PIPE {
                 Feedback::ReaderLeft
             } else {
                 Feedback::Unwritable(cause.into())
             });
         }
         merger.merged.clear();
-        merger.used.drain(..).for_each(|source| report(Feedback::Written(source)));
+        for source in merger.used.drain(..) {
+            notify(Feedback::Written(source));
+        }
     }
 }
 
@@ -163,6 +169,8 @@ impl Logs {
     /// Returns a log's first error, and then leaves it alone, so that it ends early but has no gaps.
     fn append(&self, rank: usize, chunk: &[u8]) -> Option<io::Error> {
         let (file, failed) = self.0.get(rank).filter(|(_, failed)| !failed.load(Relaxed))?;
-        (&*file).write_all(chunk).err().inspect(|_| failed.store(true, Relaxed))
+        let cause = (&*file).write_all(chunk).err()?;
+        failed.store(true, Relaxed);
+        Some(cause)
     }
 }

@@ -26,10 +26,10 @@ pub(super) fn in_background() -> bool {
         && rustix::termios::tcgetpgrp(input).is_ok_and(|owner| owner != rustix::process::getpgrp())
 }
 
-/// Hands the input to `send`, ending with an empty chunk. After each chunk it waits for a word on
+/// Hands the input to `send`, ending with an empty chunk. After each chunk it waits for an acknowledgement on
 /// the returned channel.
 pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::Sender<()>> {
-    let (taken, turns) = mpsc::channel();
+    let (taken, acknowledgements) = mpsc::channel();
     thread::Builder::new().name("input".into()).spawn(move || {
         process::block_signals();
         let (input, mut chunk) = (io::stdin(), vec![0; CHUNK]);
@@ -37,7 +37,7 @@ pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::S
             match rustix::io::read(&input, &mut chunk[..]) {
                 Ok(read @ 1..) => {
                     send(Bytes::copy_from_slice(&chunk[..read]));
-                    if turns.recv().is_err() {
+                    if acknowledgements.recv().is_err() {
                         return;
                     }
                 }

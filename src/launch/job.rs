@@ -1,10 +1,9 @@
-//! What the user asks for.
+//! The description of a job: its programs, its hosts and the launcher's options.
 
 use std::{ffi::OsString, ops::RangeInclusive, path::PathBuf, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{layout::Layout, remote, run_apart, supervisor};
 use crate::{Error, Result, text::escape};
 
 /// One program of a [`Job`], and how many ranks run it.
@@ -229,32 +228,5 @@ impl Job {
     /// Also copies each rank's output to `rank-N.log` in `dir`.
     pub fn output_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { output_dir: Some(dir.into()), ..self }
-    }
-
-    /// The host of each rank, in rank order (`--dry-run`). Starts nothing.
-    ///
-    /// # Errors
-    ///
-    /// If the hosts cannot be read, or the ranks do not fit them.
-    pub fn placement(&self) -> Result<Vec<String>> {
-        Ok(Layout::of(self)?.typed.into_iter().flat_map(|(name, ranks)| vec![name; ranks]).collect())
-    }
-
-    /// Runs the job to its end, and returns the status to exit with.
-    ///
-    /// This is for a process whose work is launching: the job uses its standard streams, and
-    /// replaces its handling of signals for good.
-    ///
-    /// # Errors
-    ///
-    /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
-    pub fn run(&self) -> Result<i32> {
-        let layout = Layout::of(self)?;
-        match &self.hosts {
-            Hosts::Nodes { this, addr, .. } if *this > 0 => {
-                run_apart(|| remote::join(self, layout, *this, addr))
-            }
-            _ => run_apart(|| supervisor::supervise(self, layout)),
-        }
     }
 }

@@ -12,31 +12,31 @@ use crate::{Error, Result, config::MAX_RANKS, net::socket, sys, text::escape};
 #[derive(Clone)]
 pub(super) struct Layout {
     /// One per agent. The first is the launcher's own host, which may have no ranks.
-    pub hosts: Vec<Place>,
+    pub hosts: Vec<Host>,
     /// One per rank.
-    pub seats: Vec<Comm>,
+    pub placements: Vec<Placement>,
     /// Each host as it was typed, with its number of ranks, in rank order. Several may be our own.
     pub typed: Vec<(String, usize)>,
 }
 
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct Host {
     pub name: String,
     /// What ssh is given, if it is ssh that starts this host's agent.
     pub login: Option<String>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Comm {
+pub(super) struct Placement {
     pub host: usize,
     pub program: usize,
 }
 
 impl Layout {
     pub fn of(job: &Job) -> Result<Self> {
-        let apart = job.programs.iter().any(|program| program.hosts.is_some());
-        let layout = if apart { Self::merged(job) } else { Self::filled(job) }?;
-        let size = in_range(layout.seats.len(), "ranks")?;
+        let own_hosts = job.programs.iter().any(|program| program.hosts.is_some());
+        let layout = if own_hosts { Self::merged(job) } else { Self::filled(job) }?;
+        let size = in_range(layout.placements.len(), "ranks")?;
         if let Some(least) = job.min_ranks.filter(|least| !(1..=size).contains(least)) {
             return Err(Error::config(format!(
                 "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
@@ -56,8 +56,8 @@ impl Layout {
         let rest = Vec::from_iter(job.programs.iter().filter(|program| program.hosts.is_none()).cloned());
         let (mut whole, mut shared) = (
             Self {
-                hosts: vec![Place { name: sys::host_name(), login: None }],
-                seats: Vec::new(),
+                hosts: vec![Host { name: sys::host_name(), login: None }],
+                placements: Vec::new(),
                 typed: Vec::new(),
             },
             0,
@@ -68,25 +68,25 @@ impl Layout {
                 None => (part(rest.clone(), &job.hosts)?, shared),
             };
             shared += usize::from(program.hosts.is_none());
-            whole.adopt(&part, within, number);
+            whole.add_program(&part, within, number);
         }
         Ok(whole)
     }
 
     /// Adds the ranks of program `within` of `part`, as program `number`.
-    fn adopt(&mut self, part: &Self, within: usize, number: usize) {
-        let runs = part.seats.chunk_by(|a, b| (a.host, a.program) == (b.host, b.program));
+    fn add_program(&mut self, part: &Self, within: usize, number: usize) {
+        let runs = part.placements.chunk_by(|a, b| (a.host, a.program) == (b.host, b.program));
         for run in runs.filter(|run| run[0].program == within) {
-            let place = &part.hosts[run[0].host];
-            let login = |place: &Place| place.login.as_deref().map(str::to_ascii_lowercase);
+            let entry = &part.hosts[run[0].host];
+            let login = |entry: &Host| entry.login.as_deref().map(str::to_ascii_lowercase);
             let host =
-                self.hosts.iter().position(|known| login(known) == login(place)).unwrap_or(self.hosts.len());
+                self.hosts.iter().position(|known| login(known) == login(entry)).unwrap_or(self.hosts.len());
             match self.hosts.get_mut(host) {
-                Some(known) => known.name = place.name.clone(),
-                None => self.hosts.push(place.clone()),
+                Some(known) => known.name = entry.name.clone(),
+                None => self.hosts.push(entry.clone()),
             }
-            self.seats.extend(repeat_n(Comm { host, program: number }, run.len()));
-            self.typed.push((place.name.clone(), run.len()));
+            self.placements.extend(repeat_n(Placement { host, program: number }, run.len()));
+            self.typed.push((entry.name.clone(), run.len()));
         }
     }
 
@@ -107,7 +107,7 @@ impl Layout {
 
         let by_ssh = matches!(job.hosts, Hosts::List(_) | Hosts::File(_));
         let own_names = if by_ssh { network::own_names() } else { Vec::new() };
-        let mut hosts = vec![Place { name: sys::host_name(), login: None }];
+        let mut hosts = vec![Host { name: sys::host_name(), login: None }];
         let (mut placed, mut typed) = (Vec::with_capacity(size), Vec::new());
         for (at, Slots { user, name, count }) in slots.into_iter().enumerate() {
             if by_ssh && placed.len() == size {
@@ -121,23 +121,24 @@ impl Layout {
                 0
             } else {
                 let login = user.map_or(name.clone(), |user| format!("{user}@{name}"));
-                hosts.push(Place { name, login: by_ssh.then_some(login) });
+                hosts.push(Host { name, login: by_ssh.then_some(login) });
                 hosts.len() - 1
             };
             placed.extend(repeat_n(host, count));
         }
         let programs =
             job.programs.iter().enumerate().flat_map(|(at, one)| repeat_n(at, one.ranks.unwrap_or(size)));
-        let seats = placed.into_iter().zip(programs).map(|(host, program)| Comm { host, program }).collect();
-        Ok(Self { hosts, seats, typed })
+        let placements =
+            placed.into_iter().zip(programs).map(|(host, program)| Placement { host, program }).collect();
+        Ok(Self { hosts, placements, typed })
     }
 
     /// The numbers on which launchers that are started by hand must agree, in words.
     pub fn shape(&self) -> String {
-        let runs = |key: fn(&Comm) -> usize| {
-            Vec::from_iter(self.seats.chunk_by(|a, b| key(a) == key(b)).map(<[Comm]>::len))
+        let runs = |key: fn(&Placement) -> usize| {
+            Vec::from_iter(self.placements.chunk_by(|a, b| key(a) == key(b)).map(<[Placement]>::len))
         };
-        let (programs, hosts) = (runs(|comm| comm.program), runs(|comm| comm.host));
+        let (programs, hosts) = (runs(|placement| placement.program), runs(|placement| placement.host));
         format!("{} nodes, {programs:?} ranks per program and {hosts:?} per node", self.hosts.len())
     }
 }

@@ -1,7 +1,7 @@
 //! Merging many streams into one, a whole line at a time. No I/O and no clock.
 //!
 //! An unfinished line (a prompt, a progress bar, the start of a huge line) is shown after a moment,
-//! and its source then has the floor: its bytes pass straight through while the others wait. If it
+//! and its source then owns the output: its bytes pass straight through while the others wait. If it
 //! keeps them waiting too long, its line is ended for it. So memory stays bounded, no line holds
 //! text of two sources, and a rank that waits for a blocked one cannot hang the job.
 
@@ -14,11 +14,11 @@ use std::{
 
 use super::protocol::{CHUNK, Source};
 
-/// How long an unfinished line is held back, and how long a progress bar may keep the floor from others.
-const MOMENT: Duration = Duration::from_millis(100);
+/// How long an unfinished line is held back, and how long a progress bar may keep others waiting.
+const HOLD_BACK: Duration = Duration::from_millis(100);
 
-/// `None` is the launcher itself.
-pub(super) type Speaker = Option<Source>;
+/// Who wrote some output. `None` is the launcher itself.
+pub(super) type Origin = Option<Source>;
 
 #[derive(Default)]
 struct Backlog {
@@ -37,23 +37,23 @@ impl Backlog {
 }
 
 /// The unfinished line at the end of the output.
-struct Floor {
-    holder: Speaker,
+struct OpenLine {
+    owner: Origin,
     /// The line has a carriage return, so it will be drawn again.
     redrawn: bool,
     /// When another began to wait.
-    contested: Option<Duration>,
+    blocking_since: Option<Duration>,
 }
 
 #[derive(Default)]
 pub(super) struct Merger {
     tag: bool,
     /// How long an unfinished line may keep others waiting.
-    patience: Duration,
-    backlogs: HashMap<Speaker, Backlog>,
+    max_wait: Duration,
+    backlogs: HashMap<Origin, Backlog>,
     /// Those with a backlog, oldest first.
-    queue: VecDeque<Speaker>,
-    floor: Option<Floor>,
+    queue: VecDeque<Origin>,
+    open_line: Option<OpenLine>,
     /// The last byte merged, unless it ended a line.
     last: Option<u8>,
     /// The merged bytes, for the caller to take.
@@ -63,106 +63,108 @@ pub(super) struct Merger {
 }
 
 impl Merger {
-    pub fn new(tag: bool, patience: Duration) -> Self {
-        Self { tag, patience, ..Self::default() }
+    pub fn new(tag: bool, max_wait: Duration) -> Self {
+        Self { tag, max_wait, ..Self::default() }
     }
 
     /// Takes a chunk. An empty one ends its stream.
-    pub fn push(&mut self, speaker: Speaker, chunk: &[u8], now: Duration) {
-        let backlog = self.backlogs.entry(speaker).or_default();
+    pub fn push(&mut self, origin: Origin, chunk: &[u8], now: Duration) {
+        let backlog = self.backlogs.entry(origin).or_default();
         backlog.ended = chunk.is_empty();
         if backlog.ended {
             return;
         }
         if backlog.bytes.is_empty() {
             backlog.since = now;
-            self.queue.push_back(speaker);
+            self.queue.push_back(origin);
         }
         backlog.bytes.extend(chunk);
         backlog.unacknowledged += 1;
         if backlog.bytes.len() < CHUNK {
-            self.acknowledge(speaker);
+            self.acknowledge(origin);
         }
     }
 
     /// Ends every stream.
     pub fn end(&mut self) {
-        self.backlogs.values_mut().for_each(|backlog| backlog.ended = true);
+        for backlog in self.backlogs.values_mut() {
+            backlog.ended = true;
+        }
     }
 
     /// Merges what can be, and says when more could be even if nothing arrives.
     pub fn merge(&mut self, now: Duration) -> Option<Duration> {
         loop {
-            if let Some(holder) = self.floor.as_ref().map(|floor| floor.holder) {
-                self.continue_line(holder, now);
+            if let Some(owner) = self.open_line.as_ref().map(|line| line.owner) {
+                self.continue_line(owner, now);
             }
-            let next = match &mut self.floor {
-                Some(floor) => {
-                    let next = *self.queue.iter().find(|speaker| self.backlogs[speaker].is_urgent())?;
-                    let patience = if floor.redrawn { MOMENT } else { self.patience };
-                    let deadline = *floor.contested.get_or_insert(now) + patience;
-                    if now < deadline && !self.backlogs[&floor.holder].ended {
+            let next = match &mut self.open_line {
+                Some(line) => {
+                    let next = *self.queue.iter().find(|origin| self.backlogs[origin].is_urgent())?;
+                    let max_wait = if line.redrawn { HOLD_BACK } else { self.max_wait };
+                    let deadline = *line.blocking_since.get_or_insert(now) + max_wait;
+                    if now < deadline && !self.backlogs[&line.owner].ended {
                         return Some(deadline);
                     }
-                    let (redrawn, ended) = (floor.redrawn, self.backlogs[&floor.holder].ended);
+                    let (redrawn, ended) = (line.redrawn, self.backlogs[&line.owner].ended);
                     // One bar is drawn over another, as without a launcher, rather than scrolling.
                     let waiting = &self.backlogs[&next].bytes;
                     let overdraw = redrawn && !ended && waiting.contains(&b'\r') && !waiting.contains(&b'\n');
                     self.merged.push(if overdraw { b'\r' } else { b'\n' });
-                    (self.floor, self.last) = (None, None);
+                    (self.open_line, self.last) = (None, None);
                     next
                 }
                 None => {
-                    for speaker in self.queue.clone() {
-                        let bytes = &self.backlogs[&speaker].bytes;
+                    for origin in self.queue.clone() {
+                        let bytes = &self.backlogs[&origin].bytes;
                         if let Some(end) = bytes.iter().rposition(|&byte| byte == b'\n') {
-                            self.emit(speaker, end + 1, now);
+                            self.emit(origin, end + 1, now);
                         }
                     }
                     let due = |backlog: &Backlog| {
                         if backlog.ended || backlog.bytes.len() >= CHUNK {
                             now
                         } else {
-                            backlog.since + MOMENT
+                            backlog.since + HOLD_BACK
                         }
                     };
-                    let waiting = self.queue.iter().map(|speaker| (due(&self.backlogs[speaker]), *speaker));
+                    let waiting = self.queue.iter().map(|origin| (due(&self.backlogs[origin]), *origin));
                     match waiting.min_by_key(|(due, _)| *due)? {
                         (due, _) if now < due => return Some(due),
                         (_, next) => next,
                     }
                 }
             };
-            self.floor = Some(Floor { holder: next, redrawn: false, contested: None });
+            self.open_line = Some(OpenLine { owner: next, redrawn: false, blocking_since: None });
         }
     }
 
-    /// Lets the holder of the floor go on to the end of its line.
-    fn continue_line(&mut self, holder: Speaker, now: Duration) {
-        let bytes = &self.backlogs[&holder].bytes;
+    /// Lets the owner of the open line go on to the end of its line.
+    fn continue_line(&mut self, owner: Origin, now: Duration) {
+        let bytes = &self.backlogs[&owner].bytes;
         let end = bytes.iter().position(|&byte| byte == b'\n');
         let len = end.map_or(bytes.len(), |end| end + 1);
-        match &mut self.floor {
-            Some(floor) if end.is_none() => floor.redrawn |= bytes.contains(&b'\r'),
-            floor => *floor = None,
+        match &mut self.open_line {
+            Some(line) if end.is_none() => line.redrawn |= bytes.contains(&b'\r'),
+            line => *line = None,
         }
         if len > 0 {
-            self.emit(holder, len, now);
+            self.emit(owner, len, now);
         }
     }
 
-    fn emit(&mut self, speaker: Speaker, len: usize, now: Duration) {
-        let backlog = self.backlogs.entry(speaker).or_default();
+    fn emit(&mut self, origin: Origin, len: usize, now: Duration) {
+        let backlog = self.backlogs.entry(origin).or_default();
         let rest = backlog.bytes.split_off(len);
         let bytes = std::mem::replace(&mut backlog.bytes, rest);
         backlog.since = now;
         if backlog.bytes.is_empty() {
-            self.queue.retain(|other| *other != speaker);
+            self.queue.retain(|other| *other != origin);
         }
         if backlog.bytes.len() < CHUNK {
-            self.acknowledge(speaker);
+            self.acknowledge(origin);
         }
-        let Some(source) = speaker.filter(|_| self.tag) else { return self.merged.extend(bytes) };
+        let Some(source) = origin.filter(|_| self.tag) else { return self.merged.extend(bytes) };
         for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
             let bare_line = piece == b"\n" && self.last.is_none();
             if bare_line || (matches!(self.last, None | Some(b'\r')) && !matches!(piece, b"\n" | b"\r")) {
@@ -173,9 +175,9 @@ impl Merger {
         }
     }
 
-    fn acknowledge(&mut self, speaker: Speaker) {
-        let count = self.backlogs.get_mut(&speaker).map_or(0, |backlog| take(&mut backlog.unacknowledged));
-        self.used.extend(speaker.into_iter().cycle().take(count));
+    fn acknowledge(&mut self, origin: Origin) {
+        let count = self.backlogs.get_mut(&origin).map_or(0, |backlog| take(&mut backlog.unacknowledged));
+        self.used.extend(origin.into_iter().cycle().take(count));
     }
 }
 
@@ -183,7 +185,7 @@ impl Merger {
 mod tests {
     use super::{super::protocol::Stream, *};
 
-    /// Plays (millisecond, rank, text) through a tagging merger with a second's patience.
+    /// Plays (millisecond, rank, text) through a tagging merger with a longest wait of a second.
     fn play(script: &[(u64, usize, &str)], end: u64) -> String {
         let mut merger = Merger::new(true, Duration::from_secs(1));
         for millisecond in 0..=end {

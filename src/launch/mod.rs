@@ -1,9 +1,9 @@
-//! Starting a job's ranks and seeing them to their end.
+//! Starting a job's ranks and supervising them until it ends.
 //!
 //! [`replicate`] turns a program into its own launcher. [`Job`] is all that `rankwise run` can do.
 
-// A `supervisor` hosts the meeting point, decides when the job ends, and prints. It talks in the
-// commands and events of `protocol` to a `tree` of agents, one per host, whose root is in this
+// The `supervisor` hosts the coordinator, decides when the job ends, and prints. It exchanges the
+// commands and events of `protocol` with a `tree` of agents, one per host, whose root is in this
 // process. Each `agent` starts and watches the `ranks` of its host.
 mod agent;
 mod console;
@@ -13,29 +13,31 @@ mod job;
 mod layout;
 mod lines;
 mod link;
+mod listeners;
 mod network;
 mod outcome;
 mod pmi;
 mod protocol;
 mod ranks;
 mod remote;
+mod run;
+mod runtime;
 mod services;
 mod signals;
-mod site;
 mod spawn;
 mod ssh;
 mod supervisor;
 mod tree;
 
-use std::{env, future::Future, io::Write, process, thread};
+use std::{env, io::Write, process};
 
 pub use job::{Bind, Job, Program};
 #[doc(hidden)]
 pub use remote::serve_as_agent;
-pub use spawn::Child;
-pub(crate) use spawn::SpawnPlan;
+pub use spawn::child::Child;
+pub(crate) use spawn::plan::SpawnPlan;
 
-use crate::{Error, Result, sys};
+use crate::{Error, Result};
 
 /// Runs this program as `n` ranks on this host.
 ///
@@ -72,34 +74,4 @@ pub fn attempt() -> u32 {
         .iter()
         .find_map(|name| env::var(name).ok()?.parse().ok())
         .unwrap_or(0)
-}
-
-/// Runs `work` on a thread and a runtime of its own, so that the caller's do not matter.
-fn run_apart<F: Future<Output = Result<i32>>>(work: impl FnOnce() -> F + Send) -> Result<i32> {
-    let run = || {
-        let runtime = sys::runtime()?;
-        let status = runtime.block_on(work());
-        // A name look-up that hangs must not hold us.
-        runtime.shutdown_background();
-        status
-    };
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().name("launcher".into()).spawn_scoped(scope, run);
-        let thread = thread.map_err(|cause| Error::io("start the launcher", cause))?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
-}
-
-/// Sleeps until `deadline`, or for ever.
-async fn until(deadline: Option<tokio::time::Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline).await,
-        None => std::future::pending().await,
-    }
-}
-
-/// The moment `time` from now, unless that is too far off to name.
-fn after(time: std::time::Duration) -> Option<tokio::time::Instant> {
-    tokio::time::Instant::now().checked_add(time.saturating_mul(2))?;
-    Some(tokio::time::Instant::now() + time)
 }

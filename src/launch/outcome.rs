@@ -1,8 +1,8 @@
-//! Who is to blame, and with what status to exit. No I/O.
+//! Which failure caused a job's end, and with what status to exit. No I/O.
 
 use std::time::Duration;
 
-use super::protocol::Report;
+use super::protocol::Summary;
 use crate::{
     job::fault::Ending,
     text::{seconds, signal_name},
@@ -25,7 +25,7 @@ pub(super) enum Cause {
 #[derive(Default)]
 pub(super) struct Outcome {
     cause: Option<Cause>,
-    /// The meeting point's first verdict and its culprits.
+    /// The coordinator's first verdict and its culprits.
     verdict: Option<(String, Vec<usize>)>,
     /// The ranks that failed by themselves, in order.
     failures: Vec<(usize, Ending)>,
@@ -49,18 +49,18 @@ impl Outcome {
     }
 
     /// Whether the failures so far leave an elastic job able to go on.
-    pub fn is_bearable(&self) -> bool {
+    pub fn can_continue(&self) -> bool {
         self.verdict.is_none() && self.spare.is_some_and(|spare| self.failures.len() <= spare)
     }
 
     /// Whether another attempt might go better: nobody asked for this one to end.
-    pub fn invites_restart(&self) -> bool {
+    pub fn may_restart(&self) -> bool {
         matches!(self.cause, None | Some(Cause::Fault { .. }))
     }
 
     /// Only the first thing to go wrong counts. But ranks may notice a host's loss before we do.
-    pub fn blame(&mut self, cause: Cause) {
-        if self.failures.is_empty() || self.is_bearable() || matches!(cause, Cause::Fault { .. }) {
+    pub fn set_cause(&mut self, cause: Cause) {
+        if self.failures.is_empty() || self.can_continue() || matches!(cause, Cause::Fault { .. }) {
             self.cause.get_or_insert(cause);
         }
     }
@@ -83,10 +83,10 @@ impl Outcome {
     }
 
     /// `describe` gives a rank's number, host and process id in words.
-    pub fn report(&self, describe: impl Fn(usize) -> String) -> Report {
+    pub fn summary(&self, describe: impl Fn(usize) -> String) -> Summary {
         let (status, line) = match &self.cause {
-            None if self.has_survived() => return self.report_losses(describe),
-            None => return self.report_failure(describe),
+            None if self.has_survived() => return self.summarise_losses(describe),
+            None => return self.summarise_failure(describe),
             Some(Cause::Fault { message, status }) => (*status, Some(message.clone())),
             Some(Cause::Timeout(limit)) => {
                 (124, Some(format!("the job was stopped after {} (--timeout)", seconds(*limit))))
@@ -103,11 +103,11 @@ impl Outcome {
                 (status, Some(format!("the job was stopped by {}{place}", signal_name(*signal))))
             }
         };
-        Report { status, lines: line.into_iter().collect(), again: false }
+        Summary { status, lines: line.into_iter().collect(), restart: false }
     }
 
     fn has_survived(&self) -> bool {
-        self.is_bearable() && self.failures.iter().all(|failure| self.is_loss(failure))
+        self.can_continue() && self.failures.iter().all(|failure| self.is_loss(failure))
     }
 
     /// A rank that exits with an error counts as lost only if the others went on without it.
@@ -116,20 +116,20 @@ impl Outcome {
             || self.survivors.as_ref().is_some_and(|survivors| !survivors.contains(rank))
     }
 
-    fn report_losses(&self, describe: impl Fn(usize) -> String) -> Report {
+    fn summarise_losses(&self, describe: impl Fn(usize) -> String) -> Summary {
         let lost = |(rank, ending): &(usize, Ending)| {
             format!("the job finished without {}, which {}", describe(*rank), explain(ending).1)
         };
-        Report { lines: self.failures.iter().map(lost).collect(), ..Report::default() }
+        Summary { lines: self.failures.iter().map(lost).collect(), ..Summary::default() }
     }
 
     /// A rank that returns an error may exit after those that it made fail, so the verdict goes first.
-    fn report_failure(&self, describe: impl Fn(usize) -> String) -> Report {
+    fn summarise_failure(&self, describe: impl Fn(usize) -> String) -> Summary {
         let culprits = self.verdict.as_ref().map_or(&[][..], |(_, culprits)| culprits);
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
-        let unforgiven = self.failures.iter().find(|failure| self.is_bearable() && !self.is_loss(failure));
-        let Some((rank, ending)) = culprit.or(unforgiven).or(self.failures.first()) else {
-            return Report::default();
+        let not_a_loss = self.failures.iter().find(|failure| self.can_continue() && !self.is_loss(failure));
+        let Some((rank, ending)) = culprit.or(not_a_loss).or(self.failures.first()) else {
+            return Summary::default();
         };
         let (status, how) = explain(ending);
         let mut lines = Vec::from_iter(self.verdict.iter().map(|(message, _)| message.clone()));
@@ -140,7 +140,7 @@ impl Outcome {
         if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
             lines.push(ending);
         }
-        Report { status, lines, again: false }
+        Summary { status, lines, restart: false }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the supervisor and its agents say to each other.
+//! What the supervisor and its agents send each other.
 //!
 //! Hosts are numbered as in the layout. Commands flow down the tree and events up, through channels
 //! that never block. Bulk data is bounded end to end instead: a chunk of output or input is
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     job::{Bind, Job},
-    pmi,
+    pmi::messages as pmi,
 };
 use crate::job::fault::Ending;
 
@@ -30,7 +30,7 @@ pub(super) struct Setup {
     /// none if the user starts it.
     pub below: Vec<Option<String>>,
     pub network: Network,
-    pub recipe: Recipe,
+    pub spec: LaunchSpec,
     /// See `Layout::shape`.
     pub shape: String,
 }
@@ -45,12 +45,12 @@ pub(super) struct Network {
     pub ports: Option<RangeInclusive<u16>>,
     pub dead_after: Option<Duration>,
     /// How long a host may take to come up.
-    pub patience: Duration,
+    pub join_timeout: Duration,
 }
 
 /// How to start ranks.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Recipe {
+pub(super) struct LaunchSpec {
     pub programs: Vec<Invocation>,
     pub bind: Bind,
     /// The launcher's own settings and directory, which ranks on other hosts cannot inherit.
@@ -66,7 +66,7 @@ pub(super) struct Invocation {
     pub dir: Option<OsString>,
 }
 
-impl Recipe {
+impl LaunchSpec {
     pub fn of(job: &Job) -> Self {
         let programs = job.programs.iter().cloned().map(|program| Invocation {
             path: program.path,
@@ -94,9 +94,9 @@ pub(super) struct Start {
     pub env: Vec<(String, String)>,
     /// Whether rank 0 gets its input from [`Command::Input`], rather than from the agent's own.
     pub relay_input: bool,
-    /// The meeting point, as in `RANKWISE_ADDR`.
-    pub meeting: String,
-    pub pmi: pmi::Facts,
+    /// The coordinator's address, as in `RANKWISE_ADDR`.
+    pub coordinator: String,
+    pub pmi: pmi::JobDescription,
 }
 
 /// One output stream of one rank.
@@ -114,7 +114,7 @@ pub(super) enum Stream {
 
 /// A command for one host, or for all.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct AddressedCommand {
     pub host: Option<usize>,
     pub command: Command,
 }
@@ -138,16 +138,16 @@ pub(super) enum Command {
     Input(Bytes),
     Pmi(pmi::Batch),
     /// The job is over: kill what is left, send the last output, and end.
-    Finish(Report),
+    Finish(Summary),
 }
 
-/// How the job went.
+/// How the job ended: the launcher's status, and its last lines.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Report {
+pub(super) struct Summary {
     pub status: i32,
     pub lines: Vec<String>,
     /// Whether another attempt follows.
-    pub again: bool,
+    pub restart: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -173,7 +173,7 @@ pub(super) enum Event {
     InputTaken,
     Pmi {
         rank: usize,
-        deed: pmi::Deed,
+        request: pmi::PmiRequest,
     },
     Ended {
         rank: usize,
@@ -185,7 +185,8 @@ pub(super) enum Event {
         signal: i32,
     },
     Suspended,
-    /// `host` is gone or never came, and with it the `below` hosts after it. `problem` reads on from its name.
+    /// `host` is gone or never came, and with it the `below` hosts after it. `problem` is the rest of
+    /// a sentence that starts with its name.
     Lost {
         host: usize,
         below: usize,

@@ -17,11 +17,11 @@ use super::{
     job::Job,
     layout::Layout,
     link,
-    protocol::{Command, Event, Hello, Order, Recipe, Report, Route, Setup},
-    run_apart,
+    protocol::{AddressedCommand, Command, Event, Hello, LaunchSpec, Route, Setup, Summary},
+    runtime::run_on_own_thread,
     signals::{STOPPING, Signals},
-    ssh::{Ticket, VERSION},
-    tree::Welcome,
+    ssh::{AgentStart, VERSION},
+    tree::SetupReply,
 };
 use crate::{
     Config, Error, ErrorKind, Result,
@@ -56,13 +56,13 @@ pub fn serve_as_agent(version: &str) -> Result<i32> {
     }
     let mut input = Vec::new();
     let read = std::io::stdin().take(1 << 20).read_to_end(&mut input);
-    run_apart(|| async move {
-        let ticket = read.and(codec::read::<Ticket>(&mut &input[..]).await);
-        let ticket = ticket
+    run_on_own_thread(|| async move {
+        let start = read.and(codec::read::<AgentStart>(&mut &input[..]).await);
+        let start = start
             .map_err(|cause| Error::io("read the launcher's message; --ssh must pass input on", cause))?;
-        let secret = Secret::new(ticket.secret);
-        let parent = dial(&ticket.parent, &secret, ticket.host, DIAL).await.map_err(|problem| {
-            let tried = list(ticket.parent.iter().map(|(ip, port)| format!("{ip} port {port}")));
+        let secret = Secret::new(start.secret);
+        let parent = dial(&start.parent, &secret, start.host, DIAL).await.map_err(|problem| {
+            let tried = list(start.parent.iter().map(|(ip, port)| format!("{ip} port {port}")));
             lost(format!(
                 "cannot call the launcher back at {tried}: {problem}; see --interface and --port-range"
             ))
@@ -80,34 +80,36 @@ pub(super) fn shared_secret(config: &Config) -> Result<Secret> {
 /// Serves as node `node`, waiting for node 0 to come up at `addr`.
 pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> Result<i32> {
     loop {
-        let report = join_once(job, &layout, node, addr).await?;
-        report.lines.iter().for_each(|line| eprintln!("rankwise: {}", escape(line)));
-        if !report.again {
-            return Ok(report.status);
+        let summary = join_once(job, &layout, node, addr).await?;
+        for line in &summary.lines {
+            eprintln!("rankwise: {}", escape(line));
+        }
+        if !summary.restart {
+            return Ok(summary.status);
         }
     }
 }
 
-async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Result<Report> {
+async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Result<Summary> {
     let config = Config::from_env()?;
     let secret = shared_secret(&config)?;
     let (host, port) = socket::split_address(addr)?;
     let root = [(host.to_owned(), port)];
-    let patience = job.timeout.map_or(config.timeout, |limit| limit.min(config.timeout));
+    let join_timeout = job.timeout.map_or(config.timeout, |limit| limit.min(config.timeout));
     let attempt = |left: Duration| dial(&root, &secret, node, left.clamp(Duration::from_secs(1), DIAL));
-    let backoff = Backoff::new(patience, Duration::from_millis(500));
+    let backoff = Backoff::new(join_timeout, Duration::from_millis(500));
     let dialled = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))).await;
     let parent = dialled.map_err(|refusal| match refusal {
         Refusal::Io(_) => Error::new(
             ErrorKind::Timeout,
-            format!("node 0 did not come up at {} within {}: {refusal}", escape(addr), seconds(patience)),
+            format!("node 0 did not come up at {} within {}: {refusal}", escape(addr), seconds(join_timeout)),
         ),
         _ => Error::config(format!("node 0 at {}: {refusal}", escape(addr))),
     })?;
 
     // Each node runs its own command line, which may name its own files.
     let adapt = |setup: &mut Setup| {
-        setup.recipe = Recipe { dir: None, ..Recipe::of(job) };
+        setup.spec = LaunchSpec { dir: None, ..LaunchSpec::of(job) };
         let (ours, theirs) = (layout.shape(), escape(&setup.shape));
         if ours == setup.shape {
             Ok(())
@@ -145,13 +147,13 @@ async fn serve(
     Parent { mut connection, route, socket }: Parent,
     secret: Secret,
     adapt: impl FnOnce(&mut Setup) -> Result<(), String>,
-) -> Result<Report> {
-    let welcome = timeout(DIAL, connection.receive::<Welcome>()).await.ok().and_then(Result::ok);
-    let welcome = welcome.ok_or_else(|| lost("the launcher ended before the job began".into()))?;
-    let mut setup = welcome.map_err(|refusal| Error::config(escape(&refusal)))?;
+) -> Result<Summary> {
+    let reply = timeout(DIAL, connection.receive::<SetupReply>()).await.ok().and_then(Result::ok);
+    let reply = reply.ok_or_else(|| lost("the launcher ended before the job began".into()))?;
+    let mut setup = reply.map_err(|refusal| Error::config(escape(&refusal)))?;
     let (host, dead_after) = (setup.host, setup.network.dead_after);
     let (events, outgoing) = unbounded_channel();
-    let (orders, inbox) = unbounded_channel();
+    let (commands, inbox) = unbounded_channel();
     if let Err(problem) = adapt(&mut setup) {
         let _ = events.send(Event::Failed { host, problem, status: 2 });
     }
@@ -161,27 +163,34 @@ async fn serve(
     let mut signals = Signals::catch(&[])?;
     let (suspended, is_suspended) = watch::channel(false);
     let limit = DescriptorLimit::raise();
-    let agent =
-        Agent { setup, secret, limit, door: None, route: Some(route), events: events.clone(), suspended }
-            .serve(inbox);
-    let deliver = |order| {
-        let _ = orders.send(order);
+    let agent = Agent {
+        setup,
+        secret,
+        limit,
+        agent_listener: None,
+        route: Some(route),
+        events: events.clone(),
+        suspended,
+    }
+    .serve(inbox);
+    let deliver = |addressed| {
+        let _ = commands.send(addressed);
         ControlFlow::Continue(())
     };
     // The parent hangs up once it has our last event. Were we first, a reset could destroy it.
     let link = link::run(connection, dead_after, is_suspended, outgoing, deliver);
     tokio::pin!(agent, link);
-    let mut report = None;
+    let mut summary = None;
     loop {
         tokio::select! {
             ended = &mut link => {
                 let problem = ended.err().unwrap_or_default();
-                return report.flatten().ok_or_else(|| lost(format!("the launcher {problem}, so the ranks here were killed")));
+                return summary.flatten().ok_or_else(|| lost(format!("the launcher {problem}, so the ranks here were killed")));
             }
-            served = &mut agent, if report.is_none() => report = Some(served?),
+            served = &mut agent, if summary.is_none() => summary = Some(served?),
             signal = signals.next() => match STOPPING.contains(&signal) {
                 true => _ = events.send(Event::Interrupted { host, signal }),
-                false => _ = orders.send(Order { host: Some(host), command: Command::Signal(signal) }),
+                false => _ = commands.send(AddressedCommand { host: Some(host), command: Command::Signal(signal) }),
             },
         }
     }

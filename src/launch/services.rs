@@ -4,7 +4,7 @@ use std::{io, process::Command};
 
 use tokio::task::JoinSet;
 
-use super::{pmi, protocol::Start, tree::Context};
+use super::{pmi::server as pmi, protocol::Start, tree::Context};
 use crate::{
     net::socket::split_address,
     store::link::{self, Uplink},
@@ -19,7 +19,7 @@ pub(super) struct Services {
 
 impl Services {
     pub fn open(start: &Start, context: &Context) -> io::Result<Self> {
-        let addresses = start.meeting.split(',').filter_map(|address| split_address(address).ok());
+        let addresses = start.coordinator.split(',').filter_map(|address| split_address(address).ok());
         let coordinator = addresses.map(|(host, port)| (host.to_owned(), port)).collect();
         let uplink = Uplink { agent: None, coordinator, secret: context.secret.clone(), loss: None };
         let mut tasks = JoinSet::new();

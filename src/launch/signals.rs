@@ -11,15 +11,15 @@ use crate::{Error, Result, sys::process};
 pub(super) const STOPPING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 
 /// These are only passed on.
-const PASSING: [i32; 2] = [SIGUSR1, SIGUSR2];
+const FORWARDED: [i32; 2] = [SIGUSR1, SIGUSR2];
 
 #[derive(Default)]
 pub(super) struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
-    /// Catches the stopping and the passing signals, and `more`. Under `nohup`, SIGHUP stays ignored.
+    /// Catches the stopping and the forwarded signals, and `more`. Under `nohup`, SIGHUP stays ignored.
     pub fn catch(more: &[i32]) -> Result<Self> {
-        let numbers = STOPPING.iter().chain(&PASSING).chain(more).copied();
+        let numbers = STOPPING.iter().chain(&FORWARDED).chain(more).copied();
         let caught = numbers.filter(|&number| number != SIGHUP || !process::is_ignored(number));
         let streams = caught.map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
         streams.collect::<std::io::Result<_>>().map(Self).map_err(|cause| Error::io("catch signals", cause))

@@ -21,12 +21,12 @@ use crate::{
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// How much of ssh's last words is kept.
+/// How many bytes are kept from the end of ssh's standard error.
 const TAIL: usize = 1024;
 
-/// What an agent needs to call back.
+/// What an agent needs to connect to its parent.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(super) struct AgentStart {
     pub host: usize,
     pub parent: Vec<(String, u16)>,
     pub secret: String,
@@ -55,16 +55,24 @@ pub(super) fn agent_command(job: &Job) -> Result<String> {
 }
 
 /// Kills a process group when dropped.
-struct Group(Option<u32>);
+struct ProcessGroup(Option<u32>);
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        self.0.inspect(|&leader| process::signal_group(leader, libc::SIGKILL));
+        if let Some(leader) = self.0 {
+            process::signal_group(leader, libc::SIGKILL);
+        }
     }
 }
 
-/// Runs ssh to its end, and says why it ended, reading on from the host's name. Dropping this kills it.
-pub(super) async fn run(network: Network, login: String, ticket: Ticket, limit: DescriptorLimit) -> String {
+/// Runs ssh to its end, and says why it ended, as the rest of a sentence that starts with the host's name.
+/// Dropping this kills it.
+pub(super) async fn run(
+    network: Network,
+    login: String,
+    start: AgentStart,
+    limit: DescriptorLimit,
+) -> String {
     let Some((program, options)) = network.ssh.split_first() else { return "has no ssh command".into() };
     let mut command = Command::new(program);
     command.args(options).arg(login).arg(&network.agent).env_remove("RANKWISE_SECRET");
@@ -75,10 +83,10 @@ pub(super) async fn run(network: Network, login: String, ticket: Ticket, limit: 
         Ok(child) => child,
         Err(cause) => return format!("did not start: cannot run `{program}`: {cause}"),
     };
-    let mut group = Group(child.id());
+    let mut group = ProcessGroup(child.id());
     if let Some(mut input) = child.stdin.take() {
         // If ssh is gone already, its status says more.
-        let _ = input.write_all(&codec::encode(&ticket).unwrap_or_default()).await;
+        let _ = input.write_all(&codec::encode(&start).unwrap_or_default()).await;
     }
 
     let (mut errors, mut tail, mut buffer) = (child.stderr.take(), Vec::new(), [0; TAIL]);
@@ -105,14 +113,14 @@ pub(super) async fn run(network: Network, login: String, ticket: Ticket, limit: 
     group.0 = None;
 
     let tail = String::from_utf8_lossy(&tail);
-    let said =
+    let stderr =
         escape(&Vec::from_iter(tail.lines().map(str::trim).filter(|line| !line.is_empty())).join("; "));
-    let said = if said.is_empty() { said } else { format!(": {said}") };
+    let stderr = if stderr.is_empty() { stderr } else { format!(": {stderr}") };
     match status.ok().and_then(|status| status.code()) {
         Some(127) => {
-            format!("has no rankwise binary (install it there, or give its path with --agent){said}")
+            format!("has no rankwise binary (install it there, or give its path with --agent){stderr}")
         }
-        Some(code) => format!("did not start: `{program}` exited with status {code}{said}"),
-        None => format!("did not start: `{program}` was killed{said}"),
+        Some(code) => format!("did not start: `{program}` exited with status {code}{stderr}"),
+        None => format!("did not start: `{program}` was killed{stderr}"),
     }
 }

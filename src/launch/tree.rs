@@ -1,7 +1,7 @@
 //! The agents below this one.
 //!
 //! An agent starts at most [`FAN_OUT`] others. Each heads a run of consecutive hosts and starts the
-//! rest of its run in the same way, so an order finds its host by number alone.
+//! rest of its run in the same way, so a command finds its host by number alone.
 
 use std::{
     collections::HashMap,
@@ -20,10 +20,10 @@ use tokio::{
 };
 
 use super::{
-    after, link, network,
-    protocol::{Command, Event, Hello, Order, Setup},
-    ssh::{self, Ticket},
-    until,
+    link, network,
+    protocol::{AddressedCommand, Command, Event, Hello, Setup},
+    runtime::{after, until},
+    ssh::{self, AgentStart},
 };
 use crate::{
     Error, Result,
@@ -35,11 +35,11 @@ use crate::{
 
 const FAN_OUT: usize = 32;
 
-/// How long ssh may outlast its agent's last word.
+/// How long ssh may run on after its agent's last event.
 const SSH_EXIT: Duration = Duration::from_secs(2);
 
-/// The answer to an agent that has proved the secret: its setup, or why it is refused.
-pub(super) type Welcome = std::result::Result<Setup, String>;
+/// The answer to an authenticated agent: its setup, or why it is refused.
+pub(super) type SetupReply = std::result::Result<Setup, String>;
 
 /// What every branch shares.
 #[derive(Clone)]
@@ -52,24 +52,26 @@ pub(super) struct Context {
 
 #[derive(Default)]
 pub(super) struct Tree {
-    /// The first host of each branch, ascending, and the way to it.
-    routes: Vec<(usize, UnboundedSender<Order>)>,
+    /// The first host of each branch, ascending, and its queue of commands.
+    routes: Vec<(usize, UnboundedSender<AddressedCommand>)>,
     branches: JoinSet<()>,
-    /// The task that admits agents. It ends with the tree.
-    porter: JoinSet<()>,
+    /// The task that accepts agents. It ends with the tree.
+    accepting: JoinSet<()>,
     finished: watch::Sender<bool>,
 }
 
 impl Tree {
-    /// Brings up the hosts below `setup.host`. They call at `door`, or at a port that we choose.
-    pub fn grow(setup: &Setup, door: Option<TcpListener>, context: &Context) -> Result<Self> {
+    /// Brings up the hosts below `setup.host`. They connect to `listener`, or to a port that we choose.
+    pub fn start(setup: &Setup, listener: Option<TcpListener>, context: &Context) -> Result<Self> {
         let mut tree = Self::default();
         let Some(first) = setup.below.first() else { return Ok(tree) };
-        let door = door.map_or_else(|| open_door(setup), Ok)?;
+        let listener = listener.map_or_else(|| listen(setup), Ok)?;
         let failed = |cause| Error::io("listen for agents", cause);
-        let address = door.local_addr().map_err(failed)?;
-        let door =
-            Acceptor::new(tokio::net::TcpListener::from_std(door).map_err(failed)?, context.secret.clone());
+        let address = listener.local_addr().map_err(failed)?;
+        let acceptor = Acceptor::new(
+            tokio::net::TcpListener::from_std(listener).map_err(failed)?,
+            context.secret.clone(),
+        );
         let ips = socket::candidates(address.ip())?;
         let parent = Vec::from_iter(ips.iter().map(|ip| (ip.to_string(), address.port())));
 
@@ -79,42 +81,42 @@ impl Tree {
         let mut expected = HashMap::new();
         for Range { start: head, end } in runs {
             let host = setup.host + 1 + head;
-            let (orders, inbox) = unbounded_channel();
-            let (admit, arrival) = oneshot::channel();
+            let (commands, inbox) = unbounded_channel();
+            let (arrived, arrival) = oneshot::channel();
             let branch = Branch {
                 setup: Setup {
                     host,
                     below: setup.below[head + 1..end].to_vec(),
                     network: setup.network.clone(),
-                    recipe: setup.recipe.clone(),
+                    spec: setup.spec.clone(),
                     shape: setup.shape.clone(),
                 },
                 login: setup.below[head].clone(),
-                ticket: Ticket { host, parent: parent.clone(), secret: context.secret.expose().into() },
+                start: AgentStart { host, parent: parent.clone(), secret: context.secret.expose().into() },
                 finished: tree.finished.subscribe(),
             };
-            tree.branches.spawn(branch.live(arrival, inbox, context.clone()));
-            tree.routes.push((host, orders));
-            expected.insert(host, Some(admit));
+            tree.branches.spawn(branch.run(arrival, inbox, context.clone()));
+            tree.routes.push((host, commands));
+            expected.insert(host, Some(arrived));
         }
-        tree.porter.spawn(accept(door, expected, setup.network.dead_after));
+        tree.accepting.spawn(accept(acceptor, expected, setup.network.dead_after));
         Ok(tree)
     }
 
-    /// Passes `order` on to those that it concerns.
-    pub fn forward(&self, order: &Order) {
-        let routes = match order.host {
+    /// Passes a command on to those that it concerns.
+    pub fn forward(&self, addressed: &AddressedCommand) {
+        let routes = match addressed.host {
             Some(host) => {
                 let end = self.routes.partition_point(|(first, _)| *first <= host);
                 &self.routes[end.saturating_sub(1)..end]
             }
             None => &self.routes,
         };
-        for (_, orders) in routes {
+        for (_, commands) in routes {
             // The loss of a branch has been reported already.
-            let _ = orders.send(order.clone());
+            let _ = commands.send(addressed.clone());
         }
-        if matches!(order.command, Command::Finish(_)) {
+        if matches!(addressed.command, Command::Finish(_)) {
             self.finished.send_replace(true);
         }
     }
@@ -136,7 +138,7 @@ pub(super) fn is_below_root(host: usize, hosts: usize) -> bool {
     runs(hosts - 1, FAN_OUT).any(|run| run.start + 1 == host)
 }
 
-fn open_door(setup: &Setup) -> Result<TcpListener> {
+fn listen(setup: &Setup) -> Result<TcpListener> {
     let ip = setup.network.interface.as_deref().map_or(Ok(socket::ANYWHERE), network::address_on)?;
     socket::listen(ip, setup.network.ports.clone())
 }
@@ -173,49 +175,49 @@ async fn accept(
             Some(None) => format!("node {index} has joined already"),
             None => format!("the job has no node {index}"),
         };
-        let _ = connection.send(&Welcome::Err(refusal)).await;
+        let _ = connection.send(&SetupReply::Err(refusal)).await;
     }
 }
 
 struct Branch {
     setup: Setup,
     login: Option<String>,
-    ticket: Ticket,
+    start: AgentStart,
     finished: watch::Receiver<bool>,
 }
 
 impl Branch {
-    async fn live(
+    async fn run(
         self,
         arrival: oneshot::Receiver<Connection>,
-        orders: UnboundedReceiver<Order>,
+        commands: UnboundedReceiver<AddressedCommand>,
         context: Context,
     ) {
-        let Self { setup, login, ticket, mut finished } = self;
+        let Self { setup, login, start, mut finished } = self;
         let (host, below, network) = (setup.host, setup.below.len(), setup.network.clone());
         let lose = |problem| _ = context.events.send(Event::Lost { host, below, problem });
 
         let mut ssh = JoinSet::new();
         if let Some(login) = login {
-            ssh.spawn(ssh::run(network.clone(), login, ticket, context.limit));
+            ssh.spawn(ssh::run(network.clone(), login, start, context.limit));
         }
         let mut connection = tokio::select! {
             biased;
             Ok(connection) = arrival => connection,
             Some(Ok(problem)) = ssh.join_next() => return lose(problem),
-            () = until(after(network.patience)) => {
-                return lose(format!("did not join within {}", seconds(network.patience)));
+            () = until(after(network.join_timeout)) => {
+                return lose(format!("did not join within {}", seconds(network.join_timeout)));
             }
             () = async { _ = finished.wait_for(|finished| *finished).await } => return,
         };
-        if let Err(cause) = connection.send(&Welcome::Ok(setup)).await {
+        if let Err(cause) = connection.send(&SetupReply::Ok(setup)).await {
             return lose(format!("hung up: {cause}"));
         }
         let pass_up = |event| match !matches!(event, Event::Done) && context.events.send(event).is_ok() {
             true => ControlFlow::Continue(()),
             false => ControlFlow::Break(()),
         };
-        match link::run(connection, network.dead_after, context.suspended.clone(), orders, pass_up).await {
+        match link::run(connection, network.dead_after, context.suspended.clone(), commands, pass_up).await {
             Ok(()) => _ = timeout(SSH_EXIT, ssh.join_next()).await,
             Err(problem) => lose(format!("was lost: its agent {problem}")),
         }

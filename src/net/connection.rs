@@ -265,7 +265,7 @@ mod tests {
             let heartbeat = Heartbeat::expect(tick, move || Some(3 * tick)).and_send();
             let ended = near.run(&mut outgoing, Some(heartbeat), |_: u8| ControlFlow::Break(())).await;
             assert!(matches!(ended, Err(Lost::Silent)));
-            assert_eq!(codec::read_frame(&mut far.reader).await.unwrap(), []);
+            assert!(codec::read_frame(&mut far.reader).await.unwrap().is_empty());
         });
     }
 

@@ -24,7 +24,7 @@ pub const SEND: SendFlags = SendFlags::NOSIGNAL;
 /// Flags for receiving descriptors: programs that the rank starts do not inherit them.
 pub const RECEIVE_FDS: RecvFlags = RecvFlags::CMSG_CLOEXEC;
 
-/// A doorbell that `poll` can wait on.
+/// A wake-up flag that `poll` can wait on.
 pub struct Bell(OwnedFd);
 
 impl Bell {

@@ -1,7 +1,7 @@
 //! Starting processes so that none outlives us.
 //!
 //! Each rank leads a process group, and carries a mark in its environment that its descendants
-//! inherit. A [`Guard`] kills those groups, and whatever left them but still has the mark: when it
+//! inherit. A [`ProcessGuard`] kills those groups, and whatever left them but still has the mark: when it
 //! is dropped, or from a process of its own if we die first.
 #![allow(unsafe_code)]
 
@@ -64,7 +64,7 @@ pub(crate) fn detach(command: &mut Command, limit: DescriptorLimit, cpus: Option
 
 /// Gives `fd` to the process that `command` starts, as `number`. The caller must hold that number
 /// with a descriptor of its own, so that nothing else is replaced.
-pub(crate) fn hand_down(command: &mut Command, fd: OwnedFd, number: RawFd) {
+pub(crate) fn pass_descriptor(command: &mut Command, fd: OwnedFd, number: RawFd) {
     // SAFETY: no memory is involved, and only the child's descriptors change.
     let place = move || match unsafe { libc::dup2(fd.as_raw_fd(), number) } {
         ..0 => Err(io::Error::last_os_error()),
@@ -86,7 +86,7 @@ pub(crate) enum Exit {
     Signal(i32),
 }
 
-/// Looks without reaping, so that the child's id cannot pass to a stranger while we may still signal it.
+/// Looks without reaping, so that the child's id cannot pass to another process while we may still signal it.
 pub(crate) fn exit_of(child: u32) -> Option<Exit> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let status = system::waitid(WaitId::Pid(Pid::from_raw(child as i32)?), options).ok()??;
@@ -120,18 +120,18 @@ pub(crate) fn block_signals() {
 }
 
 /// Owns process groups and everything that they start.
-pub(crate) struct Guard {
+pub(crate) struct ProcessGuard {
     mark: String,
     children: Vec<Child>,
     watcher: Pid,
     /// Carries each new group's id to the watcher. Its end tells the watcher that we died.
-    lifeline: UnixStream,
+    socket: UnixStream,
 }
 
-impl Guard {
+impl ProcessGuard {
     /// A guard for up to `capacity` children. `mark` must be unique.
     pub fn new(mark: String, capacity: usize) -> io::Result<Self> {
-        let (lifeline, far_end) = UnixStream::pair()?;
+        let (socket, far_end) = UnixStream::pair()?;
         let mut groups = vec![0; capacity];
         // SAFETY: the child runs only `watch`, which neither allocates nor takes a lock, and never returns.
         let forked = unsafe { libc::fork() };
@@ -141,7 +141,7 @@ impl Guard {
         let Some(watcher) = Pid::from_raw(forked) else { watch(&far_end, &mut groups, mark.as_bytes()) };
         // What kills our whole group must miss the watcher.
         system::setpgid(Some(watcher), Some(watcher))?;
-        Ok(Self { mark, children: Vec::new(), watcher, lifeline })
+        Ok(Self { mark, children: Vec::new(), watcher, socket })
     }
 
     /// Starts `command`, which must be [`detach`]ed.
@@ -149,20 +149,20 @@ impl Guard {
         let outer = env::var(MARKS).map_or(String::new(), |marks| marks + ",");
         let child = command.env(MARKS, outer + &self.mark).spawn()?;
         // If someone killed the watcher, dropping the guard still ends everything.
-        let _ = self.lifeline.write_all(&child.id().to_ne_bytes());
+        let _ = self.socket.write_all(&child.id().to_ne_bytes());
         let at = self.children.len();
         self.children.push(child);
         Ok(&mut self.children[at])
     }
 }
 
-impl Drop for Guard {
+impl Drop for ProcessGuard {
     fn drop(&mut self) {
         kill_all(self.children.iter().map(Child::id), self.mark.as_bytes());
         let _ = system::kill_process(self.watcher, system::Signal::KILL);
         while matches!(system::waitpid(Some(self.watcher), WaitOptions::empty()), Err(Errno::INTR)) {}
         for child in &mut self.children {
-            // One that is stuck in the kernel must not hold us.
+            // One that is stuck in the kernel must not block us.
             let _ = child.try_wait();
         }
     }
@@ -173,13 +173,13 @@ fn kill_all(groups: impl Iterator<Item = u32>, mark: &[u8]) {
     os::kill_marked(mark);
 }
 
-/// The watcher's whole life. It is a fork of a threaded process, so it may only make system calls.
-fn watch(lifeline: &UnixStream, groups: &mut [u32], mark: &[u8]) -> ! {
+/// The body of the watcher. It is a fork of a threaded process, so it may only make system calls.
+fn watch(socket: &UnixStream, groups: &mut [u32], mark: &[u8]) -> ! {
     block_signals();
     os::name_watcher();
     // SAFETY: nothing that owns a descriptor is used or dropped in this process again.
-    let lifeline = unsafe {
-        libc::dup2(lifeline.as_raw_fd(), 0);
+    let socket = unsafe {
+        libc::dup2(socket.as_raw_fd(), 0);
         if !os::close_from(1) {
             let limit = system::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 16);
             (1..limit as i32).for_each(|fd| _ = libc::close(fd));
@@ -189,7 +189,7 @@ fn watch(lifeline: &UnixStream, groups: &mut [u32], mark: &[u8]) -> ! {
     let (ids, mut filled) = (bytemuck::cast_slice_mut::<u32, u8>(groups), 0);
     loop {
         let room = if filled < ids.len() { &mut ids[filled..] } else { &mut [0][..] };
-        match rustix::io::read(lifeline, room) {
+        match rustix::io::read(socket, room) {
             Err(Errno::INTR) => {}
             Ok(0) | Err(_) => break,
             Ok(read) => filled += read,

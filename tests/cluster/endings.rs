@@ -32,7 +32,7 @@ fn soon(job: Running) -> Ended {
 #[test]
 #[ignore = "second tier: needs root, sshd and nftables"]
 fn a_host_cut_off_in_mid_allreduce_is_named_and_ends_its_own_ranks() {
-    ranks_run(toil);
+    ranks_run(sum_until_error);
     let cluster = Cluster::new(3);
     let job = working(&cluster, "--hosts a,b,c:2", 4);
     cluster.filter("c", "iifname eth0 drop");
@@ -52,7 +52,7 @@ fn a_host_cut_off_in_mid_allreduce_is_named_and_ends_its_own_ranks() {
 #[test]
 #[ignore = "second tier: needs root, sshd and nftables"]
 fn a_data_link_that_drops_everything_has_both_ends_named() {
-    ranks_run(toil);
+    ranks_run(sum_until_error);
     let cluster = Cluster::new(3);
     let job = working(&cluster, "--hosts a,b,c", 3);
     cluster.filter("b", "ip saddr 10.7.0.3 drop\nip6 saddr fd07::3 drop");
@@ -91,7 +91,7 @@ fn idle_links_carry_keepalives() {
 #[test]
 #[ignore = "second tier: needs root and sshd"]
 fn a_killed_agent_has_its_host_named_and_leaves_nothing() {
-    ranks_run(toil);
+    ranks_run(sum_until_error);
     let cluster = Cluster::new(3);
     let job = working(&cluster, "--hosts a,b:2,c", 4);
     let agents = cluster.processes("b").into_iter().filter(|(_, words)| words.contains("rankwise agent"));
@@ -105,7 +105,7 @@ fn a_killed_agent_has_its_host_named_and_leaves_nothing() {
 #[test]
 #[ignore = "second tier: needs root and sshd"]
 fn a_killed_launcher_leaves_nothing_whether_ranks_work_or_sleep() {
-    ranks_run(toil);
+    ranks_run(sum_until_error);
     let cluster = Cluster::new(3);
     working(&cluster, "--hosts a,b,c", 3).signal(Signal::KILL);
     cluster.assert_clean();
@@ -121,7 +121,7 @@ fn a_killed_launcher_leaves_nothing_whether_ranks_work_or_sleep() {
 #[test]
 #[ignore = "second tier: needs root and sshd"]
 fn a_killed_node_ends_the_other_whichever_it_is() {
-    ranks_run(toil);
+    ranks_run(sum_until_error);
     for (victim, said) in [(0, "the launcher"), (1, "host b was lost")] {
         let cluster = Cluster::new(2);
         let start = |(host, number)| cluster.start(&mut node(&cluster, host, number, "a:7000"));

@@ -54,7 +54,7 @@ fn hosts_may_have_a_bridge_with_the_same_address() {
     let cluster = Cluster::new(2);
     add_docker_bridges(&cluster);
     every_start_works(&cluster, "a:7000");
-    // Ranks on `a` now reach the meeting point by an address that means another place to `b`.
+    // Ranks on `a` now reach the coordinator by an address that means another place to `b`.
     cluster.resolve("a", "172.17.0.1 a\n10.7.0.2 b");
     every_start_works(&cluster, "a:7000");
 }

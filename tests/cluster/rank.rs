@@ -48,7 +48,7 @@ pub fn announce(world: &World) {
 }
 
 /// Makes large sums until one fails.
-pub fn toil() -> Result<()> {
+pub fn sum_until_error() -> Result<()> {
     let mut world = World::init()?;
     sum(&mut world, 1 << 18)?;
     announce(&world);

@@ -142,7 +142,7 @@ fn mpirun_needs_settings_only_across_hosts() {
     expect_greetings(&[launch(&cluster, &format!("{mpirun} -n 3"))], "aaa");
     assert_eq!(cluster.sh("a", "find . -name 'rankwise-*'"), "");
 
-    // The second program of each rank first finds the invitation of the first.
+    // The second program of each rank first finds the coordinator's address that the first left.
     cluster
         .write("twice", r#""$@" > /dev/null && { test $OMPI_COMM_WORLD_RANK != 0 || sleep 0.5; } && "$@""#);
     expect_greetings(&[launch(&cluster, &format!("{mpirun} -n 2 sh twice"))], "aa");

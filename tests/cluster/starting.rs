@@ -92,7 +92,7 @@ fn a_host_that_cannot_start_is_named_with_the_cause_and_nothing_is_left() {
 
 #[test]
 #[ignore = "second tier: needs root and sshd"]
-fn the_meeting_point_and_its_name_may_come_ten_seconds_late() {
+fn the_coordinator_and_its_name_may_come_ten_seconds_late() {
     ranks_run(greet);
     let cluster = Cluster::new(2);
     let rank = |host, rank, addr| cluster.start(&mut by_hand(&cluster, host, rank, 2, addr));

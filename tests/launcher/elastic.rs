@@ -5,11 +5,11 @@ use std::{env, fs, process, thread::sleep, time::Duration};
 use libc::{SIGCONT, SIGKILL, SIGSTOP};
 use rankwise::{ErrorKind, Op, blocking::World};
 
-use crate::harness::{Ended, Scene, assert_gone, eventually, in_rank, signal, status_field, this_test};
+use crate::harness::{Ended, Sandbox, assert_gone, eventually, in_rank, signal, status_field, this_test};
 
 fn run_this_test(options: &str) -> Ended {
-    let scene = Scene::new();
-    scene.start(scene.run(options).args(this_test())).wait()
+    let sandbox = Sandbox::new();
+    sandbox.start(sandbox.run(options).args(this_test())).wait()
 }
 
 pub fn die() -> ! {
@@ -93,11 +93,11 @@ fn too_few_survivors_fail_the_job() {
         return eprintln!("{error:?}");
     }
     run_this_test("-n 3 --min-ranks 2 --grace 30").expect(128 + SIGKILL, &["--min-ranks"]);
-    Scene::new().script("-n 3 --min-ranks 4", "true").wait().expect(2, &["--min-ranks is 4"]);
+    Sandbox::new().script("-n 3 --min-ranks 4", "true").wait().expect(2, &["--min-ranks is 4"]);
 }
 
 #[test]
-fn an_abort_or_a_failing_survivor_is_not_forgiven() {
+fn an_abort_or_a_failing_survivor_fails_the_job() {
     if in_rank() {
         let mut world = World::init().unwrap();
         let rank = world.rank();
@@ -152,21 +152,22 @@ fn a_rank_that_was_declared_lost_cannot_come_back() {
         }
         return;
     }
-    let (scene, apart) = (Scene::new(), Scene::new());
-    let job = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test()).env("RANKWISE_DEAD_AFTER", "4"));
+    let (sandbox, in_own_process) = (Sandbox::new(), Sandbox::new());
+    let job =
+        sandbox.start(sandbox.run("-n 3 --min-ranks 2").args(this_test()).env("RANKWISE_DEAD_AFTER", "4"));
     let settings =
-        eventually("the settings", || scene.read("settings").strip_suffix('\n').map(str::to_owned));
+        eventually("the settings", || sandbox.read("settings").strip_suffix('\n').map(str::to_owned));
     let [binary, args @ ..] = this_test();
-    let mut stray = apart.command(binary);
-    stray.args(args).current_dir(scene.path("")).envs([
+    let mut stray = in_own_process.command(binary);
+    stray.args(args).current_dir(sandbox.path("")).envs([
         ("RANKWISE_RANK", "2"),
         ("RANKWISE_SIZE", "3"),
         ("STRAY", "1"),
     ]);
-    let stray = apart.start(
+    let stray = in_own_process.start(
         stray.envs(["RANKWISE_ADDR", "RANKWISE_SECRET", "RANKWISE_JOB"].into_iter().zip(settings.split(' '))),
     );
-    scene.pid("shrunk");
+    sandbox.pid("shrunk");
     stray.signal(SIGCONT);
     stray.wait().expect(0, &[]);
     job.wait().expect(0, &["rank 2", "no heartbeat"]);
@@ -185,10 +186,10 @@ fn survivors_shrink_when_a_whole_host_goes() {
         return assert_eq!(world.allgather(&[world.job_rank(world.rank())]).unwrap(), [2, 3]);
     }
     for (fate, words) in [(SIGKILL, "host a was lost"), (libc::SIGTERM, "SIGTERM")] {
-        let scene = Scene::new();
-        let job =
-            scene.start(crate::hosts::over_ssh(&scene, "--hosts a:2,b:2 --min-ranks 2").args(this_test()));
-        let pids = [0, 1, 2, 3].map(|rank| scene.pid(&format!("pid{rank}")));
+        let sandbox = Sandbox::new();
+        let job = sandbox
+            .start(crate::hosts::over_ssh(&sandbox, "--hosts a:2,b:2 --min-ranks 2").args(this_test()));
+        let pids = [0, 1, 2, 3].map(|rank| sandbox.pid(&format!("pid{rank}")));
         signal(status_field(pids[0], "PPid").unwrap().parse().unwrap(), fate);
         job.wait().expect(0, &[words, "finished without rank 0", "finished without rank 1"]);
         assert_gone(&pids);
@@ -228,26 +229,28 @@ fn a_failed_job_restarts_and_knows_its_attempt() {
         }
         return world.barrier().unwrap();
     }
-    let scene = Scene::new();
-    let ended = scene.start(scene.run("-n 2 --max-restarts 5 --output-dir logs").args(this_test())).wait();
+    let sandbox = Sandbox::new();
+    let ended =
+        sandbox.start(sandbox.run("-n 2 --max-restarts 5 --output-dir logs").args(this_test())).wait();
     ended.expect(0, &["restart 1 of 5", "restart 2 of 5"]);
-    let log = scene.read("logs/rank-0.log");
+    let log = sandbox.read("logs/rank-0.log");
     assert_eq!(
         Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("rank 0 attempt "))),
         ["0", "1", "2"]
     );
 
-    let ended =
-        scene.start(crate::hosts::over_ssh(&scene, "--hosts a,b --max-restarts 1").args(this_test())).wait();
+    let ended = sandbox
+        .start(crate::hosts::over_ssh(&sandbox, "--hosts a,b --max-restarts 1").args(this_test()))
+        .wait();
     ended.expect(128 + SIGKILL, &["restart 1 of 1"]);
     assert!(ended.out.contains("attempt 1") && !ended.out.contains("attempt 2"));
 }
 
 #[test]
 fn a_job_that_is_told_to_stop_does_not_restart() {
-    let scene = Scene::new();
-    let job = scene.script("-n 1 --max-restarts 3", "echo started; echo $$ >pid; exec sleep 600");
-    scene.pid("pid");
+    let sandbox = Sandbox::new();
+    let job = sandbox.script("-n 1 --max-restarts 3", "echo started; echo $$ >pid; exec sleep 600");
+    sandbox.pid("pid");
     job.signal(libc::SIGTERM);
     let ended = job.wait();
     assert_eq!((ended.status, &*ended.out), (128 + libc::SIGTERM, "started\n"));

@@ -8,7 +8,7 @@ use rankwise::{ErrorKind, Op, blocking::World};
 
 use crate::{
     elastic::{die, members},
-    harness::{Scene, in_rank, this_test},
+    harness::{Sandbox, in_rank, this_test},
 };
 
 const STEPS: u64 = 30;
@@ -16,7 +16,7 @@ const STEPS: u64 = 30;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fate {
     Survives,
-    /// Each of these starts a fuse, which kills the rank wherever it is by then.
+    /// Each of these starts a timer, which kills the rank wherever it is by then.
     AtStart(Duration),
     AtStep(u64, Duration),
     InRecovery(Duration),
@@ -39,12 +39,12 @@ impl Schedule {
         let size = 3 + below(8);
         let mut fates = vec![Fate::Survives; size as usize];
         for victim in 0..1 + below((size - 1).min(4)) {
-            let fuse = Duration::from_micros(below(1 << (4 + victim * 3)) + below(600));
+            let delay = Duration::from_micros(below(1 << (4 + victim * 3)) + below(600));
             fates[below(size) as usize] = match below(8) {
-                0 => Fate::AtStart(fuse),
+                0 => Fate::AtStart(delay),
                 1 => Fate::Panics(below(STEPS - 1)),
-                2..=5 if victim > 0 => Fate::InRecovery(fuse),
-                _ => Fate::AtStep(below(STEPS - 1), fuse),
+                2..=5 if victim > 0 => Fate::InRecovery(delay),
+                _ => Fate::AtStep(below(STEPS - 1), delay),
             };
         }
         Self { fates, len: [1, 50, 3000][below(3) as usize], tcp: below(2) == 0 }
@@ -55,9 +55,9 @@ impl Schedule {
     }
 }
 
-fn light(fuse: Duration) {
+fn die_after(delay: Duration) {
     thread::spawn(move || {
-        thread::sleep(fuse);
+        thread::sleep(delay);
         die()
     });
 }
@@ -73,18 +73,18 @@ fn apply(weights: &mut [u64], sums: impl IntoIterator<Item = u64>) {
         .for_each(|(weight, sum)| *weight = weight.wrapping_mul(31).wrapping_add(sum));
 }
 
-fn play(schedule: &Schedule) {
+fn run_schedule(schedule: &Schedule) {
     let job_rank: usize = env::var("RANKWISE_RANK").unwrap().parse().unwrap();
     let fate = schedule.fates[job_rank];
-    if let Fate::AtStart(fuse) = fate {
-        light(fuse);
+    if let Fate::AtStart(delay) = fate {
+        die_after(delay);
     }
     let mut world = World::init().unwrap();
     // The weights, and who took part in each step.
     let (mut step, mut state) = (0, (vec![0u64; schedule.len], Vec::<Vec<usize>>::new()));
     while step < STEPS {
         match fate {
-            Fate::AtStep(at, fuse) if at == step => light(fuse),
+            Fate::AtStep(at, delay) if at == step => die_after(delay),
             Fate::Panics(at) if at <= step => panic!("as scheduled"),
             Fate::Survives => {}
             _ if step == STEPS - 1 => die(),
@@ -93,8 +93,8 @@ fn play(schedule: &Schedule) {
         let mut sums = Vec::from_iter(gradient(job_rank, step, schedule.len));
         if let Err(error) = world.allreduce(&mut sums, Op::Sum) {
             assert_eq!(error.kind(), ErrorKind::RankLost, "{error}");
-            if let Fate::InRecovery(fuse) = fate {
-                light(fuse);
+            if let Fate::InRecovery(delay) = fate {
+                die_after(delay);
             }
             let (before, gone) = (members(&world), world.recover(&mut step, &mut state).unwrap());
             let kept = (0..before.len()).filter(|rank| !gone.contains(rank)).map(|rank| before[rank]);
@@ -122,16 +122,16 @@ fn survivors_always_agree_on_membership_and_weights() {
     let number = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
     let first = number("CHAOS_SEED", 0);
     if in_rank() {
-        return play(&Schedule::new(first));
+        return run_schedule(&Schedule::new(first));
     }
     for seed in first..first + number("CHAOS_RUNS", 20) {
-        let (scene, schedule) = (Scene::new(), Schedule::new(seed));
+        let (sandbox, schedule) = (Sandbox::new(), Schedule::new(seed));
         let (size, survivors) = (schedule.fates.len(), schedule.survivors());
-        let mut job = scene.run(&format!(
+        let mut job = sandbox.run(&format!(
             "-n {size} --min-ranks {} -x CHAOS_SEED={seed} -x RUST_BACKTRACE=0",
             survivors.len()
         ));
-        let ended = scene
+        let ended = sandbox
             .start(job.args(this_test()).env("RANKWISE_TRANSPORT", if schedule.tcp { "tcp" } else { "shm" }))
             .wait();
         let reports =

@@ -13,55 +13,56 @@ const FAMILY: &str = r#"
 "#;
 const ESCAPE: &str = if cfg!(rankwise_portable) { "-x ESCAPE=" } else { "-x ESCAPE=setsid" };
 
-fn families(scene: &Scene) -> Vec<u32> {
-    ["rank0", "rank1", "child0", "child1", "daemon0", "daemon1"].map(|name| scene.pid(name)).into()
+fn families(sandbox: &Sandbox) -> Vec<u32> {
+    ["rank0", "rank1", "child0", "child1", "daemon0", "daemon1"].map(|name| sandbox.pid(name)).into()
 }
 
 #[test]
 fn a_failed_rank_is_named_and_the_others_are_stopped() {
-    let scene = Scene::new();
-    let ended = scene.script("-n 3 --grace 0.1", "test $RANKWISE_RANK = 1 && exit 7; exec sleep 300").wait();
+    let sandbox = Sandbox::new();
+    let ended =
+        sandbox.script("-n 3 --grace 0.1", "test $RANKWISE_RANK = 1 && exit 7; exec sleep 300").wait();
     ended.expect(7, &["rank 1 (", "exited with status 7"]);
     assert_eq!(ended.err.lines().count(), 1);
     let ended =
-        scene.script("-n 3 --grace 0.1", "test $RANKWISE_RANK = 2 && kill -9 $$; exec sleep 300").wait();
+        sandbox.script("-n 3 --grace 0.1", "test $RANKWISE_RANK = 2 && kill -9 $$; exec sleep 300").wait();
     ended.expect(137, &["rank 2 (", "was killed by SIGKILL"]);
 }
 
 #[test]
 fn a_program_that_cannot_start_is_named_once() {
-    let scene = Scene::new();
-    scene.write("data", "");
-    let ended = scene.start(&mut scene.run("-n 4 no-such-program")).wait();
+    let sandbox = Sandbox::new();
+    sandbox.write("data", "");
+    let ended = sandbox.start(&mut sandbox.run("-n 4 no-such-program")).wait();
     ended.expect(127, &["cannot start `no-such-program`"]);
     assert_eq!(ended.err.lines().count(), 1);
-    scene.start(&mut scene.run("-n 2 ./data")).wait().expect(126, &["cannot start `./data`"]);
-    scene.start(&mut scene.run("-n 2 sleep 300 : -n 1 ./absent")).wait().expect(127, &["./absent"]);
-    scene.start(&mut scene.run("-n 2 --wdir absent true")).wait().expect(1, &["the directory absent"]);
+    sandbox.start(&mut sandbox.run("-n 2 ./data")).wait().expect(126, &["cannot start `./data`"]);
+    sandbox.start(&mut sandbox.run("-n 2 sleep 300 : -n 1 ./absent")).wait().expect(127, &["./absent"]);
+    sandbox.start(&mut sandbox.run("-n 2 --wdir absent true")).wait().expect(1, &["the directory absent"]);
 }
 
 #[test]
 fn a_successful_job_leaves_no_descendant() {
-    let scene = Scene::new();
-    scene.script(&format!("-n 2 {ESCAPE}"), FAMILY).wait().expect(0, &[]);
-    assert_gone(&families(&scene));
+    let sandbox = Sandbox::new();
+    sandbox.script(&format!("-n 2 {ESCAPE}"), FAMILY).wait().expect(0, &[]);
+    assert_gone(&families(&sandbox));
 }
 
 #[test]
 fn a_killed_launcher_leaves_no_descendant() {
-    let scene = Scene::new();
-    let job = scene.script(&format!("-n 2 {ESCAPE}"), &format!("{FAMILY} wait"));
-    let pids = families(&scene);
+    let sandbox = Sandbox::new();
+    let job = sandbox.script(&format!("-n 2 {ESCAPE}"), &format!("{FAMILY} wait"));
+    let pids = families(&sandbox);
     job.signal(SIGKILL);
     assert_gone(&pids);
 }
 
 #[test]
 fn ctrl_c_ends_wrapped_ranks_that_ignore_it() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let script = format!("test $RANKWISE_RANK = 0 && trap '' INT TERM; {FAMILY} wait");
-    let job = scene.script(&format!("-n 2 --grace 0.2 {ESCAPE}"), &script);
-    let pids = families(&scene);
+    let job = sandbox.script(&format!("-n 2 --grace 0.2 {ESCAPE}"), &script);
+    let pids = families(&sandbox);
     job.signal(SIGINT);
     job.wait().expect(130, &["stopped by SIGINT"]);
     assert_gone(&pids);
@@ -69,22 +70,22 @@ fn ctrl_c_ends_wrapped_ranks_that_ignore_it() {
 
 #[test]
 fn a_second_ctrl_c_skips_the_grace_period() {
-    let scene = Scene::new();
-    let job = scene
+    let sandbox = Sandbox::new();
+    let job = sandbox
         .script("-n 1 --grace 300", "trap 'echo $$ > heard' INT; echo $$ > up; while :; do sleep 0.1; done");
-    scene.pid("up");
+    sandbox.pid("up");
     job.signal(SIGINT);
-    scene.pid("heard");
+    sandbox.pid("heard");
     job.signal(SIGINT);
     job.wait().expect(130, &[]);
 }
 
 #[test]
 fn a_child_may_save_its_work_after_its_wrapper_has_died() {
-    let scene = Scene::new();
-    scene.write("work", "trap 'sleep 1; echo saved; exit' TERM; echo $$ > up; while :; do sleep 0.1; done");
-    let job = scene.script("-n 1 --grace 300", "sh work; true");
-    scene.pid("up");
+    let sandbox = Sandbox::new();
+    sandbox.write("work", "trap 'sleep 1; echo saved; exit' TERM; echo $$ > up; while :; do sleep 0.1; done");
+    let job = sandbox.script("-n 1 --grace 300", "sh work; true");
+    sandbox.pid("up");
     job.signal(SIGTERM);
     let ended = job.wait();
     assert_eq!((ended.status, &*ended.out), (143, "saved\n"));
@@ -92,19 +93,19 @@ fn a_child_may_save_its_work_after_its_wrapper_has_died() {
 
 #[test]
 fn a_warning_signal_is_passed_on_and_ends_nothing() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let script = "trap 'echo warned; exit 0' USR1; echo $$ > up$RANKWISE_RANK; while :; do sleep 0.1; done";
-    let job = scene.script("-n 2", script);
-    let _ = (scene.pid("up0"), scene.pid("up1"));
+    let job = sandbox.script("-n 2", script);
+    let _ = (sandbox.pid("up0"), sandbox.pid("up1"));
     job.signal(SIGUSR1);
     assert_eq!(job.wait().lines(), ["warned"; 2]);
 }
 
 #[test]
 fn a_stopped_rank_is_ended_without_waiting_out_the_grace() {
-    let scene = Scene::new();
-    let job = scene.script("-n 1 --grace 300", "echo $$ > up; exec sleep 300");
-    let pid = scene.pid("up");
+    let sandbox = Sandbox::new();
+    let job = sandbox.script("-n 1 --grace 300", "echo $$ > up; exec sleep 300");
+    let pid = sandbox.pid("up");
     signal(pid, SIGSTOP);
     eventually("the rank to stop", || is_stopped(pid).then_some(()));
     job.signal(SIGTERM);
@@ -113,5 +114,5 @@ fn a_stopped_rank_is_ended_without_waiting_out_the_grace() {
 
 #[test]
 fn the_time_limit_stops_the_job() {
-    Scene::new().script("-n 2 --timeout 0.2", "exec sleep 300").wait().expect(124, &["after 0.2 s"]);
+    Sandbox::new().script("-n 2 --timeout 0.2", "exec sleep 300").wait().expect(124, &["after 0.2 s"]);
 }

@@ -13,9 +13,9 @@ pub use crate::common::{Ended, eventually, exit_status, reserve_port};
 pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
 
 /// A scratch directory to run in.
-pub struct Scene(TempDir);
+pub struct Sandbox(TempDir);
 
-impl Scene {
+impl Sandbox {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -61,7 +61,7 @@ impl Scene {
     }
 
     pub fn start(&self, command: &mut Command) -> Running<'_> {
-        Running { scene: self, child: command.spawn().unwrap() }
+        Running { sandbox: self, child: command.spawn().unwrap() }
     }
 
     /// Starts ranks that run `script`.
@@ -72,7 +72,7 @@ impl Scene {
 
 /// A launcher, which is killed if the test fails first.
 pub struct Running<'a> {
-    scene: &'a Scene,
+    sandbox: &'a Sandbox,
     pub child: Child,
 }
 
@@ -84,7 +84,7 @@ impl Running<'_> {
     #[track_caller]
     pub fn wait(mut self) -> Ended {
         let status = exit_status(&mut self.child);
-        Ended { status, out: self.scene.read("out"), err: self.scene.read("err") }
+        Ended { status, out: self.sandbox.read("out"), err: self.sandbox.read("err") }
     }
 }
 

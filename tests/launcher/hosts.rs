@@ -9,76 +9,76 @@ use crate::harness::*;
 /// Like ssh, this joins its words for a shell, in another directory and a bare environment.
 const SSH: &str = r#"
     scene=$(dirname "$0"); host=$1; shift
-    echo "${HOST:-launcher} $host $*" >> "$scene/calls"
+    echo "${HOST:-launcher} $host $*" >> "$sandbox/calls"
     case $host in
-        refusing) until test -e "$scene/refuse"; do sleep 0.01; done; echo 'Connection refused' >&2; exit 255;;
+        refusing) until test -e "$sandbox/refuse"; do sleep 0.01; done; echo 'Connection refused' >&2; exit 255;;
         silent) exec sleep 300;;
         old) set -- "${*% *} 0.0.0";;
     esac
     cd /
-    env -i PATH="$PATH" HOST="$host" sh -c "echo \$\$ > '$scene/agent-$host'; $*"
+    env -i PATH="$PATH" HOST="$host" sh -c "echo \$\$ > '$sandbox/agent-$host'; $*"
     exit $?
 "#;
 
 const SLEEP: &str = "sleep 300 & echo $! > child$RANKWISE_RANK; echo $$ > rank$RANKWISE_RANK; wait";
 
-pub fn over_ssh(scene: &Scene, options: &str) -> Command {
-    scene.write("ssh", SSH);
-    let mut command = scene.run("--interface lo --ssh");
-    command.arg(format!("sh '{}'", scene.path("ssh").display())).args(options.split_whitespace());
+pub fn over_ssh(sandbox: &Sandbox, options: &str) -> Command {
+    sandbox.write("ssh", SSH);
+    let mut command = sandbox.run("--interface lo --ssh");
+    command.arg(format!("sh '{}'", sandbox.path("ssh").display())).args(options.split_whitespace());
     command
 }
 
 /// Starts a sleeping rank on each of the hosts `a` and `b`, and returns their processes and agents too.
-fn sleepers<'a>(scene: &'a Scene, dead_after: &str) -> (Running<'a>, [u32; 6]) {
-    let mut command = over_ssh(scene, "--hosts a,b --grace 0.1 sh -c");
-    let job = scene.start(command.arg(SLEEP).env("RANKWISE_DEAD_AFTER", dead_after));
-    (job, ["rank0", "rank1", "child0", "child1", "agent-a", "agent-b"].map(|name| scene.pid(name)))
+fn sleepers<'a>(sandbox: &'a Sandbox, dead_after: &str) -> (Running<'a>, [u32; 6]) {
+    let mut command = over_ssh(sandbox, "--hosts a,b --grace 0.1 sh -c");
+    let job = sandbox.start(command.arg(SLEEP).env("RANKWISE_DEAD_AFTER", dead_after));
+    (job, ["rank0", "rank1", "child0", "child1", "agent-a", "agent-b"].map(|name| sandbox.pid(name)))
 }
 
 #[test]
 fn arguments_and_variables_arrive_as_typed() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let words = [&b"a  b"[..], b"'\"", b"$HOME; `id`", b"", b"*\\\n\xff"].map(OsStr::from_bytes);
     let script = r#"printf '%s|' "$HOST" "$A" "$RANKWISE_TRANSPORT" "$@" > got; echo "$RANKWISE_SECRET""#;
-    let mut command = over_ssh(&scene, "--hosts me@a -x A sh -c");
+    let mut command = over_ssh(&sandbox, "--hosts me@a -x A sh -c");
     command.args([script, "sh"]).args(words).env("A", "$(x) 'y").env("RANKWISE_TRANSPORT", "tcp");
-    let ended = scene.start(&mut command).wait();
-    assert!(!scene.read("calls").contains(ended.lines()[0]), "the secret is on a command line");
-    assert_eq!(fs::read(scene.path("got")).unwrap(), b"me@a|$(x) 'y|tcp|a  b|'\"|$HOME; `id`||*\\\n\xff|");
+    let ended = sandbox.start(&mut command).wait();
+    assert!(!sandbox.read("calls").contains(ended.lines()[0]), "the secret is on a command line");
+    assert_eq!(fs::read(sandbox.path("got")).unwrap(), b"me@a|$(x) 'y|tcp|a  b|'\"|$HOME; `id`||*\\\n\xff|");
 }
 
 #[test]
 fn input_output_and_status_cross_hosts() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let text = String::from_iter((0..100_000).map(|line| format!("{line}\n")));
-    scene.write("in", &text);
-    let mut command = over_ssh(&scene, "--hosts a:2,b sh -c");
+    sandbox.write("in", &text);
+    let mut command = over_ssh(&sandbox, "--hosts a:2,b sh -c");
     command.arg("cat; test $RANKWISE_RANK != 2 || { until test -e done; do sleep 0.01; done; exit 5; }; test $RANKWISE_RANK = 1 || : > done");
-    let ended = scene.start(command.stdin(fs::File::open(scene.path("in")).unwrap())).wait();
+    let ended = sandbox.start(command.stdin(fs::File::open(sandbox.path("in")).unwrap())).wait();
     assert!(ended.out == text);
     ended.expect(5, &["rank 2 (b, pid"]);
 }
 
 #[test]
 fn input_that_comes_before_rank_0_starts_is_kept() {
-    let scene = Scene::new();
-    scene.write("in", "early\n");
+    let sandbox = Sandbox::new();
+    sandbox.write("in", "early\n");
     for _ in 0..10 {
-        let input = fs::File::open(scene.path("in")).unwrap();
-        assert_eq!(scene.start(over_ssh(&scene, "--hosts a cat").stdin(input)).wait().lines(), ["early"]);
+        let input = fs::File::open(sandbox.path("in")).unwrap();
+        assert_eq!(sandbox.start(over_ssh(&sandbox, "--hosts a cat").stdin(input)).wait().lines(), ["early"]);
     }
 }
 
 #[test]
 fn beyond_32_hosts_agents_start_agents() {
-    let scene = Scene::new();
-    scene.write("hosts", String::from_iter((0..70).map(|host| format!("h{host:02}\n"))));
-    let ended = scene
-        .start(over_ssh(&scene, "--hostfile hosts sh -c").arg("echo $HOST $RANKWISE_HOST $RANKWISE_RANK"))
+    let sandbox = Sandbox::new();
+    sandbox.write("hosts", String::from_iter((0..70).map(|host| format!("h{host:02}\n"))));
+    let ended = sandbox
+        .start(over_ssh(&sandbox, "--hostfile hosts sh -c").arg("echo $HOST $RANKWISE_HOST $RANKWISE_RANK"))
         .wait();
     assert_eq!(ended.lines(), Vec::from_iter((0..70).map(|host| format!("h{host:02} h{host:02} {host}"))));
-    let calls = scene.read("calls");
+    let calls = sandbox.read("calls");
     assert_eq!(
         (calls.lines().filter(|call| call.starts_with("launcher ")).count(), calls.lines().count()),
         (32, 70)
@@ -87,31 +87,32 @@ fn beyond_32_hosts_agents_start_agents() {
 
 #[test]
 fn a_host_that_refuses_is_named_and_nothing_starts() {
-    let scene = Scene::new();
-    let job = scene.start(&mut over_ssh(&scene, "--hosts a,refusing,silent,localhost touch started"));
-    let agent = scene.pid("agent-a");
-    scene.write("refuse", "");
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(&mut over_ssh(&sandbox, "--hosts a,refusing,silent,localhost touch started"));
+    let agent = sandbox.pid("agent-a");
+    sandbox.write("refuse", "");
     job.wait().expect(1, &["host refusing", "Connection refused"]);
     assert_gone(&[agent]);
-    assert!(!scene.path("started").exists());
+    assert!(!sandbox.path("started").exists());
 }
 
 #[test]
 fn other_start_up_faults_name_the_host_and_the_cause() {
-    let scene = Scene::new();
-    let run = |options| scene.start(&mut over_ssh(&scene, options)).wait();
+    let sandbox = Sandbox::new();
+    let run = |options| sandbox.start(&mut over_ssh(&sandbox, options)).wait();
     run("--hosts a,old true").expect(1, &["host old", "the launcher is 0.0.0"]);
     run("--hosts a --agent /absent/rankwise true").expect(1, &["host a has no rankwise"]);
     run("--hosts a no-such-program").expect(127, &["host a: cannot start `no-such-program`"]);
-    let ended = scene.start(over_ssh(&scene, "--hosts silent true").env("RANKWISE_TIMEOUT", "0.2")).wait();
+    let ended =
+        sandbox.start(over_ssh(&sandbox, "--hosts silent true").env("RANKWISE_TIMEOUT", "0.2")).wait();
     ended.expect(1, &["host silent did not join within 0.2 s"]);
 }
 
 #[test]
 fn ctrl_c_ends_a_job_that_is_still_gathering() {
-    let scene = Scene::new();
-    let job = scene.start(&mut over_ssh(&scene, "--hosts a,silent true"));
-    let agent = scene.pid("agent-a");
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(&mut over_ssh(&sandbox, "--hosts a,silent true"));
+    let agent = sandbox.pid("agent-a");
     job.signal(SIGINT);
     job.wait().expect(130, &[]);
     assert_gone(&[agent]);
@@ -120,9 +121,9 @@ fn ctrl_c_ends_a_job_that_is_still_gathering() {
 #[test]
 fn a_killed_agent_is_named_and_every_rank_ends() {
     for (how, status, said) in [(SIGKILL, 1, "host b was lost"), (SIGTERM, 143, "SIGTERM on host b")] {
-        let scene = Scene::new();
-        let (job, pids) = sleepers(&scene, "30");
-        signal(scene.pid("agent-b"), how);
+        let sandbox = Sandbox::new();
+        let (job, pids) = sleepers(&sandbox, "30");
+        signal(sandbox.pid("agent-b"), how);
         job.wait().expect(status, &[said]);
         assert_gone(&pids);
     }
@@ -130,18 +131,18 @@ fn a_killed_agent_is_named_and_every_rank_ends() {
 
 #[test]
 fn a_silent_agent_is_named_and_every_rank_ends() {
-    let scene = Scene::new();
-    let (job, pids) = sleepers(&scene, "2");
-    signal(scene.pid("agent-b"), SIGSTOP);
+    let sandbox = Sandbox::new();
+    let (job, pids) = sleepers(&sandbox, "2");
+    signal(sandbox.pid("agent-b"), SIGSTOP);
     job.wait().expect(1, &["host b was lost", "no heartbeat for 2 s", "rank 1"]);
     assert_gone(&pids);
 }
 
 #[test]
 fn ctrl_c_does_not_wait_for_a_silent_agent() {
-    let scene = Scene::new();
-    let (job, pids) = sleepers(&scene, "0");
-    signal(scene.pid("agent-b"), SIGSTOP);
+    let sandbox = Sandbox::new();
+    let (job, pids) = sleepers(&sandbox, "0");
+    signal(sandbox.pid("agent-b"), SIGSTOP);
     job.signal(SIGINT);
     job.wait().expect(130, &["rank 1 (b"]);
     assert_gone(&pids);
@@ -149,36 +150,42 @@ fn ctrl_c_does_not_wait_for_a_silent_agent() {
 
 #[test]
 fn a_killed_launcher_leaves_nothing_on_other_hosts() {
-    let scene = Scene::new();
-    let (job, pids) = sleepers(&scene, "30");
+    let sandbox = Sandbox::new();
+    let (job, pids) = sleepers(&sandbox, "30");
     job.signal(SIGKILL);
     assert_gone(&pids);
 }
 
 #[test]
 fn agents_end_their_ranks_when_the_launcher_falls_silent() {
-    let scene = Scene::new();
-    let (job, pids) = sleepers(&scene, "2");
+    let sandbox = Sandbox::new();
+    let (job, pids) = sleepers(&sandbox, "2");
     job.signal(SIGSTOP);
     assert_gone(&pids);
     job.signal(SIGCONT);
     job.wait().expect(1, &["was lost"]);
 }
 
-fn node<'a>(scene: &'a Scene, addr: SocketAddr, options: &str, secret: &str, script: &str) -> Running<'a> {
-    let mut command = scene.run(&format!("--addr {addr} {options} sh -c"));
-    scene.start(command.arg(script).env("RANKWISE_SECRET", secret))
+fn node<'a>(
+    sandbox: &'a Sandbox,
+    addr: SocketAddr,
+    options: &str,
+    secret: &str,
+    script: &str,
+) -> Running<'a> {
+    let mut command = sandbox.run(&format!("--addr {addr} {options} sh -c"));
+    sandbox.start(command.arg(script).env("RANKWISE_SECRET", secret))
 }
 
 #[test]
 fn nodes_start_in_any_order_and_share_the_status() {
     let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
-    let scenes = [(); 3].map(|()| Scene::new());
+    let sandboxes = [(); 3].map(|()| Sandbox::new());
     let jobs = [2, 0, 1].map(|number| {
         std::thread::sleep(std::time::Duration::from_millis(100));
         let script =
             format!("echo {number} $RANKWISE_RANK/$RANKWISE_SIZE; test $RANKWISE_RANK != 3 || exit 6");
-        node(&scenes[number], addr, &format!("--nnodes 3 --node-rank {number} -n 4"), "secret", &script)
+        node(&sandboxes[number], addr, &format!("--nnodes 3 --node-rank {number} -n 4"), "secret", &script)
     });
     let ended = jobs.map(Running::wait);
     ended.iter().for_each(|ended| ended.expect(6, &["rank 3 ("]));
@@ -190,7 +197,7 @@ fn nodes_start_in_any_order_and_share_the_status() {
 #[test]
 fn a_wrong_node_is_told_why() {
     let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
-    let (first, other) = (Scene::new(), Scene::new());
+    let (first, other) = (Sandbox::new(), Sandbox::new());
     let root = node(&first, addr, "--nnodes 2 --node-rank 0", "secret", "true");
     node(&other, addr, "--nnodes 2 --node-rank 1", "wrong", "true").wait().expect(2, &["secrets differ"]);
     node(&other, addr, "--nnodes 3 --node-rank 2", "secret", "true").wait().expect(2, &["no node 2"]);
@@ -201,10 +208,10 @@ fn a_wrong_node_is_told_why() {
 }
 
 #[test]
-fn the_meeting_point_keeps_to_the_port_range() {
+fn the_coordinator_keeps_to_the_port_range() {
     let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
-    let (scene, port) = (Scene::new(), addr.port());
+    let (sandbox, port) = (Sandbox::new(), addr.port());
     let range = format!("-n 1 --port-range {port}-{port}");
-    let ended = scene.script(&range, "echo $RANKWISE_ADDR $RANKWISE_PORT_RANGE").wait();
+    let ended = sandbox.script(&range, "echo $RANKWISE_ADDR $RANKWISE_PORT_RANGE").wait();
     assert_eq!(ended.lines(), [format!("127.0.0.1:{port} {port}-{port}")]);
 }

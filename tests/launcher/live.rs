@@ -10,12 +10,12 @@ use rankwise::{
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Ended, RANKWISE, Scene, await_file, eventually, in_rank, is_stopped, signal, this_test,
+    Ended, RANKWISE, Sandbox, await_file, eventually, in_rank, is_stopped, signal, this_test,
 };
 
 fn rankwise(words: &str, secret: &str) -> Ended {
-    let scene = Scene::new();
-    scene.start(scene.command(RANKWISE).args(words.split(' ')).env("RANKWISE_SECRET", secret)).wait()
+    let sandbox = Sandbox::new();
+    sandbox.start(sandbox.command(RANKWISE).args(words.split(' ')).env("RANKWISE_SECRET", secret)).wait()
 }
 
 /// Waits until the status of `target` passes `check`.
@@ -45,8 +45,8 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
         }
         return world.allreduce(&mut [0i64; 7], Op::Max).unwrap();
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 3").args(this_test()));
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 3").args(this_test()));
     let launcher = job.child.id();
     let in_call = |status: &Value, rank: usize| {
         status["ranks"][rank]["state"] == "calling" && status["ranks"][rank]["seconds"].as_f64() > Some(0.5)
@@ -82,7 +82,7 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
         status["ranks"][0]["state"] == "silent" && status["holding_up"] == json!([0, 2])
     });
     signal(stopped, libc::SIGCONT);
-    scene.write("go", "");
+    sandbox.write("go", "");
     job.wait().expect(0, &[]);
     rankwise(&format!("status {launcher}"), "").expect(2, &["hosts no job"]);
 }
@@ -92,7 +92,9 @@ fn status_shows_waits_in_the_store_and_in_shrink() {
     if in_rank() {
         let mut world = World::init().unwrap();
         match world.rank() {
-            0 => drop(world.get(2, "key").unwrap()),
+            0 => {
+                world.get(2, "key").unwrap();
+            }
             2 => {
                 await_file("put");
                 world.put("key", b"").unwrap();
@@ -109,8 +111,8 @@ fn status_shows_waits_in_the_store_and_in_shrink() {
         }
         return assert_eq!(world.shrink().unwrap(), [2]);
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test()));
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 3 --min-ranks 2").args(this_test()));
     for (calls, holding_up, gate) in
         [(json!(["get", "fence", null]), 2, "put"), (json!(["shrink", null, null]), 1, "shrink")]
     {
@@ -118,7 +120,7 @@ fn status_shows_waits_in_the_store_and_in_shrink() {
             Value::from_iter((0..3).map(|rank| status["ranks"][rank]["call"].clone())) == calls
                 && status["holding_up"] == json!([holding_up])
         });
-        scene.write(gate, "");
+        sandbox.write(gate, "");
     }
     job.wait().expect(0, &[]);
 }
@@ -133,8 +135,8 @@ fn a_whole_run_is_traced_and_its_straggler_named() {
         }
         return world.barrier().unwrap();
     }
-    let scene = Scene::new();
-    let ended = scene.start(scene.run("-n 3 --profile trace.json").args(this_test())).wait();
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(sandbox.run("-n 3 --profile trace.json").args(this_test())).wait();
     ended.expect(0, &["allreduce", "30.0 kB", "barrier"]);
     assert!(
         ended.err.lines().find(|line| line.contains("waited")).unwrap().contains("for rank 1,"),
@@ -142,7 +144,7 @@ fn a_whole_run_is_traced_and_its_straggler_named() {
         ended.err
     );
 
-    let trace = scene.read("trace.json");
+    let trace = sandbox.read("trace.json");
     assert_eq!((calls(&trace, "process_name").len(), calls(&trace, "allreduce").len()), (3, 30));
     // On a common clock, no rank leaves a collective before the last has entered it.
     for number in 1..=10 {
@@ -156,7 +158,7 @@ fn a_whole_run_is_traced_and_its_straggler_named() {
                 .all(|other| time(one, "ts") <= time(other, "ts") + time(other, "dur")))
         );
     }
-    scene.script("-n 1 --profile missing/trace.json", "echo ran").wait().expect(2, &["missing/trace.json"]);
+    sandbox.script("-n 1 --profile missing/trace.json", "echo ran").wait().expect(2, &["missing/trace.json"]);
 }
 
 #[test]
@@ -169,9 +171,9 @@ fn recording_is_switched_on_and_off_in_a_running_job() {
         await_file("stopped");
         return world.barrier().unwrap();
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 2").args(this_test()));
-    let (launcher, path) = (job.child.id(), scene.path("trace.json"));
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 2").args(this_test()));
+    let (launcher, path) = (job.child.id(), sandbox.path("trace.json"));
     let stop = || rankwise(&format!("profile stop {launcher} -o {}", path.display()), "");
     let resting_after = |bytes: u64| {
         move |status: &Value| {
@@ -189,17 +191,17 @@ fn recording_is_switched_on_and_off_in_a_running_job() {
     rankwise(&format!("profile start {launcher}"), "").expect(0, &[]);
     rankwise(&format!("profile start {launcher}"), "").expect(2, &["already"]);
     status_when(launcher, resting_after(0));
-    scene.write("recording", "");
+    sandbox.write("recording", "");
     assert_eq!(status_when(launcher, resting_after(2))["recording"], true);
     assert!(stop().out.contains("allgather"));
-    assert_eq!(calls(&scene.read("trace.json"), "allgather").len(), 2);
-    scene.write("stopped", "");
+    assert_eq!(calls(&sandbox.read("trace.json"), "allgather").len(), 2);
+    sandbox.write("stopped", "");
     job.wait().expect(0, &[]);
 }
 
 #[test]
 fn a_service_is_observed_by_address_with_its_secret() {
-    let (scene, runtime) = (Scene::new(), tokio::runtime::Runtime::new().unwrap());
+    let (sandbox, runtime) = (Sandbox::new(), tokio::runtime::Runtime::new().unwrap());
     let name = "a \"name\"\n\u{1b}[2J";
     let server = Server::new().secret("s3").handle(name, async |()| Ok(()));
     let server = runtime.block_on(server.bind("127.0.0.1:0")).unwrap();
@@ -211,7 +213,8 @@ fn a_service_is_observed_by_address_with_its_secret() {
     status_when(server.address(), |status| {
         status["recording"] == true && status["ranks"][0]["state"] == "computing"
     });
-    let summary = rankwise(&format!("profile stop {address} -o {}", scene.path("trace").display()), "s3").out;
+    let summary =
+        rankwise(&format!("profile stop {address} -o {}", sandbox.path("trace").display()), "s3").out;
     assert!(summary.contains("a \"name\"\\n\\u{1b}[2J"), "{summary}");
-    assert_eq!(calls(&scene.read("trace"), name).len(), 3);
+    assert_eq!(calls(&sandbox.read("trace"), name).len(), 3);
 }

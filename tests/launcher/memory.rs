@@ -25,8 +25,8 @@ fn leave_no_room() {
 
 /// Runs the calling test again as `ranks` ranks, so that its limits affect no other test.
 fn rerun(ranks: usize) {
-    let scene = Scene::new();
-    scene.start(scene.run(&format!("-n {ranks}")).args(this_test())).wait().expect(0, &[]);
+    let sandbox = Sandbox::new();
+    sandbox.start(sandbox.run(&format!("-n {ranks}")).args(this_test())).wait().expect(0, &[]);
 }
 
 #[test]

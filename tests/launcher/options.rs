@@ -4,22 +4,22 @@ use crate::harness::*;
 
 #[test]
 fn several_programs_share_one_job() {
-    let scene = Scene::new();
-    std::fs::create_dir(scene.path("sub")).unwrap();
-    scene.write(
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("sub")).unwrap();
+    sandbox.write(
         "show",
         "echo $RANKWISE_RANK/$RANKWISE_SIZE $RANKWISE_PROGRAM $A $B $(ls -d sub 2>/dev/null) $*",
     );
     let mut command =
-        scene.run("-np 1 -x A -x B=b=1 sh show -np 9 : x : -np 2 -wdir sub -x B=2 sh ../show --help");
+        sandbox.run("-np 1 -x A -x B=b=1 sh show -np 9 : x : -np 2 -wdir sub -x B=2 sh ../show --help");
     let lines = ["0/3 0 a b=1 sub -np 9 : x", "1/3 1 a 2 --help", "2/3 1 a 2 --help"];
-    assert_eq!(scene.start(command.env("A", "a")).wait().lines(), lines);
+    assert_eq!(sandbox.start(command.env("A", "a")).wait().lines(), lines);
 }
 
 #[test]
 fn a_local_job_listens_on_loopback_with_a_secret_of_its_own() {
-    let scene = Scene::new();
-    let run = || scene.script("-n 1", "echo $RANKWISE_ADDR $RANKWISE_SECRET; cat /proc/net/tcp").wait().out;
+    let sandbox = Sandbox::new();
+    let run = || sandbox.script("-n 1", "echo $RANKWISE_ADDR $RANKWISE_SECRET; cat /proc/net/tcp").wait().out;
     let (first, second) = (run(), run());
     let words = Vec::from_iter(first.split_whitespace());
     let port: u16 = words[0].strip_prefix("127.0.0.1:").unwrap().parse().unwrap();
@@ -29,16 +29,16 @@ fn a_local_job_listens_on_loopback_with_a_secret_of_its_own() {
 
 #[test]
 fn thread_pools_get_a_share_of_the_cores_unless_set() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let cores = std::thread::available_parallelism().unwrap().get();
     for ranks in [1, 2, 5] {
-        let mut command = scene.run(&format!("-n {ranks} sh -c"));
+        let mut command = sandbox.run(&format!("-n {ranks} sh -c"));
         command
             .arg("echo $OMP_NUM_THREADS $RAYON_NUM_THREADS")
             .env_remove("OMP_NUM_THREADS")
             .env("RAYON_NUM_THREADS", "77");
         assert_eq!(
-            scene.start(&mut command).wait().lines(),
+            sandbox.start(&mut command).wait().lines(),
             vec![format!("{} 77", 1.max(cores / ranks)); ranks]
         );
     }
@@ -47,27 +47,27 @@ fn thread_pools_get_a_share_of_the_cores_unless_set() {
 #[test]
 #[cfg(not(rankwise_portable))]
 fn bound_ranks_get_different_cores() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let show = "grep Cpus_allowed_list /proc/self/status | cut -f2";
     let all = status_field(std::process::id(), "Cpus_allowed_list").unwrap();
     for unit in ["core", "socket", "numa"] {
-        assert_eq!(scene.script(&format!("-n 1 --bind-to {unit}"), show).wait().lines(), [&all]);
+        assert_eq!(sandbox.script(&format!("-n 1 --bind-to {unit}"), show).wait().lines(), [&all]);
     }
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
     let siblings =
         |cpu| std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
     let cores =
         std::collections::HashSet::<_>::from_iter((0..1024).filter(|&cpu| allowed.is_set(cpu)).map(siblings));
-    let ended = scene.script("-n 2 --bind-to core", show).wait();
+    let ended = sandbox.script("-n 2 --bind-to core", show).wait();
     assert_eq!(ended.lines()[0] != ended.lines()[1], cores.len() > 1, "{ended:?}");
 }
 
 #[test]
 fn many_ranks_fit_under_a_low_soft_limit_and_keep_it() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let under = |limit: &str| {
         let script = format!("ulimit {limit}; exec \"$0\" run -n 256 --output-dir logs sh -c 'ulimit -n'");
-        scene.start(scene.command("sh").args(["-c", &script, RANKWISE])).wait()
+        sandbox.start(sandbox.command("sh").args(["-c", &script, RANKWISE])).wait()
     };
     assert_eq!(under("-S -n 512").lines(), ["512"; 256]);
     under("-n 512").expect(2, &["the limit is 512", "needs"]);
@@ -75,7 +75,7 @@ fn many_ranks_fit_under_a_low_soft_limit_and_keep_it() {
 
 #[test]
 fn bad_options_are_refused_with_the_cause() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     for (options, cause) in [
         ("true", "with -n"),
         ("-n 0 true", "not 0"),
@@ -95,10 +95,10 @@ fn bad_options_are_refused_with_the_cause() {
         ("--nnodes 2 --node-rank 0 --addr 127.0.0.1 true", "host:port"),
         ("--nnodes 2 --node-rank 1 --addr 127.0.0.1:1 true", "RANKWISE_SECRET"),
     ] {
-        scene.start(&mut scene.run(options)).wait().expect(2, &[cause]);
+        sandbox.start(&mut sandbox.run(options)).wait().expect(2, &[cause]);
     }
-    scene
-        .start(scene.run("-n 1 true").env("RANKWISE_TIMEOUT", "soon"))
+    sandbox
+        .start(sandbox.run("-n 1 true").env("RANKWISE_TIMEOUT", "soon"))
         .wait()
         .expect(2, &["RANKWISE_TIMEOUT"]);
 }
@@ -106,16 +106,16 @@ fn bad_options_are_refused_with_the_cause() {
 #[test]
 #[cfg(not(feature = "federated"))]
 fn a_build_without_the_federated_server_says_how_to_get_it() {
-    let scene = Scene::new();
-    let ended = scene.start(scene.command(RANKWISE).args(["federated", "--ranks", "2"])).wait();
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(sandbox.command(RANKWISE).args(["federated", "--ranks", "2"])).wait();
     ended.expect(2, &["--features federated"]);
 }
 
 #[test]
 fn completions_know_the_flags() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     for shell in ["bash", "zsh", "fish"] {
-        let ended = scene.start(scene.command(RANKWISE).args(["completions", shell])).wait();
+        let ended = sandbox.start(sandbox.command(RANKWISE).args(["completions", shell])).wait();
         assert!(ended.status == 0 && ended.out.contains("tag-output"), "{ended:?}");
     }
 }

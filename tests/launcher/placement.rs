@@ -3,10 +3,10 @@
 use crate::harness::*;
 
 fn dry_run(hostfile: impl AsRef<[u8]>, options: &str) -> Ended {
-    let scene = Scene::new();
-    scene.write("hosts", hostfile);
-    let ended = scene.start(&mut scene.run(&format!("--dry-run {options} touch started"))).wait();
-    assert!(!scene.path("started").exists());
+    let sandbox = Sandbox::new();
+    sandbox.write("hosts", hostfile);
+    let ended = sandbox.start(&mut sandbox.run(&format!("--dry-run {options} touch started"))).wait();
+    assert!(!sandbox.path("started").exists());
     ended
 }
 

@@ -73,14 +73,14 @@ fn ranks_on_several_hosts_exchange_pairs_through_barriers() {
         );
         return assert_eq!(pmi.ask("finalize"), "finalize_ack");
     }
-    let scene = Scene::new();
-    let mut command = over_ssh(&scene, "--hosts a:2,localhost:2,b -n 1");
+    let sandbox = Sandbox::new();
+    let mut command = over_ssh(&sandbox, "--hosts a:2,localhost:2,b -n 1");
     command.args(this_test()).args([":", "-n", "4"]).args(this_test());
     command.envs([("PMIX_RANK", "7"), ("PMI_PORT", "outer"), ("PMI_RANK", "7")]);
     let line = |rank: usize| {
         format!("{rank} appnum rc=0 appnum={} get_result rc=0 value=(vector,(0,2,2),(2,1,1))", rank.min(1))
     };
-    assert_eq!(said(&scene.start(&mut command).wait()), [0, 1, 2, 3, 4].map(line));
+    assert_eq!(said(&sandbox.start(&mut command).wait()), [0, 1, 2, 3, 4].map(line));
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn a_rank_that_would_leave_the_others_waiting_ends_the_job() {
         };
         panic!("there was a reply");
     }
-    let (scene, long) = (Scene::new(), "x".repeat(5000));
+    let (sandbox, long) = (Sandbox::new(), "x".repeat(5000));
     for (deed, status, words) in [
         ("abort exitcode=7", 7, "aborted the job with code 7"),
         ("abort exitcode=-1", 255, "aborted the job with code -1"),
@@ -108,8 +108,8 @@ fn a_rank_that_would_leave_the_others_waiting_ends_the_job() {
         ("publish_name service=\x1b", 1, "`cmd=publish_name service=\\u{1b}`, which rankwise does not serve"),
         (&long, 1, "a line of over 4096 bytes"),
     ] {
-        let mut command = over_ssh(&scene, "--hosts localhost,a -x DEED");
-        let ended = scene.start(command.args(this_test()).env("DEED", deed)).wait();
+        let mut command = over_ssh(&sandbox, "--hosts localhost,a -x DEED");
+        let ended = sandbox.start(command.args(this_test()).env("DEED", deed)).wait();
         ended.expect(status, &["rank 1 (a, pid", words]);
         assert!(!ended.err.contains("there was a reply"), "{ended:?}");
     }
@@ -117,7 +117,10 @@ fn a_rank_that_would_leave_the_others_waiting_ends_the_job() {
 
 #[test]
 fn all_of_256_ranks_have_their_socket_below_a_soft_limit_of_1024() {
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let script = r#"ulimit -S -n 1024; exec "$0" run -n 256 sh -c 'test -S /dev/fd/$PMI_FD && echo $((PMI_FD < 1024))'"#;
-    assert_eq!(scene.start(scene.command("sh").args(["-c", script, RANKWISE])).wait().lines(), ["1"; 256]);
+    assert_eq!(
+        sandbox.start(sandbox.command("sh").args(["-c", script, RANKWISE])).wait().lines(),
+        ["1"; 256]
+    );
 }

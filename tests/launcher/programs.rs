@@ -33,8 +33,8 @@ fn jobs_start_side_by_side() {
     if in_rank() {
         return sum();
     }
-    let scenes = [(); 12].map(|()| Scene::new());
-    let jobs = scenes.each_ref().map(|scene| scene.start(scene.run("-n 3").args(this_test())));
+    let sandboxes = [(); 12].map(|()| Sandbox::new());
+    let jobs = sandboxes.each_ref().map(|sandbox| sandbox.start(sandbox.run("-n 3").args(this_test())));
     jobs.into_iter().for_each(|job| expect_sum(&job.wait(), 3));
 }
 
@@ -43,8 +43,8 @@ fn ranks_on_several_hosts_meet() {
     if in_rank() {
         return sum();
     }
-    let scene = Scene::new();
-    expect_sum(&scene.start(over_ssh(&scene, "--hosts a:2,localhost,b:2").args(this_test())).wait(), 5);
+    let sandbox = Sandbox::new();
+    expect_sum(&sandbox.start(over_ssh(&sandbox, "--hosts a:2,localhost,b:2").args(this_test())).wait(), 5);
 }
 
 #[test]
@@ -62,15 +62,15 @@ fn replicate_works_inside_and_outside_a_runtime() {
         Ok(_) => return runtime(tokio::runtime::Builder::new_multi_thread()),
         Err(_) => {}
     }
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let [binary, args @ ..] = this_test();
     for caller in ["plain", "one thread", "many threads"] {
         expect_sum(
-            &scene.start(scene.command(&binary).args(&args).env("CALLER", caller).env("PATH", "")).wait(),
+            &sandbox.start(sandbox.command(&binary).args(&args).env("CALLER", caller).env("PATH", "")).wait(),
             3,
         );
     }
-    expect_sum(&scene.start(scene.run("-n 2 -x CALLER=plain").args(this_test())).wait(), 2);
+    expect_sum(&sandbox.start(sandbox.run("-n 2 -x CALLER=plain").args(this_test())).wait(), 2);
     assert_eq!(replicate(0).unwrap_err().kind(), rankwise::ErrorKind::Config);
 }
 
@@ -88,8 +88,8 @@ fn the_culprit_gives_the_status_although_it_exits_last() {
         std::fs::write("failed", "").unwrap();
         exit(1);
     }
-    let scene = Scene::new();
-    scene.start(scene.run("-n 3").args(this_test())).wait().expect(9, &["rank 1 (", "status 9"]);
+    let sandbox = Sandbox::new();
+    sandbox.start(sandbox.run("-n 3").args(this_test())).wait().expect(9, &["rank 1 (", "status 9"]);
 }
 
 #[test]
@@ -102,9 +102,9 @@ fn a_rank_that_is_stopped_for_good_is_ended() {
         }
         exit(1);
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 2").args(this_test()).env("RANKWISE_DEAD_AFTER", "2"));
-    let pid = scene.pid("up1");
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 2").args(this_test()).env("RANKWISE_DEAD_AFTER", "2"));
+    let pid = sandbox.pid("up1");
     signal(pid, libc::SIGSTOP);
     job.wait().expect(137, &["rank 1 (", "no heartbeat"]);
     assert_gone(&[pid]);
@@ -121,9 +121,9 @@ fn collectives_work_during_the_grace_period() {
         });
         return println!("sum {}", world.allreduce_one(world.rank(), Op::Sum).unwrap());
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 2 --grace 300").args(this_test()));
-    let _ = (scene.pid("up0"), scene.pid("up1"));
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 2 --grace 300").args(this_test()));
+    let _ = (sandbox.pid("up0"), sandbox.pid("up1"));
     job.signal(libc::SIGTERM);
     expect_sum(&job.wait(), 2);
 }
@@ -140,9 +140,9 @@ fn ranks_meet_while_the_output_is_stuck() {
             std::thread::park();
         }
     }
-    let scene = Scene::new();
-    let job = scene.start(scene.run("-n 2").args(this_test()).stdout(Stdio::piped()));
-    let pids = [scene.pid("up0"), scene.pid("up1")];
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 2").args(this_test()).stdout(Stdio::piped()));
+    let pids = [sandbox.pid("up0"), sandbox.pid("up1")];
     drop(job);
     assert_gone(&pids);
 }
@@ -157,14 +157,14 @@ fn a_job_suspended_past_the_heartbeat_limit_goes_on() {
         }
         return;
     }
-    let scene = Scene::new();
-    let job = scene
-        .start(over_ssh(&scene, "--hosts localhost,a").args(this_test()).env("RANKWISE_DEAD_AFTER", "2"));
-    let pids = [scene.pid("up0"), scene.pid("up1"), job.child.id()];
+    let sandbox = Sandbox::new();
+    let job = sandbox
+        .start(over_ssh(&sandbox, "--hosts localhost,a").args(this_test()).env("RANKWISE_DEAD_AFTER", "2"));
+    let pids = [sandbox.pid("up0"), sandbox.pid("up1"), job.child.id()];
     job.signal(libc::SIGTSTP);
     eventually("the job to stop", || pids.into_iter().all(is_stopped).then_some(()));
     sleep(Duration::from_secs(3));
-    scene.write("go", "");
+    sandbox.write("go", "");
     job.signal(libc::SIGCONT);
     job.wait().expect(0, &[]);
 }

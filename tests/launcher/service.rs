@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::harness::{Scene, in_rank, this_test};
+use crate::harness::{Sandbox, in_rank, this_test};
 
 fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
@@ -169,8 +169,8 @@ fn a_worker_that_dies_is_named_and_not_waited_for() {
         });
     }
     run(async {
-        let (scene, server) = (
-            Scene::new(),
+        let (sandbox, server) = (
+            Sandbox::new(),
             server()
                 .handle("hang", async |()| Ok(std::future::pending::<u8>().await))
                 .fan_in(2)
@@ -179,7 +179,7 @@ fn a_worker_that_dies_is_named_and_not_waited_for() {
                 .unwrap(),
         );
         let _job =
-            scene.start(scene.run("-n 1").args(this_test()).env("SERVER", server.address().to_string()));
+            sandbox.start(sandbox.run("-n 1").args(this_test()).env("SERVER", server.address().to_string()));
         worker(&server, "sound").await.stop().await.unwrap();
         assert_fails(server.wait().await, ErrorKind::RankLost, "worker `doomed` (127.0.0.1) hung up");
     });

@@ -33,17 +33,17 @@ fn codes(statuses: Vec<ExitStatus>) -> Vec<i32> {
 }
 
 /// Runs the calling test again as a world of one, so that what `spawn` changes stays in that process.
-fn apart(test: impl FnOnce(World, Job)) {
+fn in_own_process(test: impl FnOnce(World, Job)) {
     if env::var_os("APART").is_some() {
         test(World::init().unwrap(), remote(&env::current_dir().unwrap()));
         return println!("> done");
     }
-    let (scene, [binary, args @ ..]) = (Scene::new(), this_test());
-    over_ssh(&scene, "");
-    scene.write("in", "the parent's input\n");
-    let input = std::fs::File::open(scene.path("in")).unwrap();
+    let (sandbox, [binary, args @ ..]) = (Sandbox::new(), this_test());
+    over_ssh(&sandbox, "");
+    sandbox.write("in", "the parent's input\n");
+    let input = std::fs::File::open(sandbox.path("in")).unwrap();
     assert_eq!(
-        said(&scene.start(scene.command(binary).args(args).env("APART", "1").stdin(input)).wait()),
+        said(&sandbox.start(sandbox.command(binary).args(args).env("APART", "1").stdin(input)).wait()),
         ["done"]
     );
 }
@@ -51,9 +51,9 @@ fn apart(test: impl FnOnce(World, Job)) {
 #[test]
 fn programs_run_on_their_own_hosts_and_each_job_reads_the_others_store() {
     if !in_rank() {
-        let scene = Scene::new();
-        scene.write("hosts", "b slots=1\nlocalhost\nc slots=1\n");
-        let ended = scene.start(over_ssh(&scene, "--hosts localhost,a").args(this_test())).wait();
+        let sandbox = Sandbox::new();
+        sandbox.write("hosts", "b slots=1\nlocalhost\nc slots=1\n");
+        let ended = sandbox.start(over_ssh(&sandbox, "--hosts localhost,a").args(this_test())).wait();
         return assert_eq!(said(&ended), ["done"]);
     }
     let mut world = World::init().unwrap();
@@ -115,7 +115,7 @@ fn a_childs_store_is_seeded_and_outlasts_the_parents_world() {
         expect(world.get_from_parent(0, "never").unwrap_err(), ErrorKind::RankLost, &[], "has left its own");
         return assert_eq!(world.get_from_parent(0, "seed").unwrap(), b"kept");
     }
-    apart(|world, job| {
+    in_own_process(|world, job| {
         world.put("seed", b"kept").unwrap();
         let child = world.spawn(&job.program(this_program().ranks(1))).unwrap();
         drop(world);
@@ -130,7 +130,7 @@ fn a_childs_store_is_seeded_and_outlasts_the_parents_world() {
 
 #[test]
 fn the_parent_gets_statuses_and_all_output_and_keeps_its_input() {
-    apart(|world, job| {
+    in_own_process(|world, job| {
         let script = "cat; printf 'out %s' $RANKWISE_RANK; printf '\\377' >&2; exit $((3 * RANKWISE_RANK))";
         let child = world.spawn(&job.clone().program(shell(script).hosts("localhost,a"))).unwrap();
         assert_eq!(codes(child.wait(LONG).unwrap()), [0, 3]);
@@ -159,7 +159,7 @@ fn the_parent_gets_statuses_and_all_output_and_keeps_its_input() {
 
 #[test]
 fn each_rank_has_a_pid_or_the_reason_why_not() {
-    apart(|world, job| {
+    in_own_process(|world, job| {
         let sleeper = || Program::new("sleep").args(["300"]);
         let mixed = job.clone().program(sleeper().ranks(1)).program(Program::new("./absent").hosts("a"));
         let child = world.spawn(&mixed).unwrap();
@@ -187,7 +187,7 @@ const PID_FILES: [&str; 4] = ["rank0", "rank1", "child0", "child1"];
 
 #[test]
 fn kill_and_drop_end_every_process_with_async_calls() {
-    apart(|world, job| {
+    in_own_process(|world, job| {
         let (world, job) = (rankwise::World::from(world), job.program(shell(STUBBORN).hosts("localhost,a")));
         let take_pid = |name| {
             let pid =
@@ -228,16 +228,16 @@ fn children_die_with_the_parents_job_however_that_ends() {
         return await_file("return");
     }
     for (launched, killed) in [(true, true), (true, false), (false, true), (false, false)] {
-        let (scene, [binary, args @ ..]) = (Scene::new(), this_test());
-        let mut launcher = over_ssh(&scene, "-n 1");
-        let mut alone = scene.command(&binary);
+        let (sandbox, [binary, args @ ..]) = (Sandbox::new(), this_test());
+        let mut launcher = over_ssh(&sandbox, "-n 1");
+        let mut alone = sandbox.command(&binary);
         let command = if launched { launcher.arg(&binary) } else { &mut alone };
-        let parent = scene.start(command.args(&args).env("PARENT", "1"));
-        let pids = Vec::from_iter(PID_FILES.iter().chain(&["agent-a"]).map(|name| scene.pid(name)));
+        let parent = sandbox.start(command.args(&args).env("PARENT", "1"));
+        let pids = Vec::from_iter(PID_FILES.iter().chain(&["agent-a"]).map(|name| sandbox.pid(name)));
         if killed {
             parent.signal(libc::SIGKILL)
         } else {
-            scene.write("return", "")
+            sandbox.write("return", "")
         }
         assert_eq!(parent.wait().status, if killed { -libc::SIGKILL } else { 0 });
         assert_gone(&pids);

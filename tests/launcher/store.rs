@@ -28,14 +28,14 @@ pub fn said(ended: &Ended) -> Vec<&str> {
 /// `size` copies of the calling test, with no launcher. Returns what each said.
 fn by_hand(size: usize) -> Vec<String> {
     let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
-    let (scenes, [binary, args @ ..]) = (Vec::from_iter((0..size).map(|_| Scene::new())), this_test());
-    let ranks = Vec::from_iter(scenes.iter().enumerate().map(|(rank, scene)| {
+    let (sandboxes, [binary, args @ ..]) = (Vec::from_iter((0..size).map(|_| Sandbox::new())), this_test());
+    let ranks = Vec::from_iter(sandboxes.iter().enumerate().map(|(rank, sandbox)| {
         let place = [
             ("RANKWISE_RANK", rank.to_string()),
             ("RANKWISE_SIZE", size.to_string()),
             ("RANKWISE_ADDR", addr.to_string()),
         ];
-        scene.start(scene.command(&binary).args(&args).envs(place))
+        sandbox.start(sandbox.command(&binary).args(&args).envs(place))
     }));
     ranks.into_iter().map(|rank| said(&rank.wait()).concat()).collect()
 }
@@ -69,12 +69,12 @@ fn exchange(mut world: World) -> String {
 }
 
 #[test]
-fn the_store_works_whoever_hosts_the_meeting() {
+fn the_store_works_whoever_hosts_the_coordinator() {
     if in_rank() {
         return println!("> {}", exchange(World::init().unwrap()));
     }
-    let scene = Scene::new();
-    let launched = scene.start(over_ssh(&scene, "--hosts a:2,localhost,b:2").args(this_test())).wait();
+    let sandbox = Sandbox::new();
+    let launched = sandbox.start(over_ssh(&sandbox, "--hosts a:2,localhost,b:2").args(this_test())).wait();
     let alone = || vec![exchange(World::init_with(Config::new()).unwrap())];
     let jobs = [
         said(&launched).into_iter().map(String::from).collect(),
@@ -101,9 +101,9 @@ fn ranks_know_their_program_and_who_runs_where() {
         assert_eq!(world.job_id(), std::env::var("RANKWISE_JOB").unwrap());
         return println!("> {}", describe(world));
     }
-    let scene = Scene::new();
-    let mut command = over_ssh(&scene, "--hosts a:2,b -n 1");
-    let ended = scene.start(command.args(this_test()).args([":", "-n", "2"]).args(this_test())).wait();
+    let sandbox = Sandbox::new();
+    let mut command = over_ssh(&sandbox, "--hosts a:2,b -n 1");
+    let ended = sandbox.start(command.args(this_test()).args([":", "-n", "2"]).args(this_test())).wait();
     assert_eq!(said(&ended), ["0 0 a [0, 1] a,a,b", "1 1 a [0, 1] a,a,b", "2 1 b [2] a,a,b"]);
     let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     assert_eq!(describe(World::init().unwrap()), format!("0 0 {0} [0] {0}", name.trim()));
@@ -116,7 +116,9 @@ fn a_host_asks_once_and_a_collecting_fence_leaves_nothing_to_ask() {
         let mut world = World::init().unwrap();
         world.put("early", &[world.rank() as u8]).unwrap();
         match world.rank() {
-            1 => drop(world.fence_and_collect(LONG).unwrap()),
+            1 => {
+                world.fence_and_collect(LONG).unwrap();
+            }
             _ => world.fence(LONG).unwrap(),
         }
         world.barrier().unwrap();
@@ -131,14 +133,14 @@ fn a_host_asks_once_and_a_collecting_fence_leaves_nothing_to_ask() {
         }
         return world.close().unwrap();
     }
-    let scene = Scene::new();
+    let sandbox = Sandbox::new();
     let job =
-        scene.start(over_ssh(&scene, "--hosts a,b:2").args(this_test()).env("RANKWISE_DEAD_AFTER", "0"));
-    eventually("the first get", || (scene.read("asked") == "fetched").then_some(()));
+        sandbox.start(over_ssh(&sandbox, "--hosts a,b:2").args(this_test()).env("RANKWISE_DEAD_AFTER", "0"));
+    eventually("the first get", || (sandbox.read("asked") == "fetched").then_some(()));
     job.signal(libc::SIGSTOP);
     eventually("the launcher to stop", || is_stopped(job.child.id()).then_some(()));
-    scene.write("stopped", "");
-    eventually("the second get", || (scene.read("cached") == "fetched\0").then_some(()));
+    sandbox.write("stopped", "");
+    eventually("the second get", || (sandbox.read("cached") == "fetched\0").then_some(()));
     job.signal(libc::SIGCONT);
     job.wait().expect(0, &[]);
 }
@@ -164,9 +166,9 @@ fn waits_end_when_the_rank_that_they_need_does() {
         expect(lost.unwrap_err(), ErrorKind::RankLost, &[3], "SIGKILL");
         return fs::write("checked", "all").unwrap();
     }
-    let scene = Scene::new();
-    let ended = scene.start(over_ssh(&scene, "--hosts a:2,b:2").args(this_test())).wait();
-    assert!(ended.status == 137 && scene.read("checked") == "all", "{ended:?}");
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(over_ssh(&sandbox, "--hosts a:2,b:2").args(this_test())).wait();
+    assert!(ended.status == 137 && sandbox.read("checked") == "all", "{ended:?}");
 }
 
 #[test]
@@ -251,9 +253,9 @@ fn a_get_gives_up_on_a_live_rank_and_hears_an_abort() {
         expect(world.get(0, "k").unwrap_err(), ErrorKind::Aborted, &[0], "enough");
         return fs::write("heard", "it").unwrap();
     }
-    let scene = Scene::new();
-    let ended = scene.start(scene.run("-n 2").args(this_test())).wait();
-    assert_eq!((ended.status, &*scene.read("heard")), (0, "it"), "{ended:?}");
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(sandbox.run("-n 2").args(this_test())).wait();
+    assert_eq!((ended.status, &*sandbox.read("heard")), (0, "it"), "{ended:?}");
 }
 
 #[test]
@@ -330,7 +332,7 @@ fn the_store_lasts_through_a_shrink() {
         assert_eq!(world.job_id(), id);
         return println!("> {:?}", world.fence_and_collect(LONG).unwrap());
     }
-    let scene = Scene::new();
-    let ended = scene.start(scene.run("-n 3 --min-ranks 2").args(this_test())).wait();
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(sandbox.run("-n 3 --min-ranks 2").args(this_test())).wait();
     assert_eq!(said(&ended), [r#"[{"new": [11], "old": [1]}, {"new": [12], "old": [2]}]"#; 2]);
 }

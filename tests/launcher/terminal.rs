@@ -11,8 +11,8 @@ fn rank_0_reads_the_terminal_and_its_keys_reach_the_whole_job() {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let mut keyboard = File::from(openpt(flags).unwrap());
     unlockpt(&keyboard).unwrap();
-    let scene = Scene::new();
-    let mut command = scene.run("-n 2 sh -c");
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.run("-n 2 sh -c");
     command.arg(
         "test -t 0 && printf 'name? ' && read name && echo $name; echo $$ > up$RANKWISE_RANK; exec sleep 300",
     );
@@ -22,11 +22,11 @@ fn rank_0_reads_the_terminal_and_its_keys_reach_the_whole_job() {
         Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
     };
     // SAFETY: the closure only makes system calls.
-    let job = scene.start(unsafe { command.pre_exec(take_terminal) });
+    let job = sandbox.start(unsafe { command.pre_exec(take_terminal) });
 
-    eventually("the prompt", || (scene.read("out") == "name? ").then_some(()));
+    eventually("the prompt", || (sandbox.read("out") == "name? ").then_some(()));
     keyboard.write_all(b"Ada\n").unwrap();
-    let pids = [scene.pid("up0"), scene.pid("up1"), job.child.id()];
+    let pids = [sandbox.pid("up0"), sandbox.pid("up1"), job.child.id()];
     keyboard.write_all(b"\x1a").unwrap();
     eventually("Ctrl-Z", || pids.into_iter().all(is_stopped).then_some(()));
     job.signal(libc::SIGCONT);

@@ -2,48 +2,51 @@
 
 use std::collections::HashMap;
 
-use super::{Batch, Deed, MAX_VALUE};
+use super::messages::{Batch, MAX_VALUE, PmiRequest};
 use crate::text::escape;
 
 /// This many pairs always fit in one message.
 const BATCH: usize = 4096;
 
-/// A rank that fails the job: what it did, reading on from its name, and the status.
-pub(in crate::launch) type Offence = (usize, String, i32);
+/// A rank that fails the job: what it did, as the rest of a sentence that starts with its name, and the status.
+pub(in crate::launch) type Violation = (usize, String, i32);
 
 pub(in crate::launch) struct Exchange {
     /// Whether each rank is between `init` and `finalize`.
     active: Vec<bool>,
     arrived: usize,
-    fresh: HashMap<String, String>,
+    /// What has been put since the last barrier.
+    new_pairs: HashMap<String, String>,
     /// The first rank to exit with status 0. No later barrier can end.
-    departed: Option<usize>,
+    exited: Option<usize>,
 }
 
 impl Exchange {
     pub fn new(size: usize) -> Self {
-        Self { active: vec![false; size], arrived: 0, fresh: HashMap::new(), departed: None }
+        Self { active: vec![false; size], arrived: 0, new_pairs: HashMap::new(), exited: None }
     }
 
     /// Returns what every agent is to be sent.
-    pub fn heard(&mut self, rank: usize, deed: Deed) -> Result<Vec<Batch>, Offence> {
-        match deed {
-            Deed::Init | Deed::Finalize => self.active[rank] = deed == Deed::Init,
-            Deed::Put(key, value) => drop(self.fresh.insert(key, value)),
-            Deed::Barrier if self.arrived + 1 == self.active.len() => return Ok(self.release()),
-            Deed::Barrier => {
+    pub fn receive(&mut self, rank: usize, request: PmiRequest) -> Result<Vec<Batch>, Violation> {
+        match request {
+            PmiRequest::Init | PmiRequest::Finalize => self.active[rank] = request == PmiRequest::Init,
+            PmiRequest::Put(key, value) => {
+                self.new_pairs.insert(key, value);
+            }
+            PmiRequest::Barrier if self.arrived + 1 == self.active.len() => return Ok(self.release()),
+            PmiRequest::Barrier => {
                 self.arrived += 1;
                 self.check_barrier()?;
             }
             // A status has eight bits, and a failure must not turn into a success.
-            Deed::Abort(code) => {
+            PmiRequest::Abort(code) => {
                 return Err((
                     rank,
                     format!("aborted the job with code {code}"),
                     (code & 0xff).max((code != 0).into()),
                 ));
             }
-            Deed::Unknown(what) => {
+            PmiRequest::Unknown(what) => {
                 return Err((
                     rank,
                     format!("sent the PMI request `{}`, which rankwise does not serve", escape(&what)),
@@ -55,16 +58,16 @@ impl Exchange {
     }
 
     /// A rank has exited with status 0. Others may wait for it where we cannot see them.
-    pub fn exited(&mut self, rank: usize) -> Result<(), Offence> {
+    pub fn exited(&mut self, rank: usize) -> Result<(), Violation> {
         if self.active[rank] {
             return Err((rank, "exited without calling MPI_Finalize".into(), 1));
         }
-        self.departed.get_or_insert(rank);
+        self.exited.get_or_insert(rank);
         self.check_barrier()
     }
 
-    fn check_barrier(&self) -> Result<(), Offence> {
-        match self.departed.filter(|_| self.arrived > 0) {
+    fn check_barrier(&self) -> Result<(), Violation> {
+        match self.exited.filter(|_| self.arrived > 0) {
             Some(rank) => Err((rank, "exited, but other ranks wait for it in a PMI barrier".into(), 1)),
             None => Ok(()),
         }
@@ -72,7 +75,7 @@ impl Exchange {
 
     fn release(&mut self) -> Vec<Batch> {
         self.arrived = 0;
-        let (mut pairs, mut batches) = (self.fresh.drain(), Vec::new());
+        let (mut pairs, mut batches) = (self.new_pairs.drain(), Vec::new());
         loop {
             let (pairs, last) = (pairs.by_ref().take(BATCH).collect(), pairs.len() == 0);
             batches.push(Batch { pairs, last });
@@ -113,11 +116,13 @@ mod tests {
     #[test]
     fn a_barrier_ends_with_the_last_of_its_batches() {
         let mut exchange = Exchange::new(2);
-        (0..=BATCH).for_each(|key| drop(exchange.heard(0, Deed::Put(key.to_string(), "v".into()))));
+        for key in 0..=BATCH {
+            exchange.receive(0, PmiRequest::Put(key.to_string(), "v".into())).unwrap();
+        }
         let mut arrive = |rank| {
             Vec::from_iter(
                 exchange
-                    .heard(rank, Deed::Barrier)
+                    .receive(rank, PmiRequest::Barrier)
                     .unwrap()
                     .iter()
                     .map(|batch| (batch.pairs.len(), batch.last)),

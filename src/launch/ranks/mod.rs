@@ -1,6 +1,6 @@
 //! The processes of one host's ranks.
 
-mod batch;
+mod command;
 mod streams;
 
 use std::{collections::BTreeMap, io, os::fd::OwnedFd, process::Command, sync::Arc};
@@ -17,11 +17,11 @@ use tokio::{
 };
 
 use self::{
-    batch::Batch,
-    streams::{PIPE_CHUNKS, WINDOW, feed, pump},
+    command::StartQueue,
+    streams::{PIPE_CHUNKS, WINDOW, forward_input, forward_output},
 };
 use super::{
-    protocol::{Event, Recipe, Source, Start, Stream},
+    protocol::{Event, LaunchSpec, Source, Start, Stream},
     services::Services,
     tree::Context,
 };
@@ -30,19 +30,19 @@ use crate::{
     job::fault::Ending,
     sys::{
         self,
-        process::{self, Exit, Guard},
+        process::{self, Exit, ProcessGuard},
     },
 };
 
-struct Rank {
+struct RankProcess {
     pid: u32,
-    state: State,
+    state: ProcessState,
     killed: bool,
     open_streams: usize,
     windows: [Arc<Semaphore>; 2],
 }
 
-enum State {
+enum ProcessState {
     Running,
     /// It has exited, but the supervisor does not know yet.
     Exited(Ending),
@@ -51,15 +51,15 @@ enum State {
 
 pub(super) struct Ranks {
     host: usize,
-    recipe: Recipe,
+    spec: LaunchSpec,
     context: Context,
     pub services: Option<Services>,
-    guard: Option<Guard>,
-    batch: Option<Batch>,
-    ranks: BTreeMap<usize, Rank>,
+    guard: Option<ProcessGuard>,
+    queue: Option<StartQueue>,
+    ranks: BTreeMap<usize, RankProcess>,
     /// A task for each open stream, which ends with its rank's number.
-    pumps: JoinSet<usize>,
-    /// Tells the pumps that no writer is left to wait for.
+    outputs: JoinSet<usize>,
+    /// Tells those tasks that no writer is left to wait for.
     cleared: watch::Sender<bool>,
     input: Option<UnboundedSender<Bytes>>,
     /// Holds the input that comes before rank 0 has started.
@@ -68,17 +68,17 @@ pub(super) struct Ranks {
 }
 
 impl Ranks {
-    pub fn new(host: usize, recipe: Recipe, context: Context) -> Self {
+    pub fn new(host: usize, spec: LaunchSpec, context: Context) -> Self {
         let (input, unread) = unbounded_channel();
         Self {
             host,
-            recipe,
+            spec,
             context,
             services: None,
             guard: None,
-            batch: None,
+            queue: None,
             ranks: BTreeMap::new(),
-            pumps: JoinSet::new(),
+            outputs: JoinSet::new(),
             cleared: watch::Sender::new(false),
             input: Some(input),
             unread: Some(unread),
@@ -86,7 +86,7 @@ impl Ranks {
         }
     }
 
-    /// Readies the ranks. [`advance`](Self::advance) starts them one by one, so that orders are heard meanwhile.
+    /// Prepares the ranks. [`advance`](Self::advance) starts them one by one, so that commands are handled meanwhile.
     pub fn start(&mut self, start: Start) {
         if let Err(error) = self.prepare(start) {
             self.fail(error.to_string(), 1);
@@ -96,30 +96,30 @@ impl Ranks {
     fn prepare(&mut self, start: Start) -> Result<()> {
         let count = start.ranks.len();
         sys::require_descriptors(descriptors(count)..=descriptors(count))?;
-        let batch = Batch::new(start, self.recipe.bind)?;
-        let guard =
-            Guard::new(sys::random_hex()?, count).map_err(|cause| Error::io("start a process", cause))?;
+        let queue = StartQueue::new(start, self.spec.bind)?;
+        let guard = ProcessGuard::new(sys::random_hex()?, count)
+            .map_err(|cause| Error::io("start a process", cause))?;
         self.services = Some(
-            Services::open(&batch.start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?,
+            Services::open(&queue.start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?,
         );
         self.guard = Some(guard);
-        self.batch = Some(batch);
+        self.queue = Some(queue);
         Ok(())
     }
 
     /// Whether [`advance`](Self::advance) has nothing to wait for.
     pub fn is_idle(&self) -> bool {
-        self.batch.is_none() && self.pumps.is_empty()
+        self.queue.is_none() && self.outputs.is_empty()
     }
 
     /// Starts one rank, or waits for one stream to end. Returns false if neither is left. Cancel safe.
     pub async fn advance(&mut self) -> bool {
-        if self.batch.is_some() {
+        if self.queue.is_some() {
             tokio::task::yield_now().await;
             self.start_next();
             return true;
         }
-        let Some(ended) = self.pumps.join_next().await else { return false };
+        let Some(ended) = self.outputs.join_next().await else { return false };
         if let Some(rank) = ended.ok().and_then(|rank| self.ranks.get_mut(&rank)) {
             rank.open_streams -= 1;
         }
@@ -130,16 +130,16 @@ impl Ranks {
     }
 
     fn start_next(&mut self) {
-        let Some(mut batch) = self.batch.take() else { return };
-        let Some(position) = batch.waiting.pop_front() else { return };
-        let (rank, program) = batch.start.ranks[position];
-        let Some(mut command) = batch.command(position, &self.recipe, self.host, &self.context) else {
+        let Some(mut queue) = self.queue.take() else { return };
+        let Some(position) = queue.waiting.pop_front() else { return };
+        let (rank, program) = queue.start.ranks[position];
+        let Some(mut command) = queue.command(position, &self.spec, self.host, &self.context) else {
             return self.fail(format!("there is no program {program}"), 1);
         };
         match self.spawn(rank, program, &mut command) {
-            Ok(()) => self.batch = Some(batch),
+            Ok(()) => self.queue = Some(queue),
             Err(cause) => {
-                let (problem, status) = batch::explain(&command, &cause);
+                let (problem, status) = command::explain(&command, &cause);
                 self.fail(problem, status);
             }
         }
@@ -151,16 +151,18 @@ impl Ranks {
         let (pid, events) = (child.id(), &self.context.events);
         let _ = events.send(Event::Started { rank, pid });
         let windows = [(); 2].map(|()| Arc::new(Semaphore::new(WINDOW)));
-        let state = State::Running;
-        self.ranks
-            .insert(rank, Rank { pid, state, killed: false, open_streams: 2, windows: windows.clone() });
+        let state = ProcessState::Running;
+        self.ranks.insert(
+            rank,
+            RankProcess { pid, state, killed: false, open_streams: 2, windows: windows.clone() },
+        );
 
         let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
         for ((stream, window), fd) in
             [Stream::Out, Stream::Err].into_iter().zip(windows).zip(pipes.into_iter().flatten())
         {
             let pipe = pipe::Receiver::from_owned_fd(fd)?;
-            self.pumps.spawn(pump(
+            self.outputs.spawn(forward_output(
                 Source { rank, stream },
                 pipe,
                 window,
@@ -171,7 +173,7 @@ impl Ranks {
         if let Some(fd) = child.stdin.take()
             && let Some(chunks) = self.unread.take()
         {
-            tokio::spawn(feed(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
+            tokio::spawn(forward_input(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
         }
         Ok(())
     }
@@ -183,38 +185,40 @@ impl Ranks {
     /// Reports the ranks that have ended.
     pub fn look_for_exits(&mut self) {
         for (&number, rank) in &mut self.ranks {
-            if let State::Running = rank.state {
+            if let ProcessState::Running = rank.state {
                 rank.state = match process::exit_of(rank.pid) {
-                    Some(Exit::Status(status)) => State::Exited(Ending::Status(status)),
-                    Some(Exit::Signal(signal)) => State::Exited(Ending::Signal(signal)),
+                    Some(Exit::Status(status)) => ProcessState::Exited(Ending::Status(status)),
+                    Some(Exit::Signal(signal)) => ProcessState::Exited(Ending::Signal(signal)),
                     None => continue,
                 };
             }
             if self.interrupted && !rank.killed && rank.open_streams > 0 {
                 continue;
             }
-            if let State::Exited(ending) = std::mem::replace(&mut rank.state, State::Reported) {
+            if let ProcessState::Exited(ending) = std::mem::replace(&mut rank.state, ProcessState::Reported) {
                 let _ = self.context.events.send(Event::Ended { rank: number, ending });
             }
         }
     }
 
     pub fn signal(&self, signal: i32) {
-        self.ranks.values().for_each(|rank| process::signal_group(rank.pid, signal));
+        for rank in self.ranks.values() {
+            process::signal_group(rank.pid, signal);
+        }
     }
 
     pub fn interrupt(&mut self, signal: i32) {
         self.look_for_exits();
         self.interrupted = true;
-        self.call_off(signal);
+        self.cancel_unstarted(signal);
         self.signal(signal);
-        // A stopped rank must run to hear it.
+        // A stopped rank must run to receive it.
         self.signal(libc::SIGCONT);
     }
 
     pub fn kill(&mut self, only: Option<usize>) {
         if only.is_none() {
-            self.call_off(libc::SIGKILL);
+            self.cancel_unstarted(libc::SIGKILL);
         }
         for (_, rank) in self.ranks.iter_mut().filter(|(number, _)| only.is_none_or(|only| only == **number))
         {
@@ -225,10 +229,10 @@ impl Ranks {
     }
 
     /// Ranks that have not started yet count as ended by `signal`.
-    fn call_off(&mut self, signal: i32) {
-        let Some(batch) = self.batch.take() else { return };
-        for position in batch.waiting {
-            let rank = batch.start.ranks[position].0;
+    fn cancel_unstarted(&mut self, signal: i32) {
+        let Some(queue) = self.queue.take() else { return };
+        for position in queue.waiting {
+            let rank = queue.start.ranks[position].0;
             let _ = self.context.events.send(Event::Ended { rank, ending: Ending::Signal(signal) });
         }
     }
@@ -247,9 +251,11 @@ impl Ranks {
     }
 
     /// Starts no more ranks, and lets their children write what they hold, however slow the reader.
-    pub fn wind_down(&mut self) {
-        self.batch = None;
-        self.ranks.values().flat_map(|rank| &rank.windows).for_each(|window| window.add_permits(PIPE_CHUNKS));
+    pub fn drain(&mut self) {
+        self.queue = None;
+        for window in self.ranks.values().flat_map(|rank| &rank.windows) {
+            window.add_permits(PIPE_CHUNKS);
+        }
     }
 
     /// Kills all that is left. The streams end once their pipes are empty.
@@ -262,10 +268,10 @@ impl Ranks {
 
 /// The descriptors that an agent needs for `count` ranks.
 pub(super) fn descriptors(count: usize) -> usize {
-    /// The guard's lifeline, the cache's listener and uplink, PMI's slot, and rank 0's input.
+    /// The guard's socket, the cache's listener and uplink, PMI's slot, and rank 0's input.
     const STANDING: usize = 5;
     /// While a rank starts: its ends of three streams and of PMI, and a pair that tells of a failed `exec`.
     const STARTING: usize = 6;
-    // Each rank has two streams, PMI, and a line to the cache.
+    // Each rank has two streams, PMI, and a connection to the cache.
     STANDING + STARTING + 4 * count
 }

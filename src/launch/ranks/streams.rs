@@ -22,7 +22,7 @@ pub(super) const WINDOW: usize = 2;
 pub(super) const PIPE_CHUNKS: usize = 16;
 
 /// Sends what a rank writes, a window at a time.
-pub(super) async fn pump(
+pub(super) async fn forward_output(
     source: Source,
     pipe: pipe::Receiver,
     window: Arc<Semaphore>,
@@ -60,7 +60,7 @@ pub(super) async fn pump(
 }
 
 /// Writes what it is sent to rank 0's input, and closes that when the sender is dropped.
-pub(super) async fn feed(
+pub(super) async fn forward_input(
     mut pipe: pipe::Sender,
     mut chunks: UnboundedReceiver<Bytes>,
     events: UnboundedSender<Event>,

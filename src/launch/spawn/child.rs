@@ -7,7 +7,7 @@ use tokio::{
     sync::{mpsc::WeakUnboundedSender, watch},
 };
 
-use super::tether::{Record, Unread};
+use super::recorder::{Record, Unread};
 use crate::{
     Error, ErrorKind, Result,
     client::job_info::within,
@@ -153,12 +153,16 @@ impl Child {
         self.record.send_modify(|record| {
             unread = take(&mut record.ranks[source.rank].streams[source.stream as usize])
         });
-        (0..unread.held).for_each(|_| self.control(Feedback::Written(source)));
+        for _ in 0..unread.held {
+            self.control(Feedback::Written(source));
+        }
         unread.bytes
     }
 
     fn control(&self, request: Feedback) {
-        let _ = self.controls.upgrade().map(|controls| controls.send(request));
+        if let Some(controls) = self.controls.upgrade() {
+            let _ = controls.send(request);
+        }
     }
 }
 

@@ -6,24 +6,23 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Phase, Supervisor};
+use super::state::{Phase, Supervisor};
 use crate::{
     Config, Result,
     coordinator::{Rules, server::Server},
     launch::{
-        after,
         agent::Agent,
         console::Console,
         job::Job,
         layout::Layout,
+        listeners::Listeners,
         outcome::{Cause, Outcome},
-        pmi::Exchange,
-        protocol::{Recipe, Setup},
+        pmi::exchange::Exchange,
+        protocol::{LaunchSpec, Setup},
         ranks,
+        runtime::{after, until},
         signals::Signals,
-        site::Site,
-        spawn::Tether,
-        until,
+        spawn::recorder::Recorder,
     },
     store::Store,
     sys::{self, process},
@@ -34,7 +33,7 @@ use crate::{
 };
 
 /// What lasts from one attempt to the next.
-struct Lasting {
+struct Persistent {
     limit: process::DescriptorLimit,
     signals: Signals,
     time_limit: Option<Instant>,
@@ -43,10 +42,10 @@ struct Lasting {
 /// Runs `job`, as often as it may, and returns its status.
 pub(in crate::launch) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
     let (limit, signals) = (process::DescriptorLimit::raise(), Signals::catch(&[SIGTSTP])?);
-    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
+    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after) };
     let mut attempt = 0;
     loop {
-        match run(job, layout.clone(), attempt, &mut lasting, None).await? {
+        match run(job, layout.clone(), attempt, &mut persistent, None).await? {
             (_, true) => attempt += 1,
             (status, false) => return Ok(status),
         }
@@ -54,21 +53,25 @@ pub(in crate::launch) async fn supervise(job: &Job, layout: Layout) -> Result<i3
 }
 
 /// Runs a job that a rank has spawned, and leaves that process's signals and streams alone.
-pub(in crate::launch) async fn supervise_spawned(job: &Job, layout: Layout, tether: Tether) -> Result<i32> {
+pub(in crate::launch) async fn supervise_spawned(
+    job: &Job,
+    layout: Layout,
+    recorder: Recorder,
+) -> Result<i32> {
     let (limit, signals) = (process::DescriptorLimit::raise(), Signals::default());
-    let mut lasting = Lasting { limit, signals, time_limit: job.timeout.and_then(after) };
-    Ok(run(job, layout, 0, &mut lasting, Some(tether)).await?.0)
+    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after) };
+    Ok(run(job, layout, 0, &mut persistent, Some(recorder)).await?.0)
 }
 
 /// The descriptors that the supervisor and its own host's agent need together.
 fn descriptors(job: &Job, layout: &Layout) -> usize {
     /// Listeners for ranks, observers and agents, an observer, a trace, and room for an `accept`.
     const STANDING: usize = 6;
-    /// A host's link, its cache's line, and its ssh: two pipes and a handle.
+    /// A host's link, its cache's connection, and its ssh: two pipes and a handle.
     const PER_HOST: usize = 5;
-    let size = layout.seats.len();
+    let size = layout.placements.len();
     let logs = if job.output_dir.is_some() { size } else { 0 };
-    let local = layout.seats.iter().filter(|comm| comm.host == 0).count();
+    let local = layout.placements.iter().filter(|placement| placement.host == 0).count();
     STANDING + size + logs + PER_HOST * layout.hosts.len() + ranks::descriptors(local)
 }
 
@@ -77,32 +80,33 @@ async fn run(
     job: &Job,
     layout: Layout,
     attempt: u32,
-    lasting: &mut Lasting,
-    mut tether: Option<Tether>,
+    persistent: &mut Persistent,
+    mut recorder: Option<Recorder>,
 ) -> Result<(i32, bool)> {
-    let Lasting { limit, ref mut signals, ref mut time_limit } = *lasting;
+    let Persistent { limit, ref mut signals, ref mut time_limit } = *persistent;
     let config = Config::from_env()?;
-    let size = layout.seats.len();
+    let size = layout.placements.len();
     let need = descriptors(job, &layout);
     sys::require_descriptors(need..=need)?;
 
-    let Site { secret, network, meeting, directions, door } = Site::open(job, &layout, &config)?;
-    let (id, parent, store) = match &tether {
-        Some(tether) => (tether.id.clone(), tether.parent.clone(), tether.store.clone()),
+    let Listeners { secret, network, coordinator: listener, addresses, agent_listener } =
+        Listeners::open(job, &layout, &config)?;
+    let (id, parent, store) = match &recorder {
+        Some(recorder) => (recorder.id.clone(), recorder.parent.clone(), recorder.store.clone()),
         None => (sys::random_hex()?, String::new(), Store::origin(size)),
     };
-    let (meeting, mut notices) = Server::with_store(
-        vec![meeting],
+    let (coordinator, mut notices) = Server::with_store(
+        vec![listener],
         secret.clone(),
         store,
         Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
     )?;
     let trace = job.profile.as_deref().map(TraceFile::open).transpose()?;
     if trace.is_some() {
-        meeting.ask(Question::StartRecording).await;
+        coordinator.ask(Question::StartRecording).await;
     }
-    let (console, mut feedback) = match tether.as_mut().and_then(|tether| tether.reports.take()) {
-        Some(reports) => (Console::default(), reports),
+    let (console, mut feedback) = match recorder.as_mut().and_then(|recorder| recorder.requests.take()) {
+        Some(requests) => (Console::default(), requests),
         None => Console::open(job, size, attempt > 0)?,
     };
     let mut env = vec![
@@ -119,22 +123,22 @@ async fn run(
     );
 
     let below = layout.hosts[1..].iter().map(|host| host.login.clone()).collect();
-    let setup = Setup { host: 0, below, network, recipe: Recipe::of(job), shape: layout.shape() };
-    let (orders, inbox) = unbounded_channel();
-    let (events, mut reports) = unbounded_channel();
+    let setup = Setup { host: 0, below, network, spec: LaunchSpec::of(job), shape: layout.shape() };
+    let (commands, inbox) = unbounded_channel();
+    let (events, mut incoming) = unbounded_channel();
     let suspended = watch::Sender::new(false);
-    let root = Agent { setup, secret, limit, door, route: None, events, suspended }.serve(inbox);
+    let root = Agent { setup, secret, limit, agent_listener, route: None, events, suspended }.serve(inbox);
     tokio::pin!(root);
 
-    let mut this = Supervisor {
+    let mut supervisor = Supervisor {
         job,
         id,
         env,
-        directions,
-        meeting,
-        orders,
+        addresses,
+        coordinator,
+        commands,
         console,
-        tether,
+        recorder,
         pmi: Exchange::new(size),
         input: None,
         phase: Phase::Gathering,
@@ -146,9 +150,9 @@ async fn run(
         suspending: None,
         outcome: Outcome::new(job.min_ranks.map(|least| size - least)),
         attempt,
-        again: false,
+        restart: false,
         status: 0,
-        hurried: false,
+        interrupted: false,
         muted: false,
         log_failed: false,
         layout,
@@ -157,28 +161,28 @@ async fn run(
     let outcome = loop {
         tokio::select! {
             biased;
-            signal = signals.next() => this.on_signal(signal),
+            signal = signals.next() => supervisor.on_signal(signal),
             () = until(*time_limit) => {
                 *time_limit = None;
-                this.interrupt(Cause::Timeout(job.timeout.unwrap_or_default()), SIGTERM);
+                supervisor.interrupt(Cause::Timeout(job.timeout.unwrap_or_default()), SIGTERM);
             }
-            () = until(this.deadline) => match this.phase {
-                Phase::Finishing => this.conclude(),
-                Phase::Draining => break (this.status.max(1), false),
-                _ => this.escalate(),
+            () = until(supervisor.deadline) => match supervisor.phase {
+                Phase::Finishing => supervisor.publish_summary(),
+                Phase::Draining => break (supervisor.status.max(1), false),
+                _ => supervisor.escalate(),
             },
-            () = until(this.suspending.and_then(|(_, deadline)| deadline)) => this.suspend(),
-            Some(notice) = notices.recv() => this.on_notice(notice),
+            () = until(supervisor.suspending.and_then(|(_, deadline)| deadline)) => supervisor.suspend(),
+            Some(notice) = notices.recv() => supervisor.on_notice(notice),
             ended = &mut root, if !served => served = ended.map(|_| true)?,
-            Some(event) = reports.recv() => this.on_event(event),
-            news = feedback.recv() => match news {
-                Some(news) => this.on_feedback(news),
-                None => break (this.status, this.again && !this.hurried),
+            Some(event) = incoming.recv() => supervisor.on_event(event),
+            item = feedback.recv() => match item {
+                Some(item) => supervisor.on_feedback(item),
+                None => break (supervisor.status, supervisor.restart && !supervisor.interrupted),
             },
         }
     };
     if let Some(trace) = trace {
-        this.write_profile(trace).await;
+        supervisor.write_profile(trace).await;
     }
     Ok(outcome)
 }
@@ -186,11 +190,15 @@ async fn run(
 impl Supervisor<'_> {
     /// A trace that cannot be written does not change how the job went.
     async fn write_profile(&self, mut trace: TraceFile) {
-        match self.meeting.ask(Question::StopRecording).await {
+        match self.coordinator.ask(Question::StopRecording).await {
             Some(Answer::Profile(mut profile)) => {
                 let written = trace.write(&mut profile);
-                profile.to_string().lines().for_each(|line| self.warn(line));
-                written.unwrap_or_else(|error| self.warn(&error.to_string()));
+                for line in profile.to_string().lines() {
+                    self.warn(line);
+                }
+                if let Err(error) = written {
+                    self.warn(&error.to_string());
+                }
             }
             _ => self.warn("no trace was written, because `rankwise profile stop` has taken the recording"),
         }

@@ -1,16 +1,17 @@
-//! Signals, and the steps from asking ranks to stop to the job's last line.
+//! How a job ends: signals, ranks that exit, and the steps from asking ranks to stop to the summary.
 
 use std::time::Duration;
 
 use libc::{SIGINT, SIGTERM, SIGTSTP};
 
-use super::{MOMENT, Phase, Supervisor};
+use super::state::{Phase, SHORT_WAIT, Supervisor};
 use crate::{
     job::fault::Ending,
     launch::{
-        after,
         outcome::Cause,
-        protocol::{Command, Report},
+        pmi::exchange::Violation,
+        protocol::{Command, Summary},
+        runtime::after,
         signals::STOPPING,
     },
     sys::process,
@@ -25,17 +26,48 @@ impl Supervisor<'_> {
             SIGTSTP if self.phase >= Phase::Finishing => process::suspend(),
             SIGTSTP if self.suspending.is_none() => {
                 self.suspending =
-                    Some((self.absent.iter().filter(|absent| !**absent).count().max(1), after(MOMENT)));
-                self.order(None, Command::Suspend);
+                    Some((self.absent.iter().filter(|absent| !**absent).count().max(1), after(SHORT_WAIT)));
+                self.send(None, Command::Suspend);
             }
             SIGTSTP => {}
             // Ctrl-C again, or while a failed job is being stopped.
             SIGINT if self.phase == Phase::Stopping => {
-                self.hurried = true;
+                self.interrupted = true;
                 self.escalate();
             }
             _ if STOPPING.contains(&signal) => self.interrupt(Cause::Signal(signal, None), signal),
-            _ => self.order(None, Command::Signal(signal)),
+            _ => self.send(None, Command::Signal(signal)),
+        }
+    }
+
+    pub(super) fn on_end(&mut self, rank: usize, ending: Ending) {
+        if self.phase >= Phase::Finishing || !self.running.get_mut(rank).is_some_and(std::mem::take) {
+            return;
+        }
+        self.left -= 1;
+        self.coordinator.ended(rank, ending.clone());
+        if let Some(recorder) = &self.recorder {
+            recorder.ended(rank, &ending);
+        }
+        if ending == Ending::Status(0)
+            && let Err(violation) = self.pmi.exited(rank)
+        {
+            self.on_violation(violation);
+        }
+        if self.outcome.ended(rank, ending) && !self.outcome.can_continue() && self.phase == Phase::Running {
+            self.enter(Phase::Failing, SHORT_WAIT.min(self.grace()));
+        }
+        if self.left == 0 {
+            self.finish();
+        }
+    }
+
+    /// Once a job is failing, ranks abort for that reason, and the first cause stands.
+    pub(super) fn on_violation(&mut self, (rank, what, status): Violation) {
+        if self.phase == Phase::Running {
+            self.outcome
+                .set_cause(Cause::Fault { message: format!("{} {what}", self.describe(rank)), status });
+            self.stop(SIGTERM);
         }
     }
 
@@ -49,15 +81,15 @@ impl Supervisor<'_> {
     pub(super) fn suspend(&mut self) {
         self.suspending = None;
         process::suspend();
-        self.order(None, Command::Resume);
+        self.send(None, Command::Resume);
     }
 
     pub(super) fn interrupt(&mut self, cause: Cause, signal: i32) {
-        self.hurried = true;
+        self.interrupted = true;
         match self.phase {
-            Phase::Finishing | Phase::Draining => self.deadline = self.deadline.or(after(MOMENT)),
+            Phase::Finishing | Phase::Draining => self.deadline = self.deadline.or(after(SHORT_WAIT)),
             _ => {
-                self.outcome.blame(cause);
+                self.outcome.set_cause(cause);
                 self.stop(signal);
             }
         }
@@ -70,7 +102,7 @@ impl Supervisor<'_> {
             self.finish();
         } else if self.phase < Phase::Stopping {
             self.outcome.stopping = true;
-            self.order(None, Command::Interrupt(signal));
+            self.send(None, Command::Interrupt(signal));
             self.enter(Phase::Stopping, self.grace());
         }
     }
@@ -80,48 +112,55 @@ impl Supervisor<'_> {
         match self.phase {
             Phase::Failing => self.stop(SIGTERM),
             Phase::Stopping => {
-                self.order(None, Command::Kill(None));
-                self.enter(Phase::Killing, MOMENT);
+                self.send(None, Command::Kill(None));
+                self.enter(Phase::Killing, SHORT_WAIT);
             }
             _ => {
                 let stuck = Vec::from_iter((0..self.running.len()).filter(|&rank| self.running[rank]));
-                self.say(&format!(
+                self.print(&format!(
                     "not yet gone after SIGKILL: {}",
                     list(stuck.iter().map(|&rank| self.describe(rank)))
                 ));
-                stuck.into_iter().for_each(|rank| self.on_end(rank, Ending::Signal(libc::SIGKILL)));
+                for rank in stuck {
+                    self.on_end(rank, Ending::Signal(libc::SIGKILL));
+                }
             }
         }
     }
 
     pub(super) fn finish(&mut self) {
-        (self.phase, self.deadline) = (Phase::Finishing, after(2 * MOMENT).filter(|_| self.hurried));
-        let failed = self.report().status != 0;
-        self.again =
-            failed && !self.hurried && self.outcome.invites_restart() && self.attempt < self.job.max_restarts;
-        self.order(None, Command::Finish(self.report()));
+        (self.phase, self.deadline) = (Phase::Finishing, after(2 * SHORT_WAIT).filter(|_| self.interrupted));
+        let failed = self.summary().status != 0;
+        self.restart =
+            failed && !self.interrupted && self.outcome.may_restart() && self.attempt < self.job.max_restarts;
+        self.send(None, Command::Finish(self.summary()));
     }
 
-    fn report(&self) -> Report {
-        let mut report = Report { again: self.again, ..self.outcome.report(|rank| self.describe(rank)) };
-        report
-            .lines
-            .extend(self.again.then(|| format!("restart {} of {}", self.attempt + 1, self.job.max_restarts)));
-        report
+    fn summary(&self) -> Summary {
+        let mut summary =
+            Summary { restart: self.restart, ..self.outcome.summary(|rank| self.describe(rank)) };
+        summary.lines.extend(
+            self.restart.then(|| format!("restart {} of {}", self.attempt + 1, self.job.max_restarts)),
+        );
+        summary
     }
 
-    /// Reports after the ranks' last words. A verdict may have come since `finish`.
-    pub(super) fn conclude(&mut self) {
-        let report = self.report();
-        report.lines.iter().for_each(|line| self.say(line));
-        self.status = self.status.max(report.status);
+    /// Prints the summary, after the ranks' last output. A verdict may have come since `finish`.
+    pub(super) fn publish_summary(&mut self) {
+        let summary = self.summary();
+        for line in &summary.lines {
+            self.print(line);
+        }
+        self.status = self.status.max(summary.status);
         self.console.close();
-        self.tether.take().into_iter().for_each(|tether| tether.conclude(&report));
-        (self.phase, self.deadline) = (Phase::Draining, after(MOMENT).filter(|_| self.hurried));
+        if let Some(recorder) = self.recorder.take() {
+            recorder.publish_summary(&summary);
+        }
+        (self.phase, self.deadline) = (Phase::Draining, after(SHORT_WAIT).filter(|_| self.interrupted));
     }
 
-    pub(super) fn enter(&mut self, phase: Phase, lasting: Duration) {
-        (self.phase, self.deadline) = (phase, after(lasting));
+    pub(super) fn enter(&mut self, phase: Phase, duration: Duration) {
+        (self.phase, self.deadline) = (phase, after(duration));
     }
 
     pub(super) fn grace(&self) -> Duration {

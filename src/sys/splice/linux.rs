@@ -19,7 +19,7 @@ use rustix::{
 /// The flag for a send that the next one continues.
 pub const MORE: SendFlags = SendFlags::MORE;
 
-/// What the pipe holds, if the user's allowance for pipes permits.
+/// What the pipe holds, if the user's limit on pipes permits.
 const CAPACITY: usize = 512 << 10;
 
 pub struct Splicer {
@@ -46,23 +46,23 @@ impl Splicer {
                     .ok()
                     .filter(|&taken| taken > 0)?;
         }
-        let muffled = Muffled::begin();
+        let blocked = BlockedSigpipe::begin();
         let sent = splice(&self.reader, None, socket, None, self.queued, SpliceFlags::NONBLOCK);
         self.queued -= sent.unwrap_or(0);
         if self.queued > 0 && sent != Err(Errno::AGAIN) {
-            muffled.swallow();
+            blocked.swallow();
         }
         Some(sent)
     }
 }
 
-/// Holds SIGPIPE back from this thread, since `splice` has no `MSG_NOSIGNAL`.
-struct Muffled {
+/// Blocks SIGPIPE in this thread, since `splice` has no `MSG_NOSIGNAL`.
+struct BlockedSigpipe {
     sigpipe: libc::sigset_t,
     before: libc::sigset_t,
 }
 
-impl Muffled {
+impl BlockedSigpipe {
     fn begin() -> Self {
         // SAFETY: a set of signals is plain integers, and each call writes only to the set that it is given.
         unsafe {
@@ -81,7 +81,7 @@ impl Muffled {
     }
 }
 
-impl Drop for Muffled {
+impl Drop for BlockedSigpipe {
     fn drop(&mut self) {
         // SAFETY: the call only reads the set.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
@@ -114,8 +114,8 @@ mod tests {
         far.read_exact(&mut received).unwrap();
         assert_eq!(sent, received);
 
-        // A signal that is held back stays pending, even though Rust programs ignore this one.
-        let _muffled = Muffled::begin();
+        // A signal that is blocked stays pending, even though Rust programs ignore this one.
+        let _blocked = BlockedSigpipe::begin();
         near.shutdown(Shutdown::Write).unwrap();
         assert_eq!(splicer.send(near.as_fd(), &sent), Some(Err(Errno::PIPE)));
         // SAFETY: the set is plain integers, and ours.

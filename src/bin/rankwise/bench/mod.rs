@@ -11,7 +11,7 @@ use rankwise::half::{bf16, f16};
 use rankwise::{Config, Op};
 
 use api::{AnyWorld, Api, call};
-use report::Report;
+use report::Printer;
 use workload::{Float, Operation, Workload};
 
 const BATCHES: usize = 5;
@@ -87,14 +87,14 @@ pub fn run(args: &Args) -> Result<()> {
 
 async fn sweep<T: Float>(world: &mut AnyWorld, args: &Args) -> Result<()> {
     let (rank, ranks) = world.place();
-    let report = (rank == 0).then(|| Report::start(args, ranks)).transpose()?;
+    let printer = (rank == 0).then(|| Printer::start(args, ranks)).transpose()?;
     for &operation in &args.ops {
         for &bytes in if operation == Operation::Barrier { &[0][..] } else { &args.bytes } {
             let mut workload = Workload::<T>::new(operation, bytes, rank, ranks)?;
             let seconds = median_seconds(world, &mut workload).await?;
             workload.check(world).await?;
-            if let Some(report) = &report {
-                report.row(operation, bytes, seconds)?;
+            if let Some(printer) = &printer {
+                printer.row(operation, bytes, seconds)?;
             }
         }
     }

@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use super::workload::Operation;
 use super::{Args, name};
 
-pub struct Report {
+pub struct Printer {
     csv: bool,
     ranks: usize,
 }
 
-impl Report {
+impl Printer {
     /// Prints the heading.
     pub fn start(args: &Args, ranks: usize) -> io::Result<Self> {
         let mut out = io::stdout();

@@ -1,4 +1,4 @@
-//! The supervisor's end of a spawned job: it keeps a record where another would print.
+//! The supervisor's end of a spawned job: it records the ranks' output and endings, in place of printing them.
 
 use tokio::sync::{
     mpsc::{UnboundedReceiver, UnboundedSender},
@@ -11,7 +11,7 @@ use crate::{
     launch::{
         console::Feedback,
         layout::Layout,
-        protocol::{Event, Report},
+        protocol::{Event, Summary},
     },
     store::Store,
     text::escape,
@@ -20,18 +20,18 @@ use crate::{
 /// A rank that has written this much to one stream waits until the parent takes it.
 const UNREAD: usize = 8 << 20;
 
-pub(in crate::launch) struct Tether {
+pub(in crate::launch) struct Recorder {
     pub id: String,
     pub parent: String,
     pub store: Store,
-    /// What the parent asks for. It closes when the tether is dropped.
-    pub reports: Option<UnboundedReceiver<Feedback>>,
+    /// What the parent asks for. It closes when the recorder is dropped.
+    pub requests: Option<UnboundedReceiver<Feedback>>,
     pub(super) feedback: UnboundedSender<Feedback>,
     pub(super) record: watch::Sender<Record>,
 }
 
 pub(super) struct Record {
-    pub ranks: Vec<Rank>,
+    pub ranks: Vec<RankRecord>,
     pub started: usize,
     /// How the job went, in words.
     pub summary: String,
@@ -40,7 +40,7 @@ pub(super) struct Record {
 }
 
 #[derive(Default)]
-pub(super) struct Rank {
+pub(super) struct RankRecord {
     pub host: String,
     pub pid: Option<u32>,
     /// Why its host could not start it.
@@ -58,23 +58,26 @@ pub(super) struct Unread {
 
 impl Record {
     pub fn new(layout: &Layout) -> Self {
-        let ranks = layout
-            .seats
-            .iter()
-            .map(|comm| Rank { host: layout.hosts[comm.host].name.clone(), ..Rank::default() });
+        let ranks = layout.placements.iter().map(|placement| RankRecord {
+            host: layout.hosts[placement.host].name.clone(),
+            ..RankRecord::default()
+        });
         Self { ranks: ranks.collect(), started: 0, summary: String::new(), outcome: None }
     }
 }
 
-impl Tether {
+impl Recorder {
     pub fn observe(&self, event: &Event, layout: &Layout) {
         self.record.send_modify(|record| match *event {
             Event::Started { rank, pid } if rank < record.ranks.len() => {
                 record.started += usize::from(record.ranks[rank].pid.replace(pid).is_none());
             }
             Event::Failed { host, ref problem, .. } => {
-                for (rank, _) in
-                    record.ranks.iter_mut().zip(&layout.seats).filter(|(_, comm)| comm.host == host)
+                for (rank, _) in record
+                    .ranks
+                    .iter_mut()
+                    .zip(&layout.placements)
+                    .filter(|(_, placement)| placement.host == host)
                 {
                     rank.problem.get_or_insert_with(|| escape(problem));
                 }
@@ -95,7 +98,7 @@ impl Tether {
         self.record.send_modify(|record| record.ranks[rank].ending = Some(ending.clone()));
     }
 
-    pub fn conclude(self, report: &Report) {
-        self.record.send_modify(|record| record.summary = report.lines.join("; "));
+    pub fn publish_summary(self, summary: &Summary) {
+        self.record.send_modify(|record| record.summary = summary.lines.join("; "));
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     Error, Result,
     launch::{
         job::Bind,
-        protocol::{Recipe, Start},
+        protocol::{LaunchSpec, Start},
         tree::Context,
     },
     sys::{
@@ -26,7 +26,7 @@ use crate::{
 const THREAD_COUNTS: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
 
 /// What the ranks of one `Start` have in common.
-pub(super) struct Batch {
+pub(super) struct StartQueue {
     pub start: Start,
     /// The ranks still to start, by their position in `start.ranks`.
     pub waiting: VecDeque<usize>,
@@ -35,7 +35,7 @@ pub(super) struct Batch {
     threads: usize,
 }
 
-impl Batch {
+impl StartQueue {
     pub fn new(start: Start, bind: Bind) -> Result<Self> {
         let count = start.ranks.len();
         let domains = match bind {
@@ -46,19 +46,19 @@ impl Batch {
         Ok(Self { start, waiting: (0..count).collect(), domains, threads })
     }
 
-    /// The command for the rank at `position`, unless `recipe` lacks its program.
+    /// The command for the rank at `position`, unless `spec` lacks its program.
     pub fn command(
         &self,
         position: usize,
-        recipe: &Recipe,
+        spec: &LaunchSpec,
         host: usize,
         context: &Context,
     ) -> Option<Command> {
         let (rank, number) = self.start.ranks[position];
-        let program = recipe.programs.get(number)?;
+        let program = spec.programs.get(number)?;
         let mut command = Command::new(&program.path);
         command.args(&program.args);
-        let dirs = Vec::from_iter(recipe.dir.iter().filter(|_| host > 0).chain(&program.dir));
+        let dirs = Vec::from_iter(spec.dir.iter().filter(|_| host > 0).chain(&program.dir));
         if !dirs.is_empty() {
             command.current_dir(PathBuf::from_iter(dirs));
         }
@@ -66,9 +66,9 @@ impl Batch {
             command.env(name, self.threads.to_string());
         }
         command
-            .envs(recipe.settings.iter().chain(&program.env).cloned())
+            .envs(spec.settings.iter().chain(&program.env).cloned())
             .envs(self.start.env.iter().cloned())
-            .env("RANKWISE_ADDR", &self.start.meeting)
+            .env("RANKWISE_ADDR", &self.start.coordinator)
             .env("RANKWISE_RANK", rank.to_string())
             .env("RANKWISE_PROGRAM", number.to_string())
             .env("RANKWISE_SECRET", context.secret.expose());

@@ -15,25 +15,25 @@ use super::{
 use crate::{Config, Error, Result, config::Secret, net::socket};
 
 /// How long ssh may take to start an agent.
-const SSH_PATIENCE: Duration = Duration::from_secs(60);
+const SSH_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Site {
+pub(super) struct Listeners {
     pub secret: Secret,
     pub network: Network,
-    pub meeting: TcpListener,
-    pub directions: Directions,
-    /// Where nodes that the user starts call.
-    pub door: Option<TcpListener>,
+    pub coordinator: TcpListener,
+    pub addresses: CoordinatorAddresses,
+    /// Where nodes that the user starts connect.
+    pub agent_listener: Option<TcpListener>,
 }
 
-impl Site {
+impl Listeners {
     pub fn open(job: &Job, layout: &Layout, config: &Config) -> Result<Self> {
         let chosen = job.interface.as_deref().map(network::address_on).transpose()?;
         let ports = job.ports.clone().or(config.ports.clone());
         if ports.as_ref().is_some_and(|ports| ports.is_empty() || *ports.start() == 0) {
             return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
         }
-        let (secret, door, ip, patience) = match &job.hosts {
+        let (secret, agent_listener, ip, join_timeout) = match &job.hosts {
             _ if layout.hosts.len() == 1 => (Secret::random()?, None, socket::loopback(), Duration::ZERO),
             Hosts::Nodes { addr, .. } => {
                 let secret = remote::shared_secret(config)?;
@@ -41,40 +41,37 @@ impl Site {
                 let ip = socket::spelled_loopback(host).unwrap_or(socket::ANYWHERE);
                 (secret, Some(socket::listen(ip, Some(port..=port))?), chosen.unwrap_or(ip), config.timeout)
             }
-            _ => (
-                Secret::random()?,
-                None,
-                chosen.unwrap_or(socket::ANYWHERE),
-                config.timeout.min(SSH_PATIENCE),
-            ),
+            _ => {
+                (Secret::random()?, None, chosen.unwrap_or(socket::ANYWHERE), config.timeout.min(SSH_TIMEOUT))
+            }
         };
-        let meeting = socket::listen(ip, ports.clone())?;
-        let bound = meeting.local_addr().map_err(|cause| Error::io("listen for ranks", cause))?;
+        let coordinator = socket::listen(ip, ports.clone())?;
+        let bound = coordinator.local_addr().map_err(|cause| Error::io("listen for ranks", cause))?;
         let network = Network {
             ssh: ssh::command(job)?,
             agent: ssh::agent_command(job)?,
             interface: job.interface.clone(),
             ports,
             dead_after: config.dead_after,
-            patience,
+            join_timeout,
         };
-        let directions = Directions { bound, routes: vec![None; layout.hosts.len()] };
-        Ok(Self { secret, network, meeting, directions, door })
+        let addresses = CoordinatorAddresses { bound, routes: vec![None; layout.hosts.len()] };
+        Ok(Self { secret, network, coordinator, addresses, agent_listener })
     }
 }
 
-/// The way to the meeting point.
+/// The coordinator's address, for each host.
 ///
-/// A rank advertises the address by which it got there, so it must take one that other hosts can
-/// use too. An address by which an agent has called us from elsewhere is proved to be such.
-pub(super) struct Directions {
+/// A rank advertises the address from which it reached the coordinator, so it must take one that other hosts can
+/// use too. An address by which an agent has reached us from another host is known to be one.
+pub(super) struct CoordinatorAddresses {
     bound: SocketAddr,
-    /// By host, for those that called the launcher itself.
+    /// By host, for those that connected to the launcher itself.
     routes: Vec<Option<Route>>,
 }
 
-impl Directions {
-    pub fn learn(&mut self, host: usize, route: Option<Route>) {
+impl CoordinatorAddresses {
+    pub fn set_route(&mut self, host: usize, route: Option<Route>) {
         if let Some(known) = self.routes.get_mut(host) {
             *known = route;
         }
@@ -86,8 +83,8 @@ impl Directions {
         if !self.bound.ip().is_unspecified() {
             return vec![self.bound.to_string(); self.routes.len()];
         }
-        let any_proved = self.routes.iter().flatten().any(|route| !route.within_host);
-        let good = |route: &&Route| !route.within_host || !any_proved;
+        let any_remote = self.routes.iter().flatten().any(|route| !route.within_host);
+        let good = |route: &&Route| !route.within_host || !any_remote;
         let mut all =
             Vec::from_iter(self.routes.iter().flatten().filter(good).map(|route| address(route.ip)));
         all.sort();
@@ -105,8 +102,8 @@ mod tests {
     fn only_addresses_that_worked_from_another_host_are_given_out() {
         let route = |ip: &str, within_host| Some(Route { ip: ip.parse().unwrap(), within_host });
         let routes = vec![None, route("172.17.0.1", true), route("10.0.0.1", false), route("fd00::1", false)];
-        let directions = Directions { bound: "[::]:7".parse().unwrap(), routes };
+        let addresses = CoordinatorAddresses { bound: "[::]:7".parse().unwrap(), routes };
         let either = "10.0.0.1:7,[fd00::1]:7";
-        assert_eq!(directions.for_hosts(), [either, either, "10.0.0.1:7", "[fd00::1]:7"]);
+        assert_eq!(addresses.for_hosts(), [either, either, "10.0.0.1:7", "[fd00::1]:7"]);
     }
 }

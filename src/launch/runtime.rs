@@ -1,0 +1,39 @@
+//! The launcher's own thread and runtime, and deadlines on its clock.
+
+use std::{thread, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+
+use crate::{Error, Result, sys};
+
+/// Runs `work` on a thread and a runtime of its own, so that the caller's do not matter.
+pub(super) fn run_on_own_thread<F: Future<Output = Result<i32>>>(
+    work: impl FnOnce() -> F + Send,
+) -> Result<i32> {
+    let run = || {
+        let runtime = sys::runtime()?;
+        let status = runtime.block_on(work());
+        // A name look-up that hangs must not delay the exit.
+        runtime.shutdown_background();
+        status
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().name("launcher".into()).spawn_scoped(scope, run);
+        let thread = thread.map_err(|cause| Error::io("start the launcher", cause))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Sleeps until `deadline`, or for ever.
+pub(super) async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// The moment `time` from now, unless that is too far off to represent.
+pub(super) fn after(time: Duration) -> Option<Instant> {
+    Instant::now().checked_add(time.saturating_mul(2))?;
+    Some(Instant::now() + time)
+}
