@@ -4,6 +4,8 @@ use std::{io, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::errno::explain;
+
 /// The result of every rankwise call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -65,7 +67,7 @@ impl Error {
 
     /// The system refused `attempt`, which completes "cannot …".
     pub(crate) fn io(attempt: &str, cause: impl Into<io::Error>) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {attempt}: {}", crate::sys::explain(&cause.into())))
+        Self::new(ErrorKind::Io, format!("cannot {attempt}: {}", explain(&cause.into())))
     }
 
     /// The class of this error.

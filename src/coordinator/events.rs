@@ -111,7 +111,7 @@ impl Coordinator {
         }
     }
 
-    /// Every rank's wait, if all have waited for [`deadlock_after`](super::Rules::deadlock_after).
+    /// Every rank's wait, if all have waited for `deadlock_after`.
     fn all_blocked(&self) -> Option<Vec<Blocked>> {
         let limit = self.rules.deadlock_after?;
         let waits = self.groups.values().flat_map(Group::waits);

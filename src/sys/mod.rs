@@ -21,12 +21,14 @@ mod os;
 mod splice;
 
 mod block_on;
+pub(crate) mod errno;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
 mod watch;
 
 pub(crate) use block_on::block_on;
+pub(crate) use errno::{explain, is_out_of_descriptors};
 pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
@@ -64,20 +66,6 @@ pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
 /// Locks state that stays whole when a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
-}
-
-/// The error's text, with the limit if descriptors ran out.
-pub(crate) fn explain(error: &io::Error) -> String {
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if is_out_of_descriptors(error) => {
-            format!("{error}; the limit is {limit} file descriptors: raise it with `ulimit -n`")
-        }
-        _ => error.to_string(),
-    }
 }
 
 /// Fails unless this process can open the least of `more` descriptors, and then asks for the most.

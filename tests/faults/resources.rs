@@ -131,7 +131,7 @@ fn rank_with_room_for_a_socket_but_not_for_the_shared_memory_is_named() {
         let mut world = me.init()?;
         world.barrier()?;
         // Its last two descriptors are enough for a socket and the next `accept`, but not for two files.
-        let _hoard = (me.rank == 1).then(|| take_all_descriptors().split_off(2));
+        let _taken = (me.rank == 1).then(|| take_all_descriptors().split_off(2));
         world.barrier()?;
         if me.rank == 1 {
             // The others hear of it although this rank is in no call.

@@ -73,7 +73,7 @@ fn strangers_are_dropped_and_neither_delay_nor_harm_the_job() {
         let mut job = part.job(setup, 5).start();
         let targets = ports(&mut job, setup.launched, &[0, rank]);
         for (gate, done) in [("join", "joined"), ("work", "end")] {
-            let _crowd = Vec::from_iter(targets.iter().map(|&addr| connect_as_strangers(addr)));
+            let _connections = Vec::from_iter(targets.iter().map(|&addr| connect_as_strangers(addr)));
             let opened = os::now();
             job.open(gate);
             assert!(job.all_heard(done) - opened < PROMPT);

@@ -73,7 +73,9 @@ fn late_ranks_get_one_warning_at_a_minute_and_an_error_at_the_timeout() {
         let present = [0, 1, 3, 4, 6, 7];
         let mut sim = if during == "init" { Sim::starting(8, true, present) } else { Sim::running(8, true) };
         // Each waits on a neighbour that is only waiting too.
-        present.into_iter().for_each(|rank| sim.wait(rank, call(3, 1), rank ^ 7, false));
+        for rank in present {
+            sim.wait(rank, call(3, 1), rank ^ 7, false);
+        }
         assert!(sim.pass(59.0).sent.is_empty());
         assert!(matches!(&sim.pass(2.0).sent[..], [(ranks, ToRank::Warning(_))] if *ranks == present));
         assert!(sim.message().ends_with(&format!("have not arrived at {during} after 60 s of waiting")));
