@@ -12,7 +12,7 @@ pub(super) trait Combine<T> {
 
     fn combine(a: T, b: T) -> T;
 
-    /// Makes the last step of a mean. Only sums of floats have one.
+    /// Divides the sums of a mean. Other operators leave the values as they are.
     #[inline(always)]
     fn finish<const LANES: usize>(values: [T; LANES], _divisor: u32) -> [T; LANES] {
         values

@@ -74,7 +74,7 @@ pub(super) mod register {
     /// No reserved bit may be set, and the code that follows must be fit to run in this mode.
     #[inline]
     pub unsafe fn write(bits: Bits) {
-        // SAFETY: loads four bytes from `bits`; the caller vouches for them.
+        // SAFETY: loads four bytes from `bits`; the caller guarantees that they are valid.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const bits, options(nostack)) };
     }
 }
@@ -105,7 +105,7 @@ pub(super) mod register {
     /// No reserved bit may be set, and the code that follows must be fit to run in this mode.
     #[inline]
     pub unsafe fn write(bits: Bits) {
-        // SAFETY: writes a register that is open to user code; the caller vouches for the value.
+        // SAFETY: writes a register that is open to user code; the caller guarantees a valid value.
         unsafe { asm!("msr fpcr, {}", in(reg) bits, options(nostack)) };
     }
 }

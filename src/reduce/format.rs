@@ -31,13 +31,13 @@ impl<T: bytemuck::Pod> Format for Plain<T> {
 
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const T) -> [T; LANES] {
-        // SAFETY: the caller vouches for the room.
+        // SAFETY: the caller guarantees the length.
         unsafe { from.cast::<[T; LANES]>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn store<I: Isa, const LANES: usize>(to: *mut T, values: [T; LANES]) {
-        // SAFETY: the caller vouches for the room.
+        // SAFETY: the caller guarantees the length.
         unsafe { to.cast::<[T; LANES]>().write_unaligned(values) }
     }
 }
@@ -51,13 +51,13 @@ impl Format for F16 {
 
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
-        // SAFETY: the caller vouches for the room and the CPU.
-        unsafe { I::keep_order(I::widen_f16(Plain::load::<I, LANES>(from))) }
+        // SAFETY: the caller guarantees the length and the CPU's support.
+        unsafe { I::pin_lanes(I::widen_f16(Plain::load::<I, LANES>(from))) }
     }
 
     #[inline(always)]
     unsafe fn store<I: Isa, const LANES: usize>(to: *mut u16, values: [f32; LANES]) {
-        // SAFETY: the caller vouches for the room and the CPU.
+        // SAFETY: the caller guarantees the length and the CPU's support.
         unsafe { Plain::store::<I, LANES>(to, I::narrow_f16(values)) }
     }
 }
@@ -75,10 +75,10 @@ impl Format for Bf16 {
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
         let mut values = [0.0; LANES];
-        // SAFETY: the caller vouches for the room and the CPU.
+        // SAFETY: the caller guarantees the length and the CPU's support.
         unsafe {
             each_lane!(lane < LANES => values[lane] = f32::from_bits((from.add(lane).read_unaligned() as u32) << 16));
-            I::keep_order(values)
+            I::pin_lanes(values)
         }
     }
 
@@ -87,7 +87,7 @@ impl Format for Bf16 {
         each_lane!(lane < LANES => {
             let bits = values[lane].to_bits();
             let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
-            // SAFETY: the caller vouches for the room.
+            // SAFETY: the caller guarantees the length.
             unsafe { to.add(lane).write_unaligned(rounded as u16) };
         });
     }
@@ -108,12 +108,12 @@ impl Format for PairedBf16 {
     #[inline(always)]
     unsafe fn load<I: Isa, const LANES: usize>(from: *const u16) -> [f32; LANES] {
         if const { LANES % 2 == 1 } {
-            // SAFETY: the conditions are the caller's.
+            // SAFETY: the caller meets the same conditions.
             return unsafe { Bf16::load::<I, LANES>(from) };
         }
         let mut values = [0.0; LANES];
         each_lane!(pair < LANES / 2 => {
-            // SAFETY: the caller vouches for `LANES / 2` words.
+            // SAFETY: the caller guarantees `LANES / 2` words.
             let word = unsafe { from.cast::<u32>().add(pair).read_unaligned() };
             values[pair] = f32::from_bits(word << 16);
             values[LANES / 2 + pair] = f32::from_bits(word & UPPER);
@@ -125,18 +125,18 @@ impl Format for PairedBf16 {
     #[inline(always)]
     unsafe fn store<I: Isa, const LANES: usize>(to: *mut u16, values: [f32; LANES]) {
         if const { LANES % 2 == 1 } {
-            // SAFETY: the conditions are the caller's.
+            // SAFETY: the caller meets the same conditions.
             return unsafe { Bf16::store::<I, LANES>(to, values) };
         }
         let (mut kept, mut dropped) = ([0u16; LANES], [0u16; LANES]);
-        // SAFETY: each array holds `LANES / 2` words; the caller vouches for the room and the CPU.
+        // SAFETY: each array holds `LANES / 2` words; the caller guarantees the length and the CPU's support.
         unsafe {
             each_lane!(pair < LANES / 2 => {
                 let (lower, upper) = (values[pair].to_bits(), values[LANES / 2 + pair].to_bits());
                 (&raw mut kept).cast::<u32>().add(pair).write_unaligned(upper & UPPER | lower >> 16);
                 (&raw mut dropped).cast::<u32>().add(pair).write_unaligned(upper << 16 | lower & !UPPER);
             });
-            let (mut kept, dropped) = (I::keep_order(kept), I::keep_order(dropped));
+            let (mut kept, dropped) = (I::pin_lanes(kept), I::pin_lanes(dropped));
             each_lane!(lane < LANES => {
                 // An odd value goes up from half-way, and an even one from just beyond.
                 let carry = dropped[lane].saturating_sub(!kept[lane] & 1) >> 15;

@@ -3,15 +3,22 @@
 #![allow(unsafe_code)]
 
 use super::convert;
-use super::kernel::Body;
+
+/// The bodies of the two kernels, for an [`Isa`] to compile. Their safety conditions are those
+/// of a [`Kernel`](super::kernel::Kernel).
+pub(super) trait Body {
+    unsafe fn any<I: Isa>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32);
+
+    unsafe fn pair<I: Isa>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32);
+}
 
 /// An instruction set. Its functions may be called only on a CPU that supports it.
 pub(super) trait Isa {
     /// The instruction set for all kernels but sums of floats. The rest do too little arithmetic, or
     /// are too rare, to repay the time that a third copy takes to compile.
-    type Lesser: Isa;
+    type ForRareOps: Isa;
 
-    /// Whether so few CPUs stop at this set that it gets only the simplest loops.
+    /// Whether this set gets only the simplest loops, because few CPUs have nothing better.
     const COMPACT: bool;
 
     /// A [`Kernel`](super::kernel::Kernel).
@@ -30,30 +37,30 @@ pub(super) trait Isa {
     /// Left to itself, the compiler reorders lanes between operations and pays for it in shuffles:
     /// a sum of four `bf16` buffers took twice as long.
     #[inline(always)]
-    unsafe fn keep_order<T: Copy, const LANES: usize>(values: [T; LANES]) -> [T; LANES] {
+    unsafe fn pin_lanes<T: Copy, const LANES: usize>(values: [T; LANES]) -> [T; LANES] {
         values
     }
 }
 
 macro_rules! isa {
-    ($(#[doc = $doc:literal])* $name:ident, lesser: $lesser:ident, compact: $compact:expr, $convert:ident $(, $vector:ident in $class:ident, $features:literal)?) => {
+    ($(#[doc = $doc:literal])* $name:ident, rare_ops: $rare_ops:ident, compact: $compact:expr, $convert:ident $(, $vector:ident in $class:ident, $features:literal)?) => {
         $(#[doc = $doc])*
         pub(super) struct $name;
 
         impl Isa for $name {
-            type Lesser = $lesser;
+            type ForRareOps = $rare_ops;
             const COMPACT: bool = $compact;
 
             #[inline(never)]
             $(#[target_feature(enable = $features)])?
             unsafe fn any<B: Body>(inputs: &[*const u8], out: *mut u8, bytes: usize, divisor: u32) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: the caller meets the same conditions.
                 unsafe { B::any::<Self>(inputs, out, bytes, divisor) }
             }
 
             $(#[target_feature(enable = $features)])?
             unsafe fn pair<B: Body>(a: *const u8, b: *const u8, out: *mut u8, bytes: usize, divisor: u32) {
-                // SAFETY: the conditions are the caller's.
+                // SAFETY: the caller meets the same conditions.
                 unsafe { B::pair::<Self>(a, b, out, bytes, divisor) }
             }
 
@@ -72,7 +79,7 @@ macro_rules! isa {
             $(
                 #[inline]
                 #[target_feature(enable = $features)]
-                unsafe fn keep_order<T: Copy, const LANES: usize>(mut values: [T; LANES]) -> [T; LANES] {
+                unsafe fn pin_lanes<T: Copy, const LANES: usize>(mut values: [T; LANES]) -> [T; LANES] {
                     use std::arch::{asm, x86_64::$vector};
                     let vectors = values.as_mut_ptr().cast::<$vector>();
                     // SAFETY: only whole vectors within `values` are read, and written back unchanged.
@@ -92,12 +99,12 @@ macro_rules! isa {
 
 isa!(
     /// What every CPU of the target has: SSE2 on x86-64, NEON on AArch64.
-    Baseline, lesser: Baseline, compact: cfg!(target_arch = "x86_64"), portable
+    Baseline, rare_ops: Baseline, compact: cfg!(target_arch = "x86_64"), portable
 );
 #[cfg(target_arch = "x86_64")]
-isa!(Avx2, lesser: Avx2, compact: false, f16c, __m256 in ymm_reg, "avx2,f16c");
+isa!(Avx2, rare_ops: Avx2, compact: false, f16c, __m256 in ymm_reg, "avx2,f16c");
 #[cfg(target_arch = "x86_64")]
-isa!(Avx512, lesser: Avx2, compact: false, f16c, __m512 in zmm_reg, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
+isa!(Avx512, rare_ops: Avx2, compact: false, f16c, __m512 in zmm_reg, "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl");
 
 #[cfg(target_arch = "x86_64")]
 impl Avx2 {

@@ -31,7 +31,7 @@ macro_rules! level {
     ($name:ident = 2 * $below:ident($half:literal)) => {
         #[inline(always)]
         unsafe fn $name<const LANES: usize>(&self, first: usize, at: usize) -> [In::Value; LANES] {
-            // SAFETY: the conditions are the caller's.
+            // SAFETY: the caller meets the same conditions.
             unsafe {
                 let mut left = self.$below::<LANES>(first, at);
                 if const { MOST > $half } {
@@ -62,7 +62,7 @@ where
     #[inline(always)]
     pub(super) unsafe fn steps<const LANES: usize>(&self, mut at: usize, end: usize) -> usize {
         while at + LANES <= end {
-            // SAFETY: the step stops by `end`; the caller vouches for the rest.
+            // SAFETY: the step stops by `end`; the caller guarantees the rest.
             unsafe { self.step::<LANES>(at) };
             at += LANES;
         }
@@ -75,14 +75,14 @@ where
     /// output may be an input.
     #[inline(always)]
     pub(super) unsafe fn step<const LANES: usize>(&self, at: usize) {
-        // SAFETY: the conditions are the caller's.
+        // SAFETY: the caller meets the same conditions.
         unsafe {
             let values = if const { MOST == 2 } {
                 self.two::<LANES>(0, at)
             } else if const { C::ROUNDS } {
                 self.eight::<LANES>(0, at)
             } else {
-                self.in_turn::<LANES>(at)
+                self.left_to_right::<LANES>(at)
             };
             Out::store::<I, LANES>(self.out.cast::<Out::Stored>().add(at), C::finish(values, self.divisor));
         }
@@ -92,8 +92,8 @@ where
 
     /// Combines from left to right, which is the least code where every order gives the same bits.
     #[inline(always)]
-    unsafe fn in_turn<const LANES: usize>(&self, at: usize) -> [In::Value; LANES] {
-        // SAFETY: the conditions are the caller's.
+    unsafe fn left_to_right<const LANES: usize>(&self, at: usize) -> [In::Value; LANES] {
+        // SAFETY: the caller meets the same conditions.
         unsafe {
             let mut values = self.one::<LANES>(0, at);
             let mut index = 1;
@@ -113,7 +113,7 @@ where
 
     #[inline(always)]
     unsafe fn one<const LANES: usize>(&self, index: usize, at: usize) -> [In::Value; LANES] {
-        // SAFETY: the conditions are the caller's.
+        // SAFETY: the caller meets the same conditions.
         unsafe { In::load::<I, LANES>(self.inputs[index].cast::<In::Stored>().add(at)) }
     }
 
@@ -123,7 +123,7 @@ where
         right: [In::Value; LANES],
     ) -> [In::Value; LANES] {
         each_lane!(lane < LANES => left[lane] = C::combine(left[lane], right[lane]));
-        // SAFETY: the caller vouches for the CPU.
-        unsafe { I::keep_order(left) }
+        // SAFETY: the caller guarantees the CPU's support.
+        unsafe { I::pin_lanes(left) }
     }
 }

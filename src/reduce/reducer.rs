@@ -41,7 +41,8 @@ impl Reducer {
     /// Fails, with a sentence for the user, if `op` is not defined on `element`.
     #[inline]
     pub(crate) fn new(element: ElementType, op: Op, ranks: usize) -> Result<Self, String> {
-        Self::with_table(Table::fastest(), element, op, ranks).ok_or_else(|| refusal(element, op).into())
+        Self::with_table(Table::fastest(), element, op, ranks)
+            .ok_or_else(|| undefined_op_message(element, op).into())
     }
 
     #[inline]
@@ -75,7 +76,7 @@ impl Reducer {
         }
         let leaves @ Leaves { out, out_bytes, .. } = self.leaves(stage, out);
         let leaf = |index| leaves.start(input(index));
-        // SAFETY: a table holds only what the CPU supports, and `leaves` vouches for the buffers.
+        // SAFETY: a table holds only what the CPU supports, and `leaves` checks the buffers' lengths.
         unsafe {
             if count == 2 {
                 (self.kernels(stage).pair)(leaf(0), leaf(1), out, out_bytes, self.divisor(stage));
@@ -103,7 +104,7 @@ impl Reducer {
         for at in (0..len.max(1)).step_by(tile) {
             let leaf = |index| leaves.start(input(index)).wrapping_add(at << from);
             let out = leaves.out.wrapping_add(at << to);
-            // SAFETY: the tile ends within `len`, and `leaves` vouches for the buffers.
+            // SAFETY: the tile ends within `len`, and `leaves` checks the buffers' lengths.
             unsafe { self.subtree(0..count, &leaf, stage, out, tile.min(len - at)) };
         }
     }
@@ -148,10 +149,10 @@ impl Reducer {
     ) {
         let bytes = values << self.log_width(stage.last);
         if leaves.len() <= FAN_IN {
-            // SAFETY: the conditions are the caller's.
+            // SAFETY: the caller meets the same conditions.
             return unsafe { self.node(leaves.len(), |index| leaf(leaves.start + index), stage, out, bytes) };
         }
-        // Every child but the last is a full subtree: the largest power of eight that leaves a rest.
+        // Every child but the last is a full subtree: the largest power of eight below the number of leaves.
         let span = FAN_IN.pow((leaves.len() - 1).ilog(FAN_IN));
         let mut tiles = Tiles([[MaybeUninit::uninit(); TILE]; FAN_IN]);
         let tiles = tiles.0.as_mut_ptr();
@@ -189,7 +190,7 @@ impl Reducer {
         for (index, start) in inputs.iter_mut().enumerate() {
             *start = input(index);
         }
-        // SAFETY: a table holds only what the CPU supports; the caller vouches for the buffers.
+        // SAFETY: a table holds only what the CPU supports; the caller guarantees valid buffers.
         unsafe { (self.kernels(stage).any)(inputs, out, bytes, self.divisor(stage)) }
     }
 }
@@ -217,7 +218,7 @@ impl Leaves {
 
 /// The result is boxed so that it comes back in registers, and [`Reducer::new`] touches no memory.
 #[cold]
-fn refusal(element: ElementType, op: Op) -> Box<str> {
+fn undefined_op_message(element: ElementType, op: Op) -> Box<str> {
     let advice = match op {
         Op::Mean => "use Sum and divide, or reduce floats",
         _ => "bit operators need an integer type",

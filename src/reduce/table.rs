@@ -6,8 +6,8 @@ use half::{bf16, f16};
 
 use super::combine::{And, Max, Min, OnBits, Or, Prod, Sum, Xor};
 use super::format::{Bf16, F16, Format, PairedBf16, Plain};
-use super::isa::{self, Isa};
-use super::kernel::{Body, Kernel, Loop, PairKernel};
+use super::isa::{self, Body, Isa};
+use super::kernel::{Kernel, Loop, PairKernel};
 use super::{ElementType, Op};
 
 /// One stage of one operator on one type.
@@ -101,7 +101,7 @@ const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -
             Kernels::of::<$isa, Loop<$in, $out, $op, { 64 / IN }, { 16 / if IN < OUT { IN } else { OUT } }>>()
         }};
         ($op:ty, $type:ty) => {
-            kernels!(I::Lesser, $op, Plain<$type> => Plain<$type>)
+            kernels!(I::ForRareOps, $op, Plain<$type> => Plain<$type>)
         };
     }
     macro_rules! integer {
@@ -120,7 +120,7 @@ const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -
     }
     macro_rules! float {
         ($in:ty => $out:ty) => {
-            float!($in => $out, kernels!(I::Lesser, Min, $in => $out), kernels!(I::Lesser, Max, $in => $out))
+            float!($in => $out, kernels!(I::ForRareOps, Min, $in => $out), kernels!(I::ForRareOps, Max, $in => $out))
         };
         ($half:ident as $format:ty) => {{
             const INFINITY: u16 = $half::INFINITY.to_bits();
@@ -129,7 +129,7 @@ const fn select<I: Isa>(element: ElementType, op: Op, first: bool, last: bool) -
         ($in:ty => $out:ty, $min:expr, $max:expr) => {
             match op {
                 Op::Sum | Op::Mean => kernels!(I, Sum, $in => $out),
-                Op::Prod => kernels!(I::Lesser, Prod, $in => $out),
+                Op::Prod => kernels!(I::ForRareOps, Prod, $in => $out),
                 Op::Min => $min,
                 Op::Max => $max,
                 Op::BitAnd | Op::BitOr | Op::BitXor => unreachable!(),

@@ -128,7 +128,9 @@ fn random_inputs(element: ElementType, count: usize, len: usize, mut seed: u64) 
     };
     let mut inputs = vec![Vec::new(); count];
     for input in &mut inputs {
-        (0..len).for_each(|position| value(position, input));
+        for position in 0..len {
+            value(position, input);
+        }
     }
     inputs
 }
@@ -221,7 +223,9 @@ fn every_type_and_operator_matches_the_plain_loop() {
             for len in [0, 1, 3, 64, 71] {
                 let inputs = random_inputs(element, count, len, (count * 100 + len) as u64);
                 let in_place = (len % 2 == 1).then_some(len % count);
-                OPS.into_iter().for_each(|op| check(element, op, &inputs, in_place));
+                for op in OPS {
+                    check(element, op, &inputs, in_place);
+                }
             }
         }
     }
@@ -232,7 +236,9 @@ fn the_output_may_be_any_input_across_several_tiles() {
     for (element, len) in [(U8, 4200), (F32, 1100), (F64, 530), (F16, 1100), (Bf16, 1100)] {
         for count in [2, 3, 4, 6, 10] {
             let inputs = random_inputs(element, count, len, 7);
-            (0..count).for_each(|index| check(element, Sum, &inputs, Some(index)));
+            for index in 0..count {
+                check(element, Sum, &inputs, Some(index));
+            }
         }
     }
 }
@@ -261,7 +267,9 @@ fn folding_in_stages_gives_the_same_bits() {
     for element in [I16, F32, F64, F16, Bf16] {
         for (count, run) in [(1, 1), (3, 2), (6, 1), (13, 4), (21, 8)] {
             let inputs = random_inputs(element, count, 37, count as u64);
-            OPS.into_iter().for_each(|op| check_in_stages(element, op, &inputs, run));
+            for op in OPS {
+                check_in_stages(element, op, &inputs, run);
+            }
         }
     }
 }
