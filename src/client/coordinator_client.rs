@@ -108,7 +108,7 @@ struct Client {
     /// `None` once the coordinator is gone.
     outgoing: Option<mpsc::UnboundedSender<Queued>>,
     incoming: mpsc::UnboundedReceiver<Result<ToRank, Lost>>,
-    /// Why the coordinator is gone, unless it closed in good order.
+    /// Why the coordinator is gone, unless it closed cleanly.
     loss: Option<Fault>,
     /// The caller that waits in `init` or `shrink`.
     waiting: Option<MembershipSender>,

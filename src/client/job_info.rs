@@ -33,15 +33,15 @@ impl JobInfo {
         let store = process.map_or_else(
             || Store::origin(1),
             |process| {
-                let (hub, requests) = Store::cache();
+                let (store, requests) = Store::cache();
                 let uplink = Uplink {
                     agent: launched.and(config.cache.clone()),
                     coordinator: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],
                     secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };
-                process.runtime.spawn(uplink.run(hub.clone(), requests));
-                hub
+                process.runtime.spawn(uplink.run(store.clone(), requests));
+                store
             },
         );
         let (program, parent) = (config.program.unwrap_or(0), launched.and(config.parent.clone()));

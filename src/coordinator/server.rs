@@ -115,7 +115,7 @@ impl Server {
         answer.await.ok()
     }
 
-    /// Stops the coordinator in good order: at once, or with `linger` when all have left or the job has failed.
+    /// Tells the ranks and stops the coordinator: at once, or with `linger` when all have left or the job has failed.
     pub async fn close(&self, linger: bool) {
         let (done, closed) = oneshot::channel();
         let _ = self.events.send(Event::Close { linger, done });

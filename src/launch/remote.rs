@@ -47,7 +47,7 @@ struct Parent {
     socket: OwnedFd,
 }
 
-/// The far end of ssh, for a launcher of `version`. This is `rankwise agent`: it serves the binary only,
+/// The far end of ssh, for a launcher of `version`. This is `rankwise agent`: it is for the binary only,
 /// and may change in any release.
 pub fn serve_as_agent(version: &str) -> Result<i32> {
     if version != VERSION {
@@ -177,7 +177,7 @@ async fn serve(
         let _ = commands.send(addressed);
         ControlFlow::Continue(())
     };
-    // The parent hangs up once it has our last event. Were we first, a reset could destroy it.
+    // The parent hangs up once it has our last event. If we hung up first, a TCP reset could discard that event.
     let link = link::run(connection, dead_after, is_suspended, outgoing, deliver);
     tokio::pin!(agent, link);
     let mut summary = None;

@@ -100,7 +100,7 @@ impl Connection {
             loop {
                 let body = codec::read_frame(&mut reader).await?;
                 if let Some(heartbeat) = heartbeat {
-                    heartbeat.heard();
+                    heartbeat.reset();
                 }
                 if !body.is_empty() && deliver(codec::decode(&body)?).is_break() {
                     return Ok(());

@@ -20,7 +20,7 @@ pub(crate) struct Heartbeat {
 }
 
 impl Heartbeat {
-    /// Checks every `interval` that the peer has been heard within `limit`, and sends nothing.
+    /// Checks every `interval` that the peer has sent something within `limit`, and sends nothing.
     pub fn expect(interval: Duration, limit: impl Fn() -> Option<Duration> + Send + Sync + 'static) -> Self {
         Self { interval, sends: false, limit: Box::new(limit), silent: AtomicU32::new(0) }
     }
@@ -30,7 +30,7 @@ impl Heartbeat {
         Self { sends: true, ..self }
     }
 
-    pub(super) fn heard(&self) {
+    pub(super) fn reset(&self) {
         self.silent.store(0, Relaxed);
     }
 
@@ -47,7 +47,7 @@ impl Heartbeat {
             match (self.limit)() {
                 Some(limit) if silence > limit => return,
                 Some(_) => {}
-                None => self.heard(),
+                None => self.reset(),
             }
         }
     }

@@ -112,7 +112,9 @@ fn containers_with_one_name_use_tcp() {
         let ranks = [("a", 0), ("b", 1)].map(|(host, rank)| {
             cluster.start(by_hand(&cluster, host, rank, 2, "a:7000").env("RANKWISE_TRANSPORT", transport))
         });
-        ranks.into_iter().for_each(|rank| rank.wait().expect(status, &[said]));
+        for rank in ranks {
+            rank.wait().expect(status, &[said]);
+        }
     }
 }
 

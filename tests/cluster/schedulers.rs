@@ -199,7 +199,9 @@ fn the_variables_of_an_indexed_job_are_enough() {
         cluster.start(&mut command(&cluster, host, &format!("JOB_COMPLETION_INDEX={index} {settings}")))
     });
     std::thread::sleep(std::time::Duration::from_millis(500));
-    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, "10.7.0.1 train-0.train"));
+    for host in ["a", "b"] {
+        cluster.resolve(host, "10.7.0.1 train-0.train");
+    }
     expect_greetings(&pods.map(Running::wait), "ab");
 }
 

@@ -37,7 +37,9 @@ fn beyond_32_hosts_agents_log_in_to_the_rest() {
     let cluster = Cluster::new(2);
     let names = Vec::from_iter((0..34).map(|number| format!("h{number}")));
     let table = String::from_iter(names.iter().map(|name| format!("10.7.0.2 {name}\n")));
-    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, &table));
+    for host in ["a", "b"] {
+        cluster.resolve(host, &table);
+    }
     let mut command = cluster.run("a", &format!("--hosts {} sh -c", names.join(",")));
     let ended = cluster.start(command.arg("echo $SSH_CLIENT")).wait();
     ended.expect(0, &[]);
@@ -102,7 +104,9 @@ fn the_coordinator_and_its_name_may_come_ten_seconds_late() {
     let unnamed_nodes = [node("a", 0, "head:7001"), node("b", 1, "head:7001")];
     let (early_rank, early_node) = (rank("b", 1, "a:7002"), node("b", 1, "a:7003"));
     sleep(Duration::from_secs(10));
-    ["a", "b"].into_iter().for_each(|host| cluster.resolve(host, "10.7.0.1 a head"));
+    for host in ["a", "b"] {
+        cluster.resolve(host, "10.7.0.1 a head");
+    }
 
     expect_greetings(&[rank("a", 0, "a:7002"), early_rank].map(Running::wait), "ab");
     expect_greetings(&[node("a", 0, "a:7003"), early_node].map(Running::wait), "aabb");

@@ -35,7 +35,9 @@ fn jobs_start_side_by_side() {
     }
     let sandboxes = [(); 12].map(|()| Sandbox::new());
     let jobs = sandboxes.each_ref().map(|sandbox| sandbox.start(sandbox.run("-n 3").args(this_test())));
-    jobs.into_iter().for_each(|job| expect_sum(&job.wait(), 3));
+    for job in jobs {
+        expect_sum(&job.wait(), 3);
+    }
 }
 
 #[test]

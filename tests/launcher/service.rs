@@ -135,10 +135,10 @@ fn it_stops_for_distinct_workers_after_the_calls_in_flight() {
         let server = server().handle("slow", slow).fan_in(2).bind("127.0.0.1:0").await.unwrap();
         worker(&server, "a").await.stop().await.unwrap();
         worker(&server, "a").await.stop().await.unwrap();
-        let guest = Client::connect(&server.address().to_string()).await.unwrap();
-        assert_fails(guest.clone().stop().await, ErrorKind::InvalidArgument, "only a worker");
+        let unnamed = Client::connect(&server.address().to_string()).await.unwrap();
+        assert_fails(unnamed.clone().stop().await, ErrorKind::InvalidArgument, "only a worker");
 
-        let in_flight = tokio::spawn(async move { guest.call::<_, u8>("slow", &()).await });
+        let in_flight = tokio::spawn(async move { unnamed.call::<_, u8>("slow", &()).await });
         drop(entered.acquire().await);
         worker(&server, "b").await.stop().await.unwrap();
         let stopped = tokio::spawn(server.wait());

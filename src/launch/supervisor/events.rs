@@ -94,9 +94,10 @@ impl Supervisor<'_> {
         self.start_ranks(relay_input);
         if relay_input {
             let (commands, host) = (self.commands.clone(), self.host_of(0));
-            match input::relay(move |chunk| {
-                _ = commands.send(AddressedCommand { host, command: Command::Input(chunk) })
-            }) {
+            let send = move |chunk| {
+                let _ = commands.send(AddressedCommand { host, command: Command::Input(chunk) });
+            };
+            match input::relay(send) {
                 Ok(input) => self.input = Some(input),
                 Err(cause) => {
                     self.outcome.set_cause(Cause::Fault {
