@@ -8,7 +8,7 @@ use crate::harness::*;
 
 /// Like ssh, this joins its words for a shell, in another directory and a bare environment.
 const SSH: &str = r#"
-    scene=$(dirname "$0"); host=$1; shift
+    sandbox=$(dirname "$0"); host=$1; shift
     echo "${HOST:-launcher} $host $*" >> "$sandbox/calls"
     case $host in
         refusing) until test -e "$sandbox/refuse"; do sleep 0.01; done; echo 'Connection refused' >&2; exit 255;;

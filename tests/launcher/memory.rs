@@ -26,7 +26,9 @@ fn leave_no_room() {
 /// Runs the calling test again as `ranks` ranks, so that its limits affect no other test.
 fn rerun(ranks: usize) {
     let sandbox = Sandbox::new();
-    sandbox.start(sandbox.run(&format!("-n {ranks}")).args(this_test())).wait().expect(0, &[]);
+    let mut command = sandbox.run(&format!("-n {ranks}"));
+    let ended = sandbox.start(command.args(this_test()).arg("--include-ignored")).wait();
+    assert_eq!(ended.lines().iter().filter(|line| line.contains("1 passed")).count(), ranks, "{ended:?}");
 }
 
 #[test]
