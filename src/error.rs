@@ -2,9 +2,8 @@
 
 use std::{io, sync::Arc};
 
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
-
-use crate::sys::errno::explain;
 
 /// The result of every rankwise call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -93,5 +92,19 @@ impl Details {
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// The error's text, with the limit if descriptors ran out.
+pub(crate) fn explain(error: &io::Error) -> String {
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if is_out_of_descriptors(error) => {
+            format!("{error}; the limit is {limit} file descriptors: raise it with `ulimit -n`")
+        }
+        _ => error.to_string(),
     }
 }

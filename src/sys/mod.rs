@@ -21,14 +21,13 @@ mod os;
 mod splice;
 
 mod block_on;
-pub(crate) mod errno;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
 mod watch;
 
+pub(crate) use crate::error::{explain, is_out_of_descriptors};
 pub(crate) use block_on::block_on;
-pub(crate) use errno::{explain, is_out_of_descriptors};
 pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
