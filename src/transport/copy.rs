@@ -80,7 +80,11 @@ mod x86 {
             }
         }
         if BYPASS {
-            _mm_sfence();
+            // SAFETY: every x86-64 CPU has SSE.
+            #[allow(unused_unsafe, reason = "Rust 1.89 declares it unsafe")]
+            unsafe {
+                _mm_sfence();
+            }
         }
         to[end..].copy_from_slice(&from[end..]);
     }
