@@ -67,25 +67,25 @@ fn crowd(script: &str, transport: &str) {
 }
 
 #[test]
-#[ignore = "second tier: needs 256 processes with 32,640 links"]
+#[ignore = "full tier: needs 256 processes with 32,640 links"]
 fn launched_in_shared_memory() {
     crowd(LAUNCHED, "shm");
 }
 
 #[test]
-#[ignore = "second tier: needs 256 processes with 32,640 links"]
+#[ignore = "full tier: needs 256 processes with 32,640 links"]
 fn launched_over_tcp() {
     crowd(LAUNCHED, "tcp");
 }
 
 #[test]
-#[ignore = "second tier: needs 256 processes with 32,640 links"]
+#[ignore = "full tier: needs 256 processes with 32,640 links"]
 fn hosted_by_rank_0_in_shared_memory() {
     crowd(BY_HAND, "shm");
 }
 
 #[test]
-#[ignore = "second tier: needs 256 processes with 32,640 links"]
+#[ignore = "full tier: needs 256 processes with 32,640 links"]
 fn hosted_by_rank_0_over_tcp() {
     crowd(BY_HAND, "tcp");
 }

@@ -67,7 +67,7 @@ fn dependent_program(dir: &Path, package: &Path) -> PathBuf {
 }
 
 #[test]
-#[ignore = "second tier: needs git, the crate registry and several builds"]
+#[ignore = "full tier: needs git, the crate registry and several builds"]
 fn a_crate_built_on_the_package_runs_under_each_installed_launcher() {
     let outside = tempfile::tempdir().unwrap();
     succeed(&mut cargo(&["package", "--quiet", "--locked", "--allow-dirty", "--no-verify"]));

@@ -27,21 +27,21 @@ fn expect_ranks(cluster: &Cluster, options: &str, places: &[(usize, usize, &str)
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd, gcc and MPICH"]
+#[ignore = "full tier: needs root, sshd, gcc and MPICH"]
 fn an_mpich_program_runs_on_one_host() {
     let cluster = with_program(1);
     expect_ranks(&cluster, "-n 1 ./mpi : -n 2 ./mpi", &[(0, 3, "a"), (1, 3, "a"), (1, 3, "a")]);
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd, gcc and MPICH"]
+#[ignore = "full tier: needs root, sshd, gcc and MPICH"]
 fn an_mpich_program_runs_on_two_hosts() {
     let cluster = with_program(2);
     expect_ranks(&cluster, "--hosts b:2,a ./mpi", &[(0, 2, "b"), (0, 2, "b"), (0, 1, "a")]);
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd, gcc and MPICH"]
+#[ignore = "full tier: needs root, sshd, gcc and MPICH"]
 fn mpi_abort_ends_the_job_with_its_code() {
     let cluster = with_program(2);
     let ended = cluster.start(&mut cluster.run("a", "--hosts a,b ./mpi 42")).wait();

@@ -81,7 +81,7 @@ fn start_slurm(cluster: &Cluster) -> String {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd, Slurm and MPICH"]
+#[ignore = "full tier: needs root, sshd, Slurm and MPICH"]
 fn slurm_starts_ranks_with_and_without_pmi_and_around_other_launchers() {
     ranks_run(replicate_and_greet);
     let cluster = Cluster::new(2);
@@ -112,7 +112,7 @@ fn slurm_starts_ranks_with_and_without_pmi_and_around_other_launchers() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd and MPICH"]
+#[ignore = "full tier: needs root, sshd and MPICH"]
 fn mpiexec_needs_no_settings() {
     ranks_run(replicate_and_greet);
     let (cluster, mpiexec) = (Cluster::new(2), mpiexec());
@@ -126,7 +126,7 @@ fn mpiexec_needs_no_settings() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd and MPICH"]
+#[ignore = "full tier: needs root, sshd and MPICH"]
 fn a_second_init_under_mpiexec_needs_an_address_and_says_so() {
     ranks_run(|| (0..2).try_for_each(|_| World::init()?.close()));
     let (cluster, mpiexec) = (Cluster::new(1), mpiexec());
@@ -135,7 +135,7 @@ fn a_second_init_under_mpiexec_needs_an_address_and_says_so() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd and Open MPI"]
+#[ignore = "full tier: needs root, sshd and Open MPI"]
 fn mpirun_needs_settings_only_across_hosts() {
     ranks_run(replicate_and_greet);
     let (cluster, mpirun) = (Cluster::new(2), mpirun());
@@ -154,7 +154,7 @@ fn mpirun_needs_settings_only_across_hosts() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd and PyTorch"]
+#[ignore = "full tier: needs root, sshd and PyTorch"]
 fn torchrun_needs_no_settings_even_inside_our_launcher() {
     ranks_run(replicate_and_greet);
     let cluster = Cluster::new(1);
@@ -163,7 +163,7 @@ fn torchrun_needs_no_settings_even_inside_our_launcher() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd and PyTorch"]
+#[ignore = "full tier: needs root, sshd and PyTorch"]
 fn torchrun_restarts_a_job_of_two_hosts_of_which_one_failed() {
     ranks_run(|| {
         let rank = env::var("RANK").unwrap();
@@ -206,7 +206,7 @@ fn the_variables_of_an_indexed_job_are_enough() {
 }
 
 #[test]
-#[ignore = "second tier: needs root, sshd, MPICH and Open MPI"]
+#[ignore = "full tier: needs root, sshd, MPICH and Open MPI"]
 fn under_mpiexec_and_mpirun_ranks_know_their_program_and_have_a_store() {
     ranks_run(|| {
         let mut world = World::init()?;

@@ -91,7 +91,7 @@ fn byte(rank: usize, at: usize) -> u8 {
 }
 
 #[test]
-#[ignore = "second tier: needs 13 GiB of memory"]
+#[ignore = "full tier: needs 13 GiB of memory"]
 fn lengths_beyond_32_bits_are_exact() {
     on_ranks(&[2], |mut world| {
         let rank = world.rank();

@@ -218,7 +218,7 @@ fn init_barrier_exit_never_fails() {
 }
 
 #[test]
-#[ignore = "second tier: needs 1,500 jobs"]
+#[ignore = "full tier: needs 1,500 jobs"]
 fn init_barrier_exit_never_fails_in_500_jobs_of_each_ending() {
     short_jobs(part(|me| barrier_then_exit(me.init()?, me)), 1500);
 }

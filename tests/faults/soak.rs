@@ -9,7 +9,7 @@ const CALLS: usize = 1_000_000;
 const SAMPLES: usize = 100;
 
 #[test]
-#[ignore = "second tier: needs a million calls"]
+#[ignore = "full tier: needs a million calls"]
 fn million_mixed_calls_keep_memory_and_descriptors_flat() {
     let part = part(|me| {
         let (mut world, mut random) = (me.init()?, Random(1));

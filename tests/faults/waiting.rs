@@ -102,7 +102,7 @@ fn rank_that_waits_long_uses_under_two_percent_of_a_core() {
 }
 
 #[test]
-#[ignore = "second tier: needs over a minute"]
+#[ignore = "full tier: needs over a minute"]
 fn after_a_minute_the_launcher_and_tracing_say_who_is_awaited() {
     let part = part(|me| {
         if me.rank == 0 && me.variant == "init" {

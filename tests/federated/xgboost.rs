@@ -27,7 +27,7 @@ fn train(address: &str, tls: &[String]) -> f64 {
 }
 
 #[test]
-#[ignore = "second tier: needs XGBoost, openssl and a network namespace"]
+#[ignore = "full tier: needs XGBoost, openssl and a network namespace"]
 fn xgboost_trains_the_same_model_through_either_server() {
     if !isolated() {
         return;
@@ -60,7 +60,7 @@ fn xgboost_trains_the_same_model_through_either_server() {
 }
 
 #[test]
-#[ignore = "second tier: needs XGBoost"]
+#[ignore = "full tier: needs XGBoost"]
 fn an_xgboost_site_is_told_who_is_missing() {
     let server = federated(&["--ranks", "3", "--timeout", "0.1"]);
     let mut site = peer(&["train", &server.address(), "1"], &[]);
@@ -69,7 +69,7 @@ fn an_xgboost_site_is_told_who_is_missing() {
 }
 
 #[tokio::test]
-#[ignore = "second tier: needs XGBoost, openssl and a network namespace"]
+#[ignore = "full tier: needs XGBoost, openssl and a network namespace"]
 async fn our_client_works_with_their_server() {
     if !isolated() {
         return;

@@ -51,7 +51,7 @@ fn rounds_and_links_grow_as_the_logarithm_of_the_ranks() {
 }
 
 #[test]
-#[ignore = "second tier: needs an optimised build"]
+#[ignore = "full tier: needs an optimised build"]
 fn rounds_and_links_grow_as_the_logarithm_of_thousands_of_ranks() {
     for size in [1097, 2049, 3000, 4096] {
         [1, 8].into_iter().for_each(|per_host| check_growth(size, per_host));
@@ -154,7 +154,7 @@ fn the_page_has_what_the_plans_give_up_to_64_ranks() {
 }
 
 #[test]
-#[ignore = "second tier: needs an optimised build"]
+#[ignore = "full tier: needs an optimised build"]
 fn the_page_has_what_the_plans_give_up_to_4096_ranks() {
     check_page(&SIZES);
 }
