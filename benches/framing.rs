@@ -12,10 +12,11 @@ mod timing;
 #[path = "../src/transport"]
 #[expect(unused, reason = "these modules are private to the library, and only a part of them is timed")]
 mod transport {
+    mod backlog;
     pub mod frame;
-    mod step;
+    mod progress;
     pub mod tcp;
-    pub(crate) use step::{Break, Step};
+    pub(crate) use progress::{LinkError, Progress};
 }
 
 #[expect(unused, reason = "frames are timed as copies")]
@@ -26,12 +27,20 @@ mod signature {
     pub type Label = [u64; 3];
 }
 
+#[path = "../src/sys/watch.rs"]
+mod watch;
+
 mod sys {
     pub use super::splice::{MORE, Splicer};
+    pub(crate) use super::watch::watch;
     pub const SEND: rustix::net::SendFlags = rustix::net::SendFlags::empty();
+
+    pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+        mutex.lock().unwrap()
+    }
 }
 
-use transport::{Step, frame::Header, tcp::TcpLink};
+use transport::{Progress, frame::Header, tcp::TcpLink};
 
 fn header() {
     let header = Header::data([1, 2, 3], 4096);
@@ -59,11 +68,14 @@ fn frames() {
         case.time(burst * len, || {
             let (mut sent, mut received) = (0, 0);
             while received < burst {
-                while sent < burst && near.send(&header, &payload).expect("the link is open") == Step::Done {
+                while sent < burst
+                    && near.send(&header, &payload).expect("the link is open") == Progress::Done
+                {
                     sent += 1;
                 }
-                received +=
-                    usize::from(far.receive(&header, &mut arrived).expect("the link is open") == Step::Done);
+                received += usize::from(
+                    far.receive(&header, &mut arrived).expect("the link is open") == Progress::Done,
+                );
             }
         });
     }

@@ -26,7 +26,7 @@ use crate::{
     },
     signature::Signature,
     sys::block_on,
-    transport::{Break, Step, frame::Header, tcp::TcpLink},
+    transport::{LinkError, Progress, frame::Header, tcp::TcpLink},
 };
 
 /// Fails unless `message` is one line without control characters.
@@ -62,9 +62,9 @@ pub fn frames(lens: &[u16], damage: &[(u32, u8)], missing: u16, pieces: &[u16]) 
             } else {
                 link.receive(&expected, &mut payload)
             } {
-                Ok(Step::Moved) => {}
-                Ok(Step::Stuck) if unsent.is_empty() => far.shutdown(Shutdown::Write).unwrap(),
-                Ok(Step::Stuck) => {
+                Ok(Progress::Moved) => {}
+                Ok(Progress::Stuck) if unsent.is_empty() => far.shutdown(Shutdown::Write).unwrap(),
+                Ok(Progress::Stuck) => {
                     let len = pieces.next().map_or(30_000, |&len| usize::from(len)).min(unsent.len());
                     far.write_all(unsent.split_off(..len).unwrap()).unwrap();
                 }
@@ -77,13 +77,13 @@ pub fn frames(lens: &[u16], damage: &[(u32, u8)], missing: u16, pieces: &[u16]) 
                 assert_eq!(if holding { link.held(sent.len()) } else { &payload }, sent);
                 link.release(&mut pool);
             }
-            (Err(Break::Unexpected(seen)), _) if header == Some(seen) && seen != expected => {
+            (Err(LinkError::Unexpected(seen)), _) if header == Some(seen) && seen != expected => {
                 if let Some(call) = Signature::from_label(seen.label, 1) {
                     assert_harmless(&call.to_string());
                 }
                 return;
             }
-            (Err(Break::Closed(_)), sent)
+            (Err(LinkError::Closed(_)), sent)
                 if header.is_none() || header == Some(expected) && sent.is_none() =>
             {
                 return;

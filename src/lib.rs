@@ -30,6 +30,7 @@ mod bootstrap;
 mod client;
 mod config;
 mod coordinator;
+mod engine;
 mod error;
 #[cfg(feature = "federated")]
 pub mod federated;
@@ -39,7 +40,6 @@ pub mod fuzz;
 pub mod inspect;
 mod job;
 pub mod launch;
-mod mail;
 mod net;
 mod reduce;
 mod schedule;
@@ -54,10 +54,11 @@ mod transport;
 mod world;
 
 pub use config::{Config, Transport};
+pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
-pub use world::{Buckets, Gathered, Pending, World, blocking};
+pub use world::{Buckets, Gathered, World, blocking};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

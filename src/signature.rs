@@ -63,6 +63,8 @@ kinds! {
     Duplicate "duplicate"
     Send "send"
     Recv "recv"
+    RecvAny "recv_any"
+    RecvVec "recv_vec"
     SendRecv "send_recv"
     Start "the start of a call"
 }

@@ -1,34 +1,44 @@
-//! One rank's place in one world.
+//! A communicator: one rank's membership of one world, and the world's first error.
 
 use std::{
     cmp::Ordering,
-    sync::{Arc, Mutex, OnceLock, atomic::AtomicUsize},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use super::{
     dialling,
     handle::ProcessHandle,
-    inbox::{COLLECTIVES, Inbox},
+    inbox::{Inbox, Lane},
     job_info::JobInfo,
     process::Membership,
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
-    coordinator::protocol::{MessageCounts, ToCoordinator},
+    coordinator::protocol::ToCoordinator,
     job::{
         WorldId, WorldKey,
-        fault::{Death, Fault},
+        fault::Fault,
         peers::{PeerInfo, PeerTable, RankNames},
     },
     net::handshake::LinkId,
-    signature::{Signature, digest},
+    signature::digest,
     sys::{ForkGuard, lock},
     telemetry::stats::CallStats,
-    transport::{links::Link, shm},
+    transport::{links::Link, shm::Layout},
 };
 
 /// The name and the inbox of a world that is about to be formed.
 pub(crate) struct Reservation(WorldId, Arc<Inbox>);
+
+/// Who must hear of a failure from this rank.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tell {
+    /// It is a verdict, which the others get too.
+    Nobody,
+    World,
+    /// It breaks every world.
+    Job,
+}
 
 pub(crate) struct Comm {
     pub key: WorldKey,
@@ -45,14 +55,12 @@ pub(crate) struct Comm {
     pub fork: ForkGuard,
     /// The first error, which every later call returns.
     pub error: OnceLock<Error>,
-    /// How many of the world's pending calls somebody waits for.
-    pub awaited: Arc<AtomicUsize>,
-    /// How many announcements and answers this rank has addressed to each peer, by job rank.
-    pub counts: Mutex<MessageCounts>,
+    /// The world that the call in progress is forming, which the others may already have.
+    forming: Mutex<Option<WorldId>>,
 }
 
 impl Comm {
-    /// Joins the job, and takes a comm in the world of all its ranks.
+    /// Joins the job, and returns the communicator of the world of all its ranks.
     pub async fn join(config: &Config) -> Result<Self> {
         let Some((process, membership)) = ProcessHandle::join(config).await? else {
             let peer_table = Arc::new(PeerTable(vec![Some(PeerInfo::ours(config))]));
@@ -81,7 +89,7 @@ impl Comm {
         }
     }
 
-    /// A comm in the first world of a generation.
+    /// The communicator of the first world of a generation.
     pub fn admitted(process: ProcessHandle, membership: Membership, job: Arc<JobInfo>) -> Result<Self> {
         let Membership { generation, members, peer_table, inbox } = membership;
         Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(process), job)
@@ -111,23 +119,24 @@ impl Comm {
             job,
             fork: ForkGuard::new(),
             error: OnceLock::new(),
-            awaited: Arc::default(),
-            counts: Mutex::default(),
+            forming: Mutex::default(),
         })
     }
 
     /// Prepares for the world that collective number `call` forms. Peers may dial as soon as that call ends.
     pub fn reserve(&self, call: u64) -> Reservation {
         let id = WorldId { number: digest([self.key.id.number, call]), ..self.key.id };
+        *lock(&self.forming) = Some(id);
         Reservation(id, self.process.as_ref().map_or_else(Inbox::new, |process| process.open_inbox(id)))
     }
 
-    /// A comm in the world of these of our `ranks`.
+    /// The communicator of the world of these of our `ranks`.
     pub fn subgroup(&self, Reservation(id, inbox): Reservation, ranks: &[usize]) -> Result<Self> {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
         let comm =
             Self::new(id, members, self.peer_table.clone(), inbox, self.process.clone(), self.job.clone())?;
         comm.report(ToCoordinator::Formed(comm.key, comm.members.clone()));
+        *lock(&self.forming) = None;
         Ok(comm)
     }
 
@@ -141,34 +150,33 @@ impl Comm {
         self.error.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Breaks the world here, from collective number `from` on, and returns its first error.
-    pub fn fail(&self, from: u64, fault: &Fault, call: &Signature) -> Error {
-        let error = self.error.get_or_init(|| self.error(fault, &call.title())).clone();
+    /// Fails the world, from collective number `from` on, and returns its first error. `during` is a call's title.
+    ///
+    /// Every failure goes through here. The engine then finds the verdict in the inbox, and ends its requests.
+    #[cold]
+    pub fn fail(&self, tell: Tell, from: u64, fault: Fault, during: &str) -> Error {
+        let error = self.error.get_or_init(|| self.error(&fault, during)).clone();
         self.inbox.post_verdict(from, fault.clone());
+        let Some(process) = &self.process else { return error };
+        if let Some(id) = lock(&self.forming).take() {
+            process.report_now(ToCoordinator::NotFormed(id, fault.clone()));
+        }
+        match tell {
+            Tell::Nobody => {}
+            Tell::World => process.report_now(ToCoordinator::Broke { world: self.key, from, fault }),
+            Tell::Job => {
+                process.fail(&fault);
+                process.report_now(ToCoordinator::Failed(fault));
+            }
+        }
         error
     }
 
-    pub fn fail_job_if_panicking(&self) {
-        if std::thread::panicking() {
-            self.fail_job(Fault::Died { rank: self.job_rank(), how: Death::Panicked });
-        }
-    }
-
-    /// A stats for this world's collectives, or for its messages.
+    /// The statistics of this world's collectives, or of its messages.
     pub fn stats(&self, collectives: bool) -> Arc<CallStats> {
         let WorldKey { id, first } = self.key;
         let registry = self.process.as_ref().map_or_else(Arc::default, |process| process.registry.clone());
         registry.stats(digest([id.generation.into(), id.number, first as u64]), collectives)
-    }
-
-    /// Counts an announcement or an answer for `peer`.
-    pub fn tell(&self, peer: usize) {
-        *lock(&self.counts).sent.entry(self.members[peer]).or_default() += 1;
-    }
-
-    pub fn report_told(&self) {
-        let counts = lock(&self.counts);
-        self.report(ToCoordinator::MessageCounts(self.key, counts.clone()));
     }
 
     #[inline]
@@ -181,7 +189,7 @@ impl Comm {
     }
 
     pub fn info(&self, rank: usize) -> &PeerInfo {
-        self.peer_table.info(self.members[rank]).expect("`new` saw a card for every member")
+        self.peer_table.info(self.members[rank]).expect("`new` saw the entry of every member")
     }
 
     pub fn share_memory(&self, one: usize, other: usize) -> bool {
@@ -197,53 +205,46 @@ impl Comm {
         RankNames { peer_table: &self.peer_table, members: &self.members }
     }
 
-    /// The error for meeting `fault` in the call titled `during`.
+    /// The error for `fault` in the call titled `during`.
     pub fn error(&self, fault: &Fault, during: &str) -> Error {
         fault.details(self.names(), during).into_error()
     }
 
     pub fn report(&self, report: ToCoordinator) {
-        self.process.as_ref().inspect(|process| process.report(report));
-    }
-
-    /// Breaks this world for all, from collective number `from` on, through a fault of our own.
-    pub fn confess(&self, from: u64, fault: Fault) {
-        self.inbox.post_verdict(from, fault.clone());
-        self.process
-            .as_ref()
-            .inspect(|process| process.report_now(ToCoordinator::Broke { world: self.key, from, fault }));
-    }
-
-    /// Breaks every world of the job, through a fault of our own.
-    pub fn fail_job(&self, fault: Fault) {
-        self.inbox.post_verdict(0, fault.clone());
         if let Some(process) = &self.process {
-            process.fail(&fault);
-            process.report_now(ToCoordinator::Failed(fault));
+            process.report(report);
         }
     }
 
-    /// The link to `peer`, or why there is none, if that has arrived.
-    pub fn take_link(&self, lane: u16, peer: usize) -> Option<Result<Link, String>> {
-        let link = self.inbox.take_link(lane, self.members[peer])?;
-        if matches!(link, Ok(Link::Tcp(_))) && self.share_memory(self.rank, peer) {
-            self.process.as_ref()?.fell_back.call_once(|| {
-                tracing::warn!(target: "rankwise", "cannot share memory with rank {peer}, so the link uses TCP");
-            });
-        }
-        Some(link)
+    /// The links that have opened, or failed to, since the last call, each with its peer.
+    pub fn take_links(&self) -> impl Iterator<Item = (Lane, usize, Link)> {
+        self.inbox.take_links().into_iter().filter_map(|(lane, job_rank, link)| {
+            let peer = self.names().rank_of(job_rank)?;
+            if matches!(link, Link::Tcp(_)) && self.share_memory(self.rank, peer) {
+                self.process.as_ref()?.fell_back.call_once(|| {
+                    tracing::warn!(target: "rankwise", "cannot share memory with rank {peer}, so the link uses TCP");
+                });
+            }
+            Some((lane, peer, link))
+        })
     }
 
     /// Has the control thread open a link to `peer`, which arrives in the inbox.
-    pub fn dial(&self, lane: u16, peer: usize) {
+    pub fn dial(&self, lane: Lane, peer: usize) {
         let Some(process) = &self.process else { return };
+        let (lane, layout) = match lane {
+            Lane::Collectives => (dialling::COLLECTIVES, Layout::ping_pong(self.local_ranks().count() - 1)),
+            Lane::Outgoing | Lane::Incoming => (dialling::MESSAGES, Layout::Overflow),
+        };
         let WorldId { generation, number: world } = self.key.id;
         let id =
             LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
-        // Messages go one way on a link, so a tray would not come back.
-        let tray_size = if lane == COLLECTIVES { shm::tray_size(self.local_ranks().count() - 1) } else { 0 };
-        let dial =
-            dialling::dial(process.share(), self.inbox.clone(), id, self.info(peer).clone(), tray_size);
-        process.runtime.spawn(dial);
+        process.runtime.spawn(dialling::dial(
+            process.share(),
+            self.inbox.clone(),
+            id,
+            self.info(peer).clone(),
+            layout,
+        ));
     }
 }

@@ -5,7 +5,10 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::net::{TcpStream, UnixStream};
 
-use super::{inbox::Inbox, process::Process};
+use super::{
+    inbox::{Inbox, Lane},
+    process::Process,
+};
 use crate::{
     Transport,
     job::{WorldId, fault::Fault, peers::PeerInfo},
@@ -16,34 +19,44 @@ use crate::{
     },
     sys,
     text::seconds,
-    transport::{links::Link, shm::attach, tcp::TcpLink},
+    transport::{
+        links::Link,
+        shm::{Layout, attach},
+        tcp::TcpLink,
+    },
 };
 
-/// Opens a link to the rank with card `peer`, and leaves it, or the reason for failing, in `inbox`.
+/// The `lane` of a [`LinkId`].
+pub(super) const COLLECTIVES: u16 = 0;
+pub(super) const MESSAGES: u16 = 1;
+
+/// Opens a link to `peer`, and leaves it in `inbox`. If it is through shared memory, that has this `layout`.
 pub(super) async fn dial(
     process: Arc<Process>,
     inbox: Arc<Inbox>,
     id: LinkId,
     peer: PeerInfo,
-    tray_size: usize,
+    layout: Layout,
 ) {
-    let link = open(&process, &inbox, id, &peer, tray_size).await;
-    inbox.post_link(id.lane, id.to as usize, link);
+    let lane = if id.lane == COLLECTIVES { Lane::Collectives } else { Lane::Outgoing };
+    let link = open(&process, &inbox, id, lane, &peer, layout).await;
+    inbox.post_link(lane, id.to as usize, link.unwrap_or_else(Link::Failed));
 }
 
 async fn open(
     process: &Process,
     inbox: &Inbox,
     id: LinkId,
+    lane: Lane,
     peer: &PeerInfo,
-    tray_size: usize,
+    layout: Layout,
 ) -> Result<Link, String> {
     let purpose = Purpose::Link(id);
     if let Some(name) = peer.local.as_ref().filter(|_| process.info.shares_memory_with(peer)) {
         let attempt = async {
-            let ring = inbox.ring(id.lane, true)?;
+            let ring = inbox.ring(lane)?;
             let socket = dial_local(name, &process.secret, purpose).await?;
-            Ok::<_, Refusal>(attach::offer(socket, ring, tray_size, &process.in_flight).await?)
+            Ok::<_, Refusal>(attach::offer(socket, ring, layout, &process.in_flight).await?)
         };
         match attempt.await {
             Ok(link) => return Ok(Link::Shm(link)),
@@ -71,7 +84,7 @@ async fn open(
         let mut stream = tokio::time::timeout(limit, socket::connect(addr)).await.map_err(|_| silent())??;
         handshake::dial(&mut stream, &process.secret, purpose).await.map(|()| stream)
     });
-    let link = async { Ok::<_, Refusal>(tcp_link(process, stream.await?)?) };
+    let link = async { Ok::<_, Refusal>(Link::Tcp(tcp_link(process, stream.await?)?)) };
     link.await.map_err(|cause| failure(process, inbox, &format!("connect to {addr}"), &cause))
 }
 
@@ -84,9 +97,9 @@ fn failure(process: &Process, inbox: &Inbox, attempt: &str, cause: &Refusal) -> 
     why
 }
 
-fn tcp_link(process: &Process, stream: TcpStream) -> io::Result<Link> {
+fn tcp_link(process: &Process, stream: TcpStream) -> io::Result<TcpLink> {
     socket::tune(&stream, process.config.dead_after, process.config.send_buffer)?;
-    Ok(Link::Tcp(TcpLink::new(stream.into_std()?)))
+    Ok(TcpLink::new(stream.into_std()?))
 }
 
 pub(super) enum Caller {
@@ -99,16 +112,30 @@ pub(super) enum Caller {
 pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpose) -> io::Result<()> {
     let Purpose::Link(id) = purpose else { return Ok(()) };
     let Some(inbox) = addressee(&process, id).await else { return Ok(()) };
+    let lane = if id.lane == COLLECTIVES { Lane::Collectives } else { Lane::Incoming };
     let link = async {
         match caller {
-            Caller::Tcp(stream) => tcp_link(&process, stream),
+            Caller::Tcp(stream) => {
+                let mut link = tcp_link(&process, stream)?;
+                if lane == Lane::Incoming {
+                    let inbox = Arc::downgrade(&inbox);
+                    tokio::spawn(link.keep_backlog(move || {
+                        if let Some(inbox) = inbox.upgrade() {
+                            inbox.ring_bell();
+                        }
+                    }));
+                }
+                Ok(Link::Tcp(link))
+            }
             Caller::Local(socket) => {
-                attach::accept(socket, inbox.ring(id.lane, false)?, &process.in_flight).await.map(Link::Shm)
+                attach::accept(socket, inbox.ring(lane)?, lane == Lane::Incoming, &process.in_flight)
+                    .await
+                    .map(Link::Shm)
             }
         }
     };
     match link.await {
-        Ok(link) => inbox.post_link(id.lane, id.from as usize, Ok(link)),
+        Ok(link) => inbox.post_link(lane, id.from as usize, link),
         Err(cause) if sys::is_out_of_descriptors(&cause) => return Err(cause),
         Err(cause) => tracing::debug!(target: "rankwise", "cannot answer rank {}: {cause}", id.from),
     }

@@ -1,11 +1,10 @@
-//! Where the control thread leaves things for a world: new links, and verdicts.
+//! Where the control thread leaves new links and verdicts for a world.
 
 use std::{
-    collections::HashMap,
     io,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -18,63 +17,69 @@ use crate::{
     },
 };
 
-/// The lane of the links that collectives use.
-pub(crate) const COLLECTIVES: u16 = 0;
-
-/// The ring of a link that carries messages.
-const MAIL_RING: usize = 512 << 10;
-
-/// The lane of the link that carries messages from one rank to another.
-pub(crate) fn mail_lane(from: usize, to: usize) -> u16 {
-    1 + u16::from(from > to)
+/// Which of a rank's links to one peer. Messages have a link for each direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Collectives,
+    Outgoing,
+    Incoming,
 }
 
 pub(crate) struct Inbox {
     /// The first collective that a verdict breaks. Every call reads it, and takes no lock.
     broken_from: AtomicU64,
-    mail: Mutex<Mail>,
+    has_links: AtomicBool,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Mail {
+struct State {
     fault: Option<Fault>,
     /// The first verdict that breaks messages too.
-    firm: Option<Fault>,
-    /// By lane and job rank: a link, or why there is none.
-    links: HashMap<(u16, usize), Result<Link, String>>,
+    message_fault: Option<Fault>,
+    /// Each with its peer's job rank.
+    links: Vec<(Lane, usize, Link)>,
     ring: Option<Arc<RingFile>>,
-    bells: Vec<Weak<Bell>>,
+    bell: Weak<Bell>,
 }
 
 impl Inbox {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { broken_from: AtomicU64::new(u64::MAX), mail: Mutex::default() })
+        Arc::new(Self {
+            broken_from: AtomicU64::new(u64::MAX),
+            has_links: false.into(),
+            state: Mutex::default(),
+        })
     }
 
-    /// A bell that rings whenever something arrives.
-    pub fn bell(&self) -> io::Result<Arc<Bell>> {
+    /// Makes the bell that rings whenever something arrives.
+    pub fn make_bell(&self) -> io::Result<Arc<Bell>> {
         let bell = Arc::new(Bell::new()?);
-        lock(&self.mail).bells.push(Arc::downgrade(&bell));
+        lock(&self.state).bell = Arc::downgrade(&bell);
         Ok(bell)
     }
 
-    pub fn ring_bells(&self) {
-        lock(&self.mail).bells.retain(|bell| bell.upgrade().map(|bell| bell.ring()).is_some());
+    pub fn ring_bell(&self) {
+        if let Some(bell) = lock(&self.state).bell.upgrade() {
+            bell.ring();
+        }
     }
 
-    /// Breaks collectives from number `from` on. A later verdict may reach further back, but the first cause stands.
+    /// Breaks messages, and collectives from number `from` on. A later verdict may reach further back, but the
+    /// first cause stands.
     pub fn post_verdict(&self, from: u64, fault: Fault) {
-        lock(&self.mail).firm.get_or_insert_with(|| fault.clone());
+        lock(&self.state).message_fault.get_or_insert_with(|| fault.clone());
         self.post_end(from, fault);
     }
 
     /// Breaks collectives from number `from` on, and leaves messages alone.
     pub fn post_end(&self, from: u64, fault: Fault) {
-        lock(&self.mail).fault.get_or_insert(fault);
+        lock(&self.state).fault.get_or_insert(fault);
         self.broken_from.fetch_min(from, Ordering::Release);
-        self.ring_bells();
+        self.ring_bell();
     }
 
+    /// The verdict for the collective of this number.
     #[inline]
     pub fn verdict(&self, number: u64) -> Option<Fault> {
         if number < self.broken_from.load(Ordering::Acquire) { None } else { self.fault() }
@@ -82,35 +87,42 @@ impl Inbox {
 
     #[cold]
     fn fault(&self) -> Option<Fault> {
-        lock(&self.mail).fault.clone()
+        lock(&self.state).fault.clone()
     }
 
-    /// The verdict for a message.
-    pub fn firm_verdict(&self) -> Option<Fault> {
+    #[inline]
+    pub fn message_verdict(&self) -> Option<Fault> {
         if self.broken_from.load(Ordering::Acquire) == u64::MAX {
             None
         } else {
-            lock(&self.mail).firm.clone()
+            lock(&self.state).message_fault.clone()
         }
     }
 
-    pub fn post_link(&self, lane: u16, peer: usize, link: Result<Link, String>) {
-        lock(&self.mail).links.insert((lane, peer), link);
-        self.ring_bells();
+    pub fn post_link(&self, lane: Lane, peer: usize, link: Link) {
+        lock(&self.state).links.push((lane, peer, link));
+        self.has_links.store(true, Ordering::Release);
+        self.ring_bell();
     }
 
-    pub fn take_link(&self, lane: u16, peer: usize) -> Option<Result<Link, String>> {
-        lock(&self.mail).links.remove(&(lane, peer))
+    #[inline]
+    pub fn has_links(&self) -> bool {
+        self.has_links.load(Ordering::Acquire)
+    }
+
+    pub fn take_links(&self) -> Vec<(Lane, usize, Link)> {
+        self.has_links.store(false, Ordering::SeqCst);
+        std::mem::take(&mut lock(&self.state).links)
     }
 
     /// Our ring for a new link. Collectives share one. Each link for messages has its own, so that a
-    /// slow receiver holds up no other, and only the end that dialled writes to it.
-    pub fn ring(&self, lane: u16, dialled: bool) -> io::Result<Arc<RingFile>> {
-        if lane != COLLECTIVES {
-            return RingFile::create(if dialled { MAIL_RING } else { 1 });
+    /// slow receiver holds up no other, and it starts at one page.
+    pub fn ring(&self, lane: Lane) -> io::Result<Arc<RingFile>> {
+        if lane != Lane::Collectives {
+            return RingFile::create(4096);
         }
-        let mut mail = lock(&self.mail);
-        let ring = mail.ring.clone().map_or_else(|| RingFile::create(RING), Ok)?;
-        Ok(mail.ring.insert(ring).clone())
+        let mut state = lock(&self.state);
+        let ring = state.ring.clone().map_or_else(|| RingFile::create(RING), Ok)?;
+        Ok(state.ring.insert(ring).clone())
     }
 }

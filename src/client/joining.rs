@@ -28,7 +28,7 @@ use crate::{
     },
     sys,
     text::{escape, list, seconds},
-    transport::shm::memory::MailboxMemory,
+    transport::shm::{Layout, memory::MailboxMemory},
 };
 
 /// How long one attempt to reach the coordinator may go unanswered.
@@ -189,7 +189,7 @@ fn listen_for_ranks(
     if config.transport != Transport::Tcp {
         // An abstract name leaves no file, and only processes in this network namespace can reach it.
         let name = format!("\0rankwise-{}", sys::random_hex()?);
-        match sys::shared_file(MailboxMemory::size(0)).and_then(|_| UnixListener::bind(&name)) {
+        match MailboxMemory::create(Layout::PingPong(0)).and_then(|_| UnixListener::bind(&name)) {
             Ok(listener) => (local, info.local) = (Some(Acceptor::new(listener, secret.clone())), Some(name)),
             Err(cause) if config.transport == Transport::Shm => {
                 return Err(Error::io("use shared memory", cause));

@@ -187,7 +187,7 @@ impl Process {
         let mut state = lock(&self.state);
         state.closed.get_or_insert(how);
         for inbox in state.inboxes.values().filter_map(Weak::upgrade) {
-            inbox.ring_bells();
+            inbox.ring_bell();
         }
     }
 }

@@ -1,121 +1,22 @@
-//! Collective algorithms.
+//! Collective algorithms. They do no I/O, and know no transport.
 //!
-//! An algorithm is a pure function from a round's number to what one rank sends, receives and
-//! combines in it ([`round`]). The [`selector`] chooses one for each [`Request`], and the one
-//! [`executor`] carries it out on any mix of transports.
+//! An algorithm is a pure function from a step's number to what one rank sends, receives and combines in that
+//! [`step`]. The [`selector`] chooses one for each [`Collective`], and returns it as a [`plan`].
 
-mod blockwise;
+mod alltoall;
+mod collective;
 mod direct;
-mod exchange;
-pub(crate) mod executor;
-mod memory;
-mod opening;
-mod plan;
+pub(crate) mod plan;
+mod radix;
 mod reduce_scatter;
 mod ring;
-mod round;
 mod route;
 pub(crate) mod selector;
+mod signature_exchange;
+pub(crate) mod step;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tree;
 pub(crate) mod tuning;
 
-use std::ops::Range;
-
-use crate::reduce::ElementType;
-
-/// What a call needs done. Lengths are in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Request<'a> {
-    Barrier,
-    /// In the output buffer, in place.
-    Allreduce {
-        len: usize,
-        widths: Widths,
-    },
-    /// Every rank's block reaches every output. A broadcast is the case in which one block is everything.
-    Allgather {
-        blocks: Blocks<'a>,
-        in_place: bool,
-    },
-    /// Each block of the input is combined into its rank's output.
-    ReduceScatter {
-        blocks: Blocks<'a>,
-        widths: Widths,
-    },
-    /// Each rank's input becomes its block of the root's output.
-    Gather {
-        blocks: Blocks<'a>,
-        root: usize,
-    },
-    /// Each block of the root's input becomes its rank's output.
-    Scatter {
-        blocks: Blocks<'a>,
-        root: usize,
-    },
-    /// Each block of the input goes to its rank, and each block of the output comes from its rank.
-    Exchange {
-        sends: Blocks<'a>,
-        receives: Blocks<'a>,
-    },
-}
-
-/// The bytes of an element, and of a partial result.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Widths {
-    pub element: usize,
-    pub partial: usize,
-}
-
-impl Widths {
-    /// For data that is only moved.
-    const BYTES: Self = Self { element: 1, partial: 1 };
-
-    #[inline]
-    pub fn of(element: ElementType) -> Self {
-        Self { element: element.size(), partial: element.wide_size() }
-    }
-}
-
-/// How a buffer divides among the ranks, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Blocks<'a> {
-    Equal(usize),
-    /// One rank's block is the whole buffer.
-    Only {
-        rank: usize,
-        len: usize,
-    },
-    /// Where each block starts, and then where the last one ends.
-    Starts(&'a [usize]),
-}
-
-impl Blocks<'_> {
-    #[inline]
-    fn start(&self, of: usize) -> usize {
-        match *self {
-            Self::Equal(len) => of * len,
-            Self::Only { rank, len } => len * usize::from(of > rank),
-            Self::Starts(starts) => starts[of],
-        }
-    }
-
-    #[inline]
-    pub fn of(&self, rank: usize) -> Range<usize> {
-        self.of_all(rank..rank + 1)
-    }
-
-    #[inline]
-    pub fn of_all(&self, ranks: Range<usize>) -> Range<usize> {
-        self.start(ranks.start)..self.start(ranks.end)
-    }
-
-    #[inline]
-    fn longest(&self) -> usize {
-        match *self {
-            Self::Equal(len) | Self::Only { len, .. } => len,
-            Self::Starts(starts) => starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0),
-        }
-    }
-}
+pub(crate) use collective::{Blocks, Collective, Widths};

@@ -1,123 +1,130 @@
-//! A whole call: the opening, a body for whatever does not ride in it, and sometimes a closing.
+//! A whole call: the signature exchange, a body for data that is not piggybacked, and sometimes a completion barrier.
 //!
-//! A closing lets sockets send the caller's buffers without copying them. It is the opening's pattern
+//! The body does not wait for the signature exchange: a call succeeds only once all its steps are done.
+//!
+//! A completion barrier lets sockets send the caller's buffers without copying them. It is the signature exchange
 //! twice more. The first pass proves that every frame has been read, so callers may have their buffers
 //! back. The second proves that no rank had left the call before then, by an error or a forgotten future,
 //! so nothing that was read had been overwritten.
 
 use super::{
-    blockwise::Blockwise,
+    alltoall::Alltoall,
     direct::DirectGather,
-    exchange::Exchange,
-    opening::Opening,
+    radix::RadixK,
     reduce_scatter::ReduceScatter,
     ring::RingGather,
-    round::{Algorithm, Buffer, Round, Span, others},
+    signature_exchange::SignatureExchange,
+    step::{Algorithm, Buffer, Span, Step, others},
 };
-use crate::transport::copy::Cache;
 
 pub(crate) struct Plan<'a> {
-    pub(super) opening: Opening<'a>,
+    pub(super) exchange: SignatureExchange<'a>,
     pub(super) body: Option<Body<'a>>,
-    /// The rounds before the closing, and in it.
-    rounds: usize,
-    closing: usize,
-    scratch: usize,
-    /// How to copy into the output.
-    pub cache: Cache,
+    /// Where the completion barrier starts, and where it ends.
+    barrier: usize,
+    pub steps: usize,
+    /// The most steps that are in flight at once.
+    pub window: usize,
+    pub scratch: usize,
+    /// Whether to write the output past the cache.
+    pub bypass_cache: bool,
 }
 
 pub(super) enum Body<'a> {
-    Blockwise(Blockwise<'a>),
+    RadixK(RadixK<'a>),
     DirectGather(DirectGather<'a>),
     RingGather(RingGather<'a>),
     ReduceScatter(ReduceScatter<'a>),
-    Exchange(Exchange<'a>),
+    Alltoall(Alltoall<'a>),
 }
 
 impl Body<'_> {
     #[inline(always)]
     fn algorithm(&self) -> &dyn Algorithm {
         match self {
-            Self::Blockwise(body) => body,
+            Self::RadixK(body) => body,
             Self::DirectGather(body) => body,
             Self::RingGather(body) => body,
             Self::ReduceScatter(body) => body,
-            Self::Exchange(body) => body,
+            Self::Alltoall(body) => body,
         }
     }
 }
 
 impl<'a> Plan<'a> {
     #[inline(always)]
-    pub(super) fn riding(opening: Opening<'a>) -> Self {
-        let (rounds, scratch) = (opening.rounds(), opening.scratch());
-        Self { opening, body: None, rounds, closing: 0, scratch, cache: Cache::Keep }
+    pub(super) fn piggybacked(exchange: SignatureExchange<'a>) -> Self {
+        let (steps, scratch) = (exchange.steps(), exchange.scratch());
+        Self { exchange, body: None, barrier: steps, steps, window: 1, scratch, bypass_cache: false }
     }
 
-    /// The `opening` carries nothing.
+    /// The `exchange` carries no data.
     #[inline(always)]
-    pub(super) fn with_body(opening: Opening<'a>, body: Body<'a>, closes: bool, cache: Cache) -> Self {
-        let rounds = (body_start(&opening) + body.algorithm().rounds()).max(1);
-        let (closing, scratch) = (if closes { 2 * opening.pass() } else { 0 }, body.algorithm().scratch());
-        Self { opening, body: Some(body), rounds, closing, scratch, cache }
+    pub(super) fn with_body(
+        exchange: SignatureExchange<'a>,
+        body: Body<'a>,
+        zero_copy: bool,
+        bypass_cache: bool,
+    ) -> Self {
+        let (start, algorithm) = (body_start(&exchange), body.algorithm());
+        let barrier = (start + algorithm.steps()).max(1);
+        let steps = barrier + if zero_copy { 2 * exchange.pass() } else { 0 };
+        let (window, scratch) = (start + algorithm.window(), algorithm.scratch());
+        Self { exchange, body: Some(body), barrier, steps, window, scratch, bypass_cache }
     }
 
-    /// After this many rounds, all ranks are known to be in the same call.
-    pub fn opening_rounds(&self) -> usize {
-        self.opening.pass()
+    /// After this many steps, all ranks are known to be in the same call.
+    pub fn exchange_steps(&self) -> usize {
+        self.exchange.pass()
+    }
+
+    #[inline]
+    pub fn has_completion_barrier(&self) -> bool {
+        self.steps > self.barrier
     }
 
     /// Whether what is sent from `buffer` stays as it is until the peer has received it.
     #[inline]
-    pub fn keeps_steady(&self, buffer: Buffer) -> bool {
-        self.closing > 0 && buffer != Buffer::Scratch
+    pub fn is_zero_copy(&self, buffer: Buffer) -> bool {
+        self.has_completion_barrier() && buffer != Buffer::Scratch
+    }
+
+    /// Replaces `step` with step number `index`.
+    #[inline(always)]
+    pub fn write(&self, index: usize, step: &mut Step) {
+        step.clear();
+        step.after = index;
+        match &self.body {
+            None => self.exchange.plan(index, step),
+            Some(body) => self.write_with_body(body, index, step),
+        }
     }
 
     #[inline(never)]
-    fn plan_with_body(&self, body: &Body<'_>, index: usize, round: &mut Round) {
-        let start = body_start(&self.opening);
-        if !(start..self.rounds).contains(&index) {
-            return self.opening.plan(index.checked_sub(self.rounds).unwrap_or(index), round);
+    fn write_with_body(&self, body: &Body<'_>, index: usize, step: &mut Step) {
+        let start = body_start(&self.exchange);
+        if !(start..self.barrier).contains(&index) {
+            return self.exchange.plan(index.checked_sub(self.barrier).unwrap_or(index), step);
         }
-        body.algorithm().plan(index - start, round);
-        let (rank, size) = (self.opening.rank, self.opening.tree.size());
-        if index == 0 && round.sends.len() + round.receives.len() < 2 * (size - 1) {
-            // Empty frames complete the body's first round to the opening's: everyone to everyone.
+        body.algorithm().plan(index - start, step);
+        step.after = if index < self.window { 0 } else { start + index + 1 - self.window };
+        let (rank, size) = (self.exchange.rank, self.exchange.tree.size());
+        if index == 0 && step.sends.len() + step.receives.len() < 2 * (size - 1) {
+            // Empty frames make the body's first step a signature exchange: everyone to everyone.
             for peer in others(rank, size) {
-                if !round.sends.iter().any(|send| send.peer == peer) {
-                    round.send(peer, Span::EMPTY);
+                if !step.sends.iter().any(|send| send.peer == peer) {
+                    step.send(peer, Span::EMPTY);
                 }
-                if !round.receives.iter().any(|receive| receive.peer == peer) {
-                    round.receive(peer, Span::EMPTY);
+                if !step.receives.iter().any(|receive| receive.peer == peer) {
+                    step.receive(peer, Span::EMPTY);
                 }
             }
         }
     }
 }
 
-/// An opening of one round shares that round with the body.
+/// A signature exchange of one step shares that step with the body.
 #[inline]
-fn body_start(opening: &Opening<'_>) -> usize {
-    if opening.pass() > 1 { opening.pass() } else { 0 }
-}
-
-impl Algorithm for Plan<'_> {
-    #[inline]
-    fn rounds(&self) -> usize {
-        self.rounds + self.closing
-    }
-
-    #[inline(always)]
-    fn plan(&self, index: usize, round: &mut Round) {
-        match &self.body {
-            None => self.opening.plan(index, round),
-            Some(body) => self.plan_with_body(body, index, round),
-        }
-    }
-
-    #[inline]
-    fn scratch(&self) -> usize {
-        self.scratch
-    }
+fn body_start(exchange: &SignatureExchange<'_>) -> usize {
+    if exchange.pass() > 1 { exchange.pass() } else { 0 }
 }

@@ -1,13 +1,14 @@
-//! Ring allgather and broadcast.
+//! Ring allgather and chain broadcast.
 //!
-//! Each rank passes on to the next what it has just received from the one before, a segment at a
-//! time. With one block, as in a broadcast, the ring is a pipelined chain from the root.
-//! Cost: `p − 1` rounds per segment, or in a chain for the first and then one each; each rank sends every
-//! block but one, over one link, so data enters a host of consecutive ranks only once. Any `p` from 2.
+//! Each rank passes on to the next what it has received from the one before. A batch of segments makes each hop
+//! together, so the first has arrived by the time the last has left. With one block, as in a broadcast, the ring
+//! is a pipelined chain from the root.
+//! Cost: `p − 1` steps per segment, or in a chain for the first and then one each; each rank sends every
+//! block but one, over one link. Any `p` from 2.
 
 use super::{
     Blocks,
-    round::{Algorithm, Buffer, Round},
+    step::{Algorithm, Buffer, Step},
 };
 
 pub(crate) struct RingGather<'a> {
@@ -16,6 +17,8 @@ pub(crate) struct RingGather<'a> {
     pub blocks: Blocks<'a>,
     pub in_place: bool,
     pub segment: usize,
+    /// The most segments in a batch.
+    pub batch: usize,
 }
 
 impl RingGather<'_> {
@@ -28,35 +31,51 @@ impl RingGather<'_> {
             _ => None,
         }
     }
+
+    fn segments(&self) -> usize {
+        self.blocks.longest().div_ceil(self.segment)
+    }
+
+    fn batches(&self) -> usize {
+        self.segments().div_ceil(self.batch).max(1)
+    }
 }
 
 impl Algorithm for RingGather<'_> {
-    fn rounds(&self) -> usize {
-        let segments = self.blocks.longest().div_ceil(self.segment);
-        if self.chain().is_some() { segments + self.size - 2 } else { segments * (self.size - 1) }
+    fn steps(&self) -> usize {
+        match self.chain() {
+            Some(_) => self.segments() + self.size - 2,
+            None => self.batches() * self.window() * (self.size - 1),
+        }
     }
 
-    fn plan(&self, index: usize, round: &mut Round) {
+    /// In a chain no rank waits for an answer, so the links' own buffers keep it full.
+    fn window(&self) -> usize {
+        if self.chain().is_some() { 1 } else { self.segments().div_ceil(self.batches()).max(1) }
+    }
+
+    fn plan(&self, index: usize, step: &mut Step) {
         let behind = |distance: usize| (self.rank + self.size - distance) % self.size;
         if let Some(hops) = self.chain() {
-            // Segment `s` leaves the root in round `s`.
+            // Segment `s` leaves the root in step `s`.
             let whole = Buffer::Output.span(self.blocks.of(behind(hops)));
             if index >= hops && hops + 1 < self.size {
-                round.send_any((self.rank + 1) % self.size, whole.segment(index - hops, self.segment));
+                step.send_any((self.rank + 1) % self.size, whole.segment(index - hops, self.segment));
             }
             if index + 1 >= hops && hops > 0 {
-                round.receive_any(behind(1), whole.segment(index + 1 - hops, self.segment));
+                step.receive_any(behind(1), whole.segment(index + 1 - hops, self.segment));
             }
             return;
         }
-        let (segment, hops) = (index / (self.size - 1), index % (self.size - 1));
+        let (batch, passes) = (self.window(), index / self.window());
+        let (segment, hops) = (passes / (self.size - 1) * batch + index % batch, passes % (self.size - 1));
         let piece = |rank| Buffer::Output.span(self.blocks.of(rank)).segment(segment, self.segment);
         let mut outgoing = piece(behind(hops));
         if hops == 0 && !self.in_place {
             outgoing = Buffer::Input.span(0..self.blocks.of(self.rank).len()).segment(segment, self.segment);
-            round.copy = Some((outgoing, piece(self.rank)));
+            step.copy = Some((outgoing, piece(self.rank)));
         }
-        round.send_any((self.rank + 1) % self.size, outgoing);
-        round.receive_any(behind(1), piece(behind(hops + 1)));
+        step.send_any((self.rank + 1) % self.size, outgoing);
+        step.receive_any(behind(1), piece(behind(hops + 1)));
     }
 }

@@ -1,9 +1,9 @@
-//! The steps by which a segment spreads over the ranks of a [`Tree`], until each holds a share of it.
+//! The phases in which a segment spreads over the ranks of a [`Tree`], until each holds a share of it.
 //!
 //! At each level, the ranks that hold the same share in each part of a group divide it among themselves.
-//! A last part that is cut short takes no share: it hands its elements to whoever holds them. A few ranks
-//! could not do that for thousands without a link to each. So they hand to a run of ranks about as few,
-//! which relay the elements, uncombined, over the links that each level uses anyway.
+//! A last part with fewer ranks than the others, the *remainder*, takes no share: it sends its elements to the ranks
+//! that do. A few ranks could not do that for thousands without a link to each. So they send to a run of
+//! about as few, which relay the elements, uncombined, over the links that each level uses anyway.
 
 use std::ops::Range;
 
@@ -12,21 +12,21 @@ use super::tree::Tree;
 #[derive(Clone)]
 pub(crate) struct Route {
     pub tree: Tree,
-    pub steps: Vec<Step>,
+    pub phases: Vec<Phase>,
 }
 
-/// What takes one round.
+/// What one segment does in one step.
 #[derive(Clone)]
-pub(crate) struct Step {
+pub(crate) struct Phase {
     /// The level whose groups divide their shares.
     pub level: Option<usize>,
-    pub handover: Option<Handover>,
+    pub transfer: Option<Transfer>,
 }
 
-/// The elements of a short part, on their way to the ranks that combine them.
+/// The elements of a remainder, on their way to the ranks that combine them.
 #[derive(Clone)]
-pub(crate) struct Handover {
-    pub short: Range<usize>,
+pub(crate) struct Transfer {
+    pub remainder: Range<usize>,
     pub from: Holders,
     pub to: Holders,
     /// Only ranks that are a multiple of this apart have elements in common.
@@ -41,36 +41,37 @@ pub(crate) struct Holders {
 }
 
 impl Route {
-    /// A short part's elements are relayed if its group's full parts have over `short_ratio` times its ranks.
-    pub fn new(tree: Tree, short_ratio: usize) -> Self {
+    /// A remainder's elements are relayed if its group's full parts have over `relay_ratio` times its ranks.
+    pub fn new(tree: Tree, relay_ratio: usize) -> Self {
         let groups = Vec::from_iter((0..tree.levels()).map(|level| tree.group(level, tree.size() - 1)));
-        let mut steps: Vec<Step> = Vec::new();
+        let mut phases: Vec<Phase> = Vec::new();
         for (level, group) in groups.iter().enumerate() {
-            let (full, short) = group.full_and_short();
+            let (full, remainder) = group.full_and_remainder();
             let holders = |ranks: &Range<usize>, levels| Holders { ranks: ranks.clone(), levels };
-            let handover = |from, to, stride| Some(Handover { short: short.clone(), from, to, stride });
-            let mut step = Step { level: Some(level), handover: None };
-            if full.is_empty() || short.is_empty() {
-                // There is nothing to hand over, or nobody to take it yet.
-            } else if full.len().div_ceil(short.len()) <= short_ratio {
-                step.handover = handover(holders(&short, level), holders(&full, level + 1), 1);
+            let transfer =
+                |from, to, stride| Some(Transfer { remainder: remainder.clone(), from, to, stride });
+            let mut phase = Phase { level: Some(level), transfer: None };
+            if full.is_empty() || remainder.is_empty() {
+                // There is no remainder, or no full part to send it to yet.
+            } else if full.len().div_ceil(remainder.len()) <= relay_ratio {
+                phase.transfer = transfer(holders(&remainder, level), holders(&full, level + 1), 1);
             } else {
-                // From this level up, the short part is alone in its group.
-                let first = (1..level).find(|&below| groups[below].width >= short.len()).unwrap_or(level);
+                // From this level up, the remainder is alone in its group.
+                let first = (1..level).find(|&below| groups[below].width >= remainder.len()).unwrap_or(level);
                 let run = |levels: usize| match levels > level {
                     true => holders(&full, levels),
                     false => holders(&(full.start..full.start + groups[levels].width), levels),
                 };
-                let mut relay = |before: usize, handover| {
-                    let at = steps.iter().position(|step| step.level == Some(before));
-                    steps.insert(at.unwrap_or(steps.len()), Step { level: None, handover });
+                let mut relay = |before: usize, transfer| {
+                    let at = phases.iter().position(|phase| phase.level == Some(before));
+                    phases.insert(at.unwrap_or(phases.len()), Phase { level: None, transfer });
                 };
-                relay(first, handover(holders(&short, first), run(first), 1));
-                (first..=level).for_each(|at| relay(at, handover(run(at), run(at + 1), groups[at].width)));
+                relay(first, transfer(holders(&remainder, first), run(first), 1));
+                (first..=level).for_each(|at| relay(at, transfer(run(at), run(at + 1), groups[at].width)));
             }
-            steps.push(step);
+            phases.push(phase);
         }
-        Self { tree, steps }
+        Self { tree, phases }
     }
 
     /// The elements, of a segment of `len`, that `rank` holds after that many levels.
@@ -84,9 +85,9 @@ impl Route {
     }
 }
 
-impl Handover {
+impl Transfer {
     pub fn is_relay(&self) -> bool {
-        self.from.ranks != self.short
+        self.from.ranks != self.remainder
     }
 
     /// Those of `holders`, one of the two sides, that `rank` may have to deal with.

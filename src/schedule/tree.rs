@@ -65,8 +65,8 @@ impl Group {
         })
     }
 
-    /// The ranks of the full parts, and those of the short one.
-    pub fn full_and_short(&self) -> (Range<usize>, Range<usize>) {
+    /// The ranks of the full parts, and those of a last part that has fewer.
+    pub fn full_and_remainder(&self) -> (Range<usize>, Range<usize>) {
         let boundary = self.ranks.end - self.ranks.len() % self.width;
         (self.ranks.start..boundary, boundary..self.ranks.end)
     }

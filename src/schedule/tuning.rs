@@ -5,27 +5,29 @@
 pub(crate) struct Tuning {
     /// The most that one frame carries. A multiple of 8.
     pub segment: usize,
-    /// The parts of a group in the opening's tree, a power of two, and of its top group.
+    /// How far a rank's sends may run ahead of its receives. It must cover a link's bandwidth times its delay.
+    pub in_flight: usize,
+    /// The parts of a group in the signature exchange's tree, a power of two, and of its top group.
     pub fan: usize,
     pub top: usize,
-    /// The same in the tree of the blockwise algorithm.
-    pub blockwise_fan: usize,
-    pub blockwise_top: usize,
+    /// The same in the tree of the radix-k algorithm.
+    pub radix: usize,
+    pub top_radix: usize,
     /// The parts of a group within one of several hosts, in both trees. A power of two.
     pub host_fan: usize,
-    /// A group's short part links straight to full parts with up to this many times its ranks; beyond, by relay.
-    pub short_ratio: usize,
-    /// An allreduce rides in the opening up to this length.
-    pub reduction_rides: usize,
-    /// The same between two ranks, where riding moves no more bytes but adds every element twice.
-    pub pair_rides: usize,
+    /// A group's remainder links straight to full parts with up to this many times its ranks; beyond, by relay.
+    pub relay_ratio: usize,
+    /// An allreduce of up to this length is piggybacked on the signature exchange.
+    pub piggyback_allreduce: usize,
+    /// The same between two ranks, where that moves no more bytes but adds every element twice.
+    pub piggyback_pair: usize,
     /// And for `f16` and `bf16`, which take longer to add.
-    pub half_pair_rides: usize,
-    /// An allgather or a broadcast rides in the opening up to this total length.
-    pub gather_rides: usize,
+    pub piggyback_half_pair: usize,
+    /// An allgather or a broadcast of up to this total length is piggybacked.
+    pub piggyback_gather: usize,
     /// Up to this many ranks, larger ones are direct.
     pub direct_ranks: usize,
-    /// Otherwise they go round a ring up to this many ranks, or from this length per rank. The rest are blockwise.
+    /// Otherwise they go round a ring up to this many ranks, or from this length per rank. The rest are radix-k.
     pub ring_ranks: usize,
     pub ring_block: usize,
     /// Up to this many ranks a reduce-scatter or a reduce is direct, unless hosts can combine first.
@@ -33,8 +35,8 @@ pub(crate) struct Tuning {
     /// A gather or a scatter is direct up to this many ranks, or from this length per rank.
     pub direct_root_ranks: usize,
     pub direct_root_block: usize,
-    /// Sockets copy a call up to this length for each level of the opening. A longer one has a closing instead.
-    pub copied: usize,
+    /// Beyond this length for each level of the signature exchange, a call is sent zero-copy.
+    pub zero_copy_above: usize,
     /// Beyond this length, the output of a direct algorithm that only moves data is written past the cache.
     pub beyond_cache: usize,
 }
@@ -43,60 +45,64 @@ impl Tuning {
     /// When all ranks share memory.
     pub const SHARED: Self = Self {
         segment: 64 << 10,
+        in_flight: 0,
         fan: 8,
         top: 8,
-        blockwise_fan: 8,
-        blockwise_top: 16,
+        radix: 8,
+        top_radix: 16,
         host_fan: 8,
-        short_ratio: 32,
-        reduction_rides: 16 << 10,
-        pair_rides: 128 << 10,
-        half_pair_rides: 32 << 10,
-        gather_rides: 64 << 10,
+        relay_ratio: 32,
+        piggyback_allreduce: 16 << 10,
+        piggyback_pair: 128 << 10,
+        piggyback_half_pair: 32 << 10,
+        piggyback_gather: 64 << 10,
         direct_ranks: 32,
         ring_ranks: 0,
         ring_block: 64 << 10,
         direct_reduce_ranks: 32,
         direct_root_ranks: 32,
         direct_root_block: 16 << 10,
-        copied: usize::MAX,
+        zero_copy_above: usize::MAX,
         beyond_cache: 8 << 20,
     };
     /// When ranks are on several hosts.
     pub const NETWORK: Self = Self {
         segment: 256 << 10,
+        in_flight: 8 << 20,
         fan: 4,
         top: 3,
-        blockwise_fan: 8,
-        blockwise_top: 16,
+        radix: 8,
+        top_radix: 16,
         host_fan: 8,
-        short_ratio: 32,
-        reduction_rides: 128 << 10,
-        pair_rides: 128 << 10,
-        half_pair_rides: 128 << 10,
-        gather_rides: 128 << 10,
+        relay_ratio: 32,
+        piggyback_allreduce: 128 << 10,
+        piggyback_pair: 128 << 10,
+        piggyback_half_pair: 128 << 10,
+        piggyback_gather: 128 << 10,
         direct_ranks: 2,
         ring_ranks: 8,
         ring_block: 256 << 10,
         direct_reduce_ranks: 16,
         direct_root_ranks: 16,
         direct_root_block: 16 << 10,
-        copied: 8 << 20,
+        // A completion barrier would cost round trips.
+        zero_copy_above: usize::MAX,
         beyond_cache: 8 << 20,
     };
     /// When ranks on one host use TCP. A frame then costs a core's time rather than a wait, so the fewest are best.
     pub const LOOPBACK: Self = Self {
-        // With its ragged ends it just fits the pipe of an uncopied send.
+        // With its partial pages it just fits the pipe of a zero-copy send.
         segment: 480 << 10,
+        in_flight: 0,
         fan: 2,
         top: 2,
-        gather_rides: 480 << 10,
+        piggyback_gather: 480 << 10,
         direct_ranks: 4,
-        copied: 4 << 20,
+        zero_copy_above: 4 << 20,
         ..Self::NETWORK
     };
 
-    pub fn suiting(one_host: bool, all_offer_memory: bool) -> Self {
+    pub fn for_placement(one_host: bool, all_offer_memory: bool) -> Self {
         match (one_host, all_offer_memory) {
             (true, true) => Self::SHARED,
             (true, false) => Self::LOOPBACK,

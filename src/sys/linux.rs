@@ -76,14 +76,32 @@ impl ForkGuard {
     }
 }
 
-/// A nameless file of zeroes. Its pages are reserved and its size is sealed, so no access can raise SIGBUS.
-pub fn shared_file(len: usize) -> io::Result<OwnedFd> {
+/// Gets memory for a part of a [`shared_file`], so that a lack of it is an error here and not SIGBUS later.
+pub fn reserve(mapping: &Mapping, range: std::ops::Range<usize>) -> io::Result<()> {
+    assert!(range.start <= range.end && range.end <= mapping.size());
+    let start = range.start - range.start % rustix::param::page_size();
+    // SAFETY: the range is inside the mapping, and this advice changes none of its bytes.
+    match unsafe { madvise(mapping.start().add(start).cast(), range.end - start, Advice::LinuxPopulateWrite) }
+    {
+        Err(rustix::io::Errno::NOMEM | rustix::io::Errno::FAULT) => Err(io::ErrorKind::OutOfMemory.into()),
+        // Before Linux 5.14 the advice is unknown, and pages come when they are touched.
+        _ => Ok(()),
+    }
+}
+
+/// A nameless file of zeroes, with its size sealed. Only its first `reserved` bytes take memory until they are used.
+pub fn shared_file(len: usize, reserved: usize) -> io::Result<OwnedFd> {
     // Going over this limit raises SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(io::Error::other(format!("it needs {len} bytes, which is more than `ulimit -f` allows")));
     }
     let file = rustix::fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    rustix::io::retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))?;
+    rustix::io::retry_on_intr(|| rustix::fs::ftruncate(&file, len as u64))?;
+    if reserved > 0 {
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, reserved as u64)
+        })?;
+    }
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }

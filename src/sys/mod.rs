@@ -32,7 +32,7 @@ pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu, move_to, network_id,
-    shared_file, stop_pacing, unanswered_for,
+    reserve, shared_file, stop_pacing, unanswered_for,
 };
 pub(crate) use splice::{MORE, Splicer};
 pub(crate) use watch::watch;

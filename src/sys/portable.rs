@@ -54,7 +54,11 @@ impl ForkGuard {
     }
 }
 
-pub fn shared_file(_len: usize) -> io::Result<OwnedFd> {
+pub fn reserve(_mapping: &super::Mapping, _range: std::ops::Range<usize>) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn shared_file(_len: usize, _reserved: usize) -> io::Result<OwnedFd> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "the shared-memory transport needs Linux"))
 }
 

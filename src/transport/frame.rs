@@ -14,9 +14,9 @@ impl Kind {
     /// The sender has closed its world. The label's first word counts the collectives that it finished.
     pub const GOODBYE: Self = Self(2);
     /// These four belong to point-to-point messages.
-    pub const LETTER: Self = Self(3);
-    pub const OFFER: Self = Self(4);
-    pub const ACCEPT: Self = Self(5);
+    pub const EAGER: Self = Self(3);
+    pub const READY_TO_SEND: Self = Self(4);
+    pub const CLEAR_TO_SEND: Self = Self(5);
     pub const CREDIT: Self = Self(6);
 }
 

@@ -1,6 +1,7 @@
 //! A rank's links to its peers, each on its own transport, behind one set of operations.
 
 use std::{
+    io,
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -8,12 +9,12 @@ use std::{
 use bytes::BytesMut;
 
 use super::{
-    Break, Step, Want,
+    LinkError, Progress, Want,
     copy::{Cache, copy},
     frame::Header,
     shm::{
         INLINE, ShmLink, mailbox,
-        ring::{Loan, Ring},
+        ring::{Full, Ring, Unread},
     },
     tcp::TcpLink,
 };
@@ -25,13 +26,15 @@ const WORTH_SPLICING: usize = 32 << 10;
 pub(crate) enum Link {
     Tcp(TcpLink),
     Shm(ShmLink),
+    /// It could not be opened, for this reason.
+    Failed(String),
 }
 
-/// A [`Break`], and the peer on whose link it happened.
+/// An error, and the number of the link on which it happened.
 #[derive(Debug)]
-pub(crate) struct Broken {
-    pub peer: usize,
-    pub how: Break,
+pub(crate) struct BrokenLink {
+    pub link: usize,
+    pub error: LinkError,
 }
 
 /// What the sender knows of a payload, which may spare copies of it.
@@ -40,262 +43,323 @@ pub(crate) struct Payload {
     /// The next send has it too, so one copy in the ring serves both.
     pub shared: bool,
     /// It stays as it is until the peer has received it, so a socket needs no copy.
-    pub steady: bool,
+    pub zero_copy: bool,
+    /// Where an earlier send has put it in the ring.
+    pub staged: Option<u64>,
 }
 
-/// Operations on a link that is not open yet are stuck.
+/// Links go by numbers of the caller's choosing. Operations on one that is not open yet are stuck.
 pub(crate) struct Links {
     links: Vec<Option<Box<Link>>>,
     /// Links that were opened with the same ring share one.
     rings: Vec<Ring>,
-    /// Where the payload of the last send lies in the ring.
-    staged: Option<u64>,
-    payload: Payload,
     /// It exists only during a call, since the system limits what a user's pipes may hold. `Some(None)` if it was refused.
     splicer: Option<Option<Splicer>>,
-    /// The peer whose reading a stuck send needs, if that is not the send's own peer.
-    in_the_way: Option<usize>,
-    /// Shared-memory peers for whom we have posted or released since the last [`flush`](Self::flush).
+    /// What each operation that was stuck is waiting for. The caller clears it.
+    pub stuck: Vec<(usize, Want)>,
+    /// Whether one of those needs a link that is not open. The caller clears this too.
+    pub missing: bool,
+    /// Shared-memory links on which we have posted or released since the last [`flush`](Self::flush).
     touched: Vec<usize>,
     pool: Vec<BytesMut>,
 }
 
 impl Links {
-    pub fn new(peers: usize) -> Self {
-        let links = std::iter::repeat_with(|| None).take(peers).collect();
-        Self {
-            links,
-            rings: Vec::new(),
-            staged: None,
-            payload: Payload::default(),
-            splicer: None,
-            in_the_way: None,
-            touched: Vec::new(),
-            pool: Vec::new(),
-        }
+    pub fn new(count: usize) -> Self {
+        let links = std::iter::repeat_with(|| None).take(count).collect();
+        let (rings, stuck, touched, pool) = Default::default();
+        Self { links, rings, splicer: None, stuck, missing: false, touched, pool }
+    }
+
+    pub fn count(&self) -> usize {
+        self.links.len()
     }
 
     #[inline]
-    pub fn is_open(&self, peer: usize) -> bool {
-        self.links[peer].is_some()
+    pub fn is_open(&self, link: usize) -> bool {
+        self.links[link].is_some()
     }
 
-    pub fn install(&mut self, peer: usize, mut link: Link) {
+    #[inline]
+    pub fn is_tcp(&self, link: usize) -> bool {
+        matches!(self.links[link].as_deref(), Some(Link::Tcp(_)))
+    }
+
+    pub fn install(&mut self, number: usize, mut link: Link) {
         if let Link::Shm(link) = &mut link {
-            self.rings.extend(link.claim_ring());
-            link.ring = self.rings.len() - 1;
+            self.rings.extend(link.our_ring.claim().map(Ring::new));
+            link.ring =
+                self.rings.iter().rposition(|ring| ring.is(&link.our_ring)).expect("one world has each ring");
         }
-        self.links[peer] = Some(Box::new(link));
+        self.links[number] = Some(Box::new(link));
     }
 
-    /// Says that the next send has another payload than the last.
+    /// Frees what zero-copy sends have needed.
     #[inline]
-    pub fn next_payload(&mut self, payload: Payload) {
-        (self.staged, self.payload) = (None, payload);
-    }
-
-    /// Frees what was needed for steady payloads.
-    pub fn end_steady_sends(&mut self) {
+    pub fn end_zero_copy(&mut self) {
         self.splicer = None;
     }
 
-    /// Sends a frame. One send must be done before the next begins.
+    /// Sends a frame. It must be done before the next send on that link begins, and before any other that is
+    /// zero-copy or uses the same ring.
     #[inline(always)]
-    pub fn send(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        self.in_the_way = None;
-        if let Some(Link::Shm(link)) = self.links[peer].as_deref_mut()
-            && match payload.len() {
-                ..=INLINE => link.post_inline(header, payload),
-                _ => !self.payload.shared && link.post_in_tray(header, payload),
+    pub fn send(
+        &mut self,
+        link: usize,
+        header: &Header,
+        bytes: &[u8],
+        payload: &mut Payload,
+    ) -> Result<Progress, BrokenLink> {
+        if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut()
+            && match bytes.len() {
+                ..=INLINE => shm.post_inline(header, bytes),
+                _ => !payload.shared && shm.post_ping_pong(header, bytes),
             }
         {
-            self.touched.push(peer);
-            return Ok(Step::Done);
+            self.touched.push(link);
+            return Ok(Progress::Done);
         }
         // Only a copy is lent, so that the header can stay in registers above.
-        self.send_slowly(peer, &{ *header }, payload)
+        self.send_slowly(link, &{ *header }, bytes, payload)
     }
 
     #[inline(never)]
-    fn send_slowly(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        match self.links[peer].as_deref_mut() {
-            None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) => {
-                let splices = self.payload.steady && payload.len() >= WORTH_SPLICING;
+    fn send_slowly(
+        &mut self,
+        link: usize,
+        header: &Header,
+        bytes: &[u8],
+        payload: &mut Payload,
+    ) -> Result<Progress, BrokenLink> {
+        let outcome = match self.links[link].as_deref_mut() {
+            Some(Link::Tcp(tcp)) => {
+                let splices = payload.zero_copy && bytes.len() >= WORTH_SPLICING;
                 match splices.then(|| self.splicer.get_or_insert_with(Splicer::new).as_mut()).flatten() {
-                    Some(splicer) => link.send_uncopied(header, payload, splicer).map_err(on(peer)),
-                    None => link.send(header, payload).map_err(on(peer)),
+                    Some(splicer) => tcp.send_zero_copy(header, bytes, splicer),
+                    None => tcp.send(header, bytes),
                 }
             }
-            Some(Link::Shm(link)) => {
-                if payload.len() <= INLINE || !link.has_room() {
-                    return link.stuck().map_err(on(peer));
+            Some(Link::Shm(shm)) => match shm.room() {
+                Ok(Some(way)) if bytes.len() > INLINE => {
+                    return self.send_through_ring(link, way, header, bytes, payload);
                 }
-                self.send_through_ring(peer, header, payload)
-            }
-        }
+                // A slot has come free since the first try, so the caller must not sleep.
+                Ok(Some(_)) => Ok(Progress::Moved),
+                Ok(None) => shm.stuck(),
+                Err(error) => Err(error),
+            },
+            _ => self.unopened(link),
+        };
+        self.note(link, Want::ROOM, outcome)
     }
 
-    fn send_through_ring(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Result<Step, Broken> {
-        let ring = &mut self.rings[shm(&mut self.links, peer).ring];
-        let repaid = |loan: &Loan| shm(&mut self.links, loan.peer).has_released(loan.count);
-        let position = match self.staged.map_or_else(|| ring.stage(payload, repaid), Ok) {
+    fn send_through_ring(
+        &mut self,
+        link: usize,
+        way: mailbox::Way,
+        header: &Header,
+        bytes: &[u8],
+        payload: &mut Payload,
+    ) -> Result<Progress, BrokenLink> {
+        let ring = &mut self.rings[shm(&mut self.links, link).ring];
+        let is_read = |unread: &Unread| shm(&mut self.links, unread.link).has_released(unread.count);
+        let position = match payload.staged.map_or_else(|| ring.stage(bytes, is_read), Ok) {
             Ok(position) => position,
-            Err(loan) => {
-                self.in_the_way = Some(loan.peer);
-                return shm(&mut self.links, loan.peer).stuck().map_err(on(loan.peer));
+            Err(Full::NoMemory(cause)) => return Err(BrokenLink { link, error: LinkError::NoMemory(cause) }),
+            Err(Full::Link(reader)) => {
+                let outcome = shm(&mut self.links, reader).stuck();
+                return self.note(reader, Want::ROOM, outcome);
             }
         };
-        self.staged = Some(position);
-        let count = shm(&mut self.links, peer).post_staged(header, ring.offset(position));
-        ring.lend(Loan { peer, count, position });
-        self.touched.push(peer);
-        Ok(Step::Done)
+        payload.staged = Some(position);
+        let count = shm(&mut self.links, link).post_staged(way, header, ring.offset(position));
+        ring.track(Unread { link, count, position });
+        self.touched.push(link);
+        Ok(Progress::Done)
     }
 
-    /// The peer that a stuck send to `peer` is waiting for.
-    pub fn holding_up_send(&self, peer: usize) -> usize {
-        self.in_the_way.unwrap_or(peer)
-    }
-
-    /// Spins for a moment, or until a frame has come through shared memory.
+    /// Polls for a moment, or until a frame has come through shared memory.
     #[inline]
-    pub fn watch(&self, peer: usize) {
-        if let Some(Link::Shm(link)) = self.links[peer].as_deref() {
-            link.watch();
+    pub fn spin(&self, link: usize) {
+        if let Some(Link::Shm(shm)) = self.links[link].as_deref() {
+            shm.spin();
         }
     }
 
-    /// The next frame's header, if it has come.
-    pub fn peek(&mut self, peer: usize) -> Result<Option<Header>, Broken> {
-        match self.links[peer].as_deref_mut() {
-            None => Ok(None),
-            Some(Link::Tcp(link)) => link.peek().map_err(on(peer)),
-            Some(Link::Shm(link)) => link.peek().map_err(on(peer)),
+    /// The next frame's header, if it has come. A link that is not open has none, and does not count as missing.
+    #[inline]
+    pub fn peek(&mut self, link: usize) -> Result<Option<Header>, BrokenLink> {
+        let header = match self.links[link].as_deref_mut() {
+            Some(Link::Tcp(tcp)) => tcp.peek(),
+            Some(Link::Shm(shm)) => shm.peek(),
+            _ => Ok(None),
+        };
+        if let Ok(None) = header {
+            self.stuck.push((link, Want::FRAME));
         }
+        header.map_err(|error| BrokenLink { link, error })
     }
 
-    /// Receives a frame with exactly the header `expected`; `payload` has that header's length.
+    /// Receives a frame with exactly the header `expected`; `into` has that header's length.
     #[inline(always)]
     pub fn receive(
         &mut self,
-        peer: usize,
+        link: usize,
         expected: &Header,
-        payload: &mut [u8],
+        into: &mut [u8],
         cache: Cache,
-    ) -> Result<Step, Broken> {
-        match self.links[peer].as_deref_mut() {
-            None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) => link.receive(&{ *expected }, payload).map_err(on(peer)),
-            Some(Link::Shm(link)) => {
-                let step = link.hold(expected).map_err(on(peer))?;
-                if step == Step::Done {
-                    copy(payload, link.held(payload.len()), cache);
-                    release(link, peer, &mut self.touched);
+    ) -> Result<Progress, BrokenLink> {
+        let outcome = match self.links[link].as_deref_mut() {
+            Some(Link::Tcp(tcp)) => tcp.receive(&{ *expected }, into),
+            Some(Link::Shm(shm)) => {
+                let outcome = shm.hold(expected);
+                if let Ok(Progress::Done) = outcome {
+                    copy(into, shm.held(into.len()), cache);
+                    release(shm, link, &mut self.touched);
                 }
-                Ok(step)
+                outcome
             }
-        }
+            _ => self.unopened(link),
+        };
+        self.note(link, Want::FRAME, outcome)
     }
 
     /// Receives a frame and leaves its payload with the link, to be read through [`held`](Self::held).
     #[inline(always)]
-    pub fn hold(&mut self, peer: usize, expected: &Header) -> Result<Step, Broken> {
-        match self.links[peer].as_deref_mut() {
-            None => Ok(Step::Stuck),
-            Some(Link::Tcp(link)) => link.hold(&{ *expected }, &mut self.pool).map_err(on(peer)),
-            Some(Link::Shm(link)) => link.hold(expected).map_err(on(peer)),
-        }
+    pub fn hold(&mut self, link: usize, expected: &Header) -> Result<Progress, BrokenLink> {
+        let outcome = match self.links[link].as_deref_mut() {
+            Some(Link::Tcp(tcp)) => tcp.hold(&{ *expected }, &mut self.pool),
+            Some(Link::Shm(shm)) => shm.hold(expected),
+            _ => self.unopened(link),
+        };
+        self.note(link, Want::FRAME, outcome)
     }
 
     #[inline]
-    pub fn held(&self, peer: usize, len: usize) -> &[u8] {
-        match self.links[peer].as_deref() {
-            None => &[],
-            Some(Link::Tcp(link)) => link.held(len),
-            Some(Link::Shm(link)) => link.held(len),
+    pub fn held(&self, link: usize, len: usize) -> &[u8] {
+        match self.links[link].as_deref() {
+            Some(Link::Tcp(tcp)) => tcp.held(len),
+            Some(Link::Shm(shm)) => shm.held(len),
+            _ => &[],
         }
     }
 
     #[inline(always)]
-    pub fn release(&mut self, peer: usize) {
-        match self.links[peer].as_deref_mut() {
-            None => {}
-            Some(Link::Tcp(link)) => link.release(&mut self.pool),
-            Some(Link::Shm(link)) => release(link, peer, &mut self.touched),
+    pub fn release(&mut self, link: usize) {
+        match self.links[link].as_deref_mut() {
+            Some(Link::Tcp(tcp)) => tcp.release(&mut self.pool),
+            Some(Link::Shm(shm)) => release(shm, link, &mut self.touched),
+            _ => {}
         }
+    }
+
+    #[cold]
+    fn unopened(&mut self, link: usize) -> Result<Progress, LinkError> {
+        if let Some(Link::Failed(why)) = self.links[link].as_deref() {
+            return Err(LinkError::Closed(io::Error::other(why.clone())));
+        }
+        self.missing = true;
+        Ok(Progress::Stuck)
+    }
+
+    #[inline(always)]
+    fn note(
+        &mut self,
+        link: usize,
+        want: Want,
+        outcome: Result<Progress, LinkError>,
+    ) -> Result<Progress, BrokenLink> {
+        if let Ok(Progress::Stuck) = outcome {
+            self.stuck.push((link, want));
+        }
+        outcome.map_err(|error| BrokenLink { link, error })
     }
 
     /// Wakes the peers that sleep on something we have done. It is due before we wait at length, or return.
     #[inline(always)]
     pub fn flush(&mut self) {
         if !self.touched.is_empty() {
-            mailbox::settle();
-            for &peer in &self.touched {
-                shm(&mut self.links, peer).ring_if_asleep();
+            mailbox::fence_before_ringing();
+            for &link in &self.touched {
+                shm(&mut self.links, link).ring_if_asleep();
             }
             self.touched.clear();
         }
     }
 
-    /// Announces a sleep to `peer`, and returns whether what we want has come meanwhile.
-    pub fn doze(&mut self, peer: usize, want: Want) -> bool {
-        match self.links[peer].as_deref_mut() {
-            Some(Link::Shm(link)) => link.doze(want),
-            _ => false,
+    /// Sleeps until something that is [`stuck`](Self::stuck) can go on or `bell` is readable, for at most `limit`.
+    pub fn sleep(&mut self, bell: BorrowedFd<'_>, limit: Duration) -> io::Result<()> {
+        let mut wants = std::collections::BTreeMap::<usize, Want>::new();
+        for &(link, Want { frame, room }) in &self.stuck {
+            let want = wants.entry(link).or_default();
+            (want.frame, want.room) = (want.frame | frame, want.room | room);
         }
+        let mut arrived = false;
+        for (&link, &want) in &wants {
+            if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() {
+                arrived |= shm.park(want);
+            }
+        }
+        let sockets = wants.iter().filter_map(|(&link, &want)| match self.links[link].as_deref()? {
+            Link::Tcp(tcp) => Some((tcp.as_fd(), want)),
+            Link::Shm(shm) => Some((shm.as_fd(), Want::FRAME)),
+            Link::Failed(_) => None,
+        });
+        let slept = if arrived { Ok(()) } else { poll(sockets.chain([(bell, Want::FRAME)]), limit) };
+        for &link in wants.keys() {
+            if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() {
+                shm.unpark();
+            }
+        }
+        slept
     }
 
-    /// The socket to sleep on for `want`, and what to wait for on it.
-    pub fn socket(&self, peer: usize, want: Want) -> Option<(BorrowedFd<'_>, Want)> {
-        match self.links[peer].as_deref()? {
-            Link::Tcp(link) => Some((link.as_fd(), want)),
-            Link::Shm(link) => Some((link.as_fd(), Want { frame: true, room: false })),
-        }
-    }
-
-    /// Ends what [`doze`](Self::doze) began.
-    pub fn wake(&mut self, peer: usize) {
-        if let Some(Link::Shm(link)) = self.links[peer].as_deref_mut() {
-            link.wake();
-        }
-    }
-
-    /// How long the network has swallowed everything sent to `peer`.
-    pub fn unanswered_for(&self, peer: usize) -> Duration {
-        match self.links[peer].as_deref() {
-            Some(Link::Tcp(link)) => sys::unanswered_for(link.as_fd()),
+    /// How long the network has dropped everything sent on `link`.
+    pub fn unanswered_for(&self, link: usize) -> Duration {
+        match self.links[link].as_deref() {
+            Some(Link::Tcp(tcp)) => sys::unanswered_for(tcp.as_fd()),
             _ => Duration::ZERO,
         }
     }
 
     /// Tells every peer that nothing more will come, without waiting for any.
     pub fn hang_up(&mut self, last: Option<&Header>) {
-        self.end_steady_sends();
+        self.end_zero_copy();
         for link in self.links.iter_mut().flatten() {
             match &mut **link {
-                Link::Tcp(link) => link.hang_up(last),
-                Link::Shm(link) => link.hang_up(last),
+                Link::Tcp(tcp) => tcp.hang_up(last),
+                Link::Shm(shm) => shm.hang_up(last),
+                Link::Failed(_) => {}
             }
         }
     }
 }
 
-#[inline(always)]
-fn release(link: &mut ShmLink, peer: usize, touched: &mut Vec<usize>) {
-    if link.release() {
-        touched.push(peer);
+fn poll<'a>(sockets: impl Iterator<Item = (BorrowedFd<'a>, Want)>, limit: Duration) -> io::Result<()> {
+    use rustix::event::{PollFd, PollFlags, Timespec};
+    let mut entries = Vec::from_iter(sockets.map(|(socket, want)| {
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::IN, want.frame);
+        flags.set(PollFlags::OUT, want.room);
+        PollFd::from_borrowed_fd(socket, flags)
+    }));
+    match rustix::event::poll(&mut entries, Timespec::try_from(limit).ok().as_ref()) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
     }
 }
 
-fn on(peer: usize) -> impl Fn(Break) -> Broken {
-    move |how| Broken { peer, how }
+#[inline(always)]
+fn release(shm: &mut ShmLink, link: usize, touched: &mut Vec<usize>) {
+    if shm.release() {
+        touched.push(link);
+    }
 }
 
 #[inline]
-fn shm(links: &mut [Option<Box<Link>>], peer: usize) -> &mut ShmLink {
-    match links[peer].as_deref_mut() {
-        Some(Link::Shm(link)) => link,
-        _ => unreachable!("only shared-memory links borrow from the ring or have doorbells"),
+fn shm(links: &mut [Option<Box<Link>>], link: usize) -> &mut ShmLink {
+    match links[link].as_deref_mut() {
+        Some(Link::Shm(shm)) => shm,
+        _ => unreachable!("only shared-memory links have rings and doorbells"),
     }
 }

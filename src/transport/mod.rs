@@ -1,14 +1,14 @@
-//! Moving frames between ranks, over TCP or shared memory, and waiting for them.
+//! Moving frames between ranks, over TCP or shared memory.
 //!
-//! Nothing on a link blocks. Each operation does what it can, says how far it got ([`Step`]) and is
+//! Nothing on a link blocks. Each operation does what it can, says how far it got ([`Progress`]) and is
 //! called again with the same arguments until it is done.
 
+pub(crate) mod backlog;
 pub(crate) mod copy;
 pub(crate) mod frame;
 pub(crate) mod links;
+mod progress;
 pub(crate) mod shm;
-mod step;
 pub(crate) mod tcp;
-pub(crate) mod wait;
 
-pub(crate) use step::{Break, Step, Want};
+pub(crate) use progress::{LinkError, Progress, Want};

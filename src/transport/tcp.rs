@@ -1,23 +1,24 @@
 //! Frames over one TCP connection.
 //!
-//! tokio opens the socket and wakes async sleepers, but reads and writes go straight to the kernel:
+//! tokio opens the socket, but reads and writes go straight to the kernel:
 //! tokio's cached readiness would hide a frame from a rank that is spinning.
 
 use std::{
     io::{IoSlice, IoSliceMut},
     net::{Shutdown, TcpStream},
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
 use bytes::{Buf, BytesMut};
 use rustix::{
-    buffer::spare_capacity,
     io::Errno,
     net::{RecvFlags, SendAncillaryBuffer},
 };
 
 use super::{
-    Break, Step,
+    LinkError, Progress,
+    backlog::Backlog,
     frame::{Header, Kind},
 };
 use crate::sys::{self, Splicer};
@@ -26,9 +27,11 @@ use crate::sys::{self, Splicer};
 const READ_AHEAD: usize = 8 << 10;
 
 pub(crate) struct TcpLink {
-    socket: TcpStream,
-    /// Bytes read from the socket, of which the first `taken` have been used.
-    ahead: Vec<u8>,
+    socket: Arc<TcpStream>,
+    backlog: Option<Arc<Backlog>>,
+    /// Its first `filled` bytes were read from the socket, and the first `taken` of those have been used.
+    ahead: Box<[u8]>,
+    filled: usize,
     taken: usize,
     /// How much of the outgoing frame, header included, is written.
     written: usize,
@@ -41,11 +44,25 @@ pub(crate) struct TcpLink {
 impl TcpLink {
     /// `socket` must be non-blocking.
     pub fn new(socket: TcpStream) -> Self {
-        let ahead = Vec::with_capacity(READ_AHEAD);
-        Self { socket, ahead, taken: 0, written: 0, received: None, held: BytesMut::new() }
+        let (socket, ahead) = (Arc::new(socket), vec![0; READ_AHEAD].into());
+        Self {
+            socket,
+            backlog: None,
+            ahead,
+            filled: 0,
+            taken: 0,
+            written: 0,
+            received: None,
+            held: BytesMut::new(),
+        }
     }
 
-    pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Step, Break> {
+    /// Gives the link a [`Backlog`], and returns the task that fills it.
+    pub fn keep_backlog<F: Fn()>(&mut self, notify: F) -> impl Future<Output = ()> + use<F> {
+        self.backlog.insert(Arc::default()).clone().fill(self.socket.clone(), notify)
+    }
+
+    pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Progress, LinkError> {
         let head = header.encode();
         let parts = [
             IoSlice::new(&head[self.written.min(Header::SIZE)..]),
@@ -56,18 +73,18 @@ impl TcpLink {
     }
 
     /// Like [`send`](Self::send), but the kernel takes no copy: `payload` must stay as it is until the peer has it.
-    pub fn send_uncopied(
+    pub fn send_zero_copy(
         &mut self,
         header: &Header,
         payload: &[u8],
         splicer: &mut Splicer,
-    ) -> Result<Step, Break> {
+    ) -> Result<Progress, LinkError> {
         let Some(offset) = self.written.checked_sub(Header::SIZE) else {
             let sent =
                 rustix::net::send(&self.socket, &header.encode()[self.written..], sys::SEND | sys::MORE);
             let step = self.count(sent, payload.len())?;
             return if self.written == Header::SIZE {
-                self.send_uncopied(header, payload, splicer)
+                self.send_zero_copy(header, payload, splicer)
             } else {
                 Ok(step)
             };
@@ -79,58 +96,54 @@ impl TcpLink {
     }
 
     /// Counts what was `sent` of a frame whose payload has `len` bytes.
-    fn count(&mut self, sent: Result<usize, Errno>, len: usize) -> Result<Step, Break> {
+    fn count(&mut self, sent: Result<usize, Errno>, len: usize) -> Result<Progress, LinkError> {
         match sent {
             Ok(count) if self.written + count == Header::SIZE + len => {
                 self.written = 0;
-                Ok(Step::Done)
+                Ok(Progress::Done)
             }
             Ok(count) => {
                 self.written += count;
-                Ok(Step::Moved)
+                Ok(Progress::Moved)
             }
-            Err(Errno::AGAIN | Errno::INTR) => Ok(Step::Stuck),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(Progress::Stuck),
             // A goodbye explains the failure better than the reset that followed it.
             Err(errno) => Err(match self.peek() {
-                Ok(Some(last)) if last.kind == Kind::GOODBYE => Break::Unexpected(last),
-                _ => Break::Closed(errno.into()),
+                Ok(Some(last)) if last.kind == Kind::GOODBYE => LinkError::Unexpected(last),
+                _ => LinkError::Closed(errno.into()),
             }),
         }
     }
 
     /// Receives a frame with exactly the header `expected`; `payload` has that header's length.
-    pub fn receive(&mut self, expected: &Header, payload: &mut [u8]) -> Result<Step, Break> {
+    pub fn receive(&mut self, expected: &Header, payload: &mut [u8]) -> Result<Progress, LinkError> {
         let before = self.received;
         let mut filled = match self.received {
             Some(filled) => filled,
             None => match self.begin(expected, payload)? {
                 Some(filled) => filled,
-                None => return Ok(Step::Stuck),
+                None => return Ok(Progress::Stuck),
             },
         };
         if filled < payload.len() {
-            filled += arrived(
-                rustix::net::recv(&self.socket, &mut payload[filled..], RecvFlags::empty()).map(|n| n.0),
-            )?;
+            filled += read(&self.socket, self.backlog.as_deref(), &mut payload[filled..])?;
         }
         self.received = (filled < payload.len()).then_some(filled);
         Ok(match self.received {
-            None => Step::Done,
-            now if now == before => Step::Stuck,
-            _ => Step::Moved,
+            None => Progress::Done,
+            now if now == before => Progress::Stuck,
+            _ => Progress::Moved,
         })
     }
 
     /// Accepts the next header, if it has come, and returns how much of the payload came with it.
-    fn begin(&mut self, expected: &Header, payload: &mut [u8]) -> Result<Option<usize>, Break> {
+    fn begin(&mut self, expected: &Header, payload: &mut [u8]) -> Result<Option<usize>, LinkError> {
         let mut in_place = 0;
-        if self.buffered().is_empty() && payload.len() > READ_AHEAD {
+        if self.buffered().is_empty() && payload.len() > READ_AHEAD && self.backlog.is_none() {
             // One call for the header and the payload. After a wrong header the output is unspecified anyway.
-            let mut head = [0; Header::SIZE];
-            let mut parts = [IoSliceMut::new(&mut head), IoSliceMut::new(payload)];
+            let mut parts = [IoSliceMut::new(&mut self.ahead[..Header::SIZE]), IoSliceMut::new(payload)];
             let count = arrived(rustix::io::readv(&self.socket, &mut parts))?;
-            self.compact();
-            self.ahead.extend_from_slice(&head[..count.min(Header::SIZE)]);
+            (self.taken, self.filled) = (0, count.min(Header::SIZE));
             if count < Header::SIZE {
                 return Ok(None);
             }
@@ -138,7 +151,7 @@ impl TcpLink {
         }
         match self.peek()? {
             None => Ok(None),
-            Some(header) if header != *expected => Err(Break::Unexpected(header)),
+            Some(header) if header != *expected => Err(LinkError::Unexpected(header)),
             Some(_) => {
                 let mut rest = &self.buffered()[Header::SIZE..];
                 let copied = rest.len().min(payload.len());
@@ -150,22 +163,19 @@ impl TcpLink {
     }
 
     /// The next frame's header, if it has come. None while a payload is half read.
-    pub fn peek(&mut self) -> Result<Option<Header>, Break> {
+    pub fn peek(&mut self) -> Result<Option<Header>, LinkError> {
         if self.received.is_some() {
             return Ok(None);
         }
         if self.buffered().len() < Header::SIZE {
             self.compact();
-            arrived(
-                rustix::net::recv(&self.socket, spare_capacity(&mut self.ahead), RecvFlags::empty())
-                    .map(|n| n.0),
-            )?;
+            self.filled += read(&self.socket, self.backlog.as_deref(), &mut self.ahead[self.filled..])?;
         }
         Ok(self.buffered().first_chunk().map(Header::decode))
     }
 
     /// Like [`receive`](Self::receive), into a buffer from `pool` that stays here until [`release`](Self::release).
-    pub fn hold(&mut self, expected: &Header, pool: &mut Vec<BytesMut>) -> Result<Step, Break> {
+    pub fn hold(&mut self, expected: &Header, pool: &mut Vec<BytesMut>) -> Result<Progress, LinkError> {
         let len = expected.len as usize;
         let mut buffer = std::mem::take(&mut self.held);
         if buffer.len() < len {
@@ -196,12 +206,21 @@ impl TcpLink {
     }
 
     fn buffered(&self) -> &[u8] {
-        &self.ahead[self.taken..]
+        &self.ahead[self.taken..self.filled]
     }
 
     fn compact(&mut self) {
-        self.ahead.drain(..self.taken);
-        self.taken = 0;
+        self.ahead.copy_within(self.taken..self.filled, 0);
+        (self.taken, self.filled) = (0, self.filled - self.taken);
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        // This wakes the backlog's task, which holds the socket open.
+        if self.backlog.take().is_some() {
+            let _ = self.socket.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -211,12 +230,19 @@ impl AsFd for TcpLink {
     }
 }
 
+fn read(socket: &TcpStream, backlog: Option<&Backlog>, into: &mut [u8]) -> Result<usize, LinkError> {
+    arrived(match backlog {
+        None => rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count),
+        Some(backlog) => backlog.read(socket, into),
+    })
+}
+
 /// The bytes that a read brought: 0 if there are none yet.
-fn arrived(read: Result<usize, Errno>) -> Result<usize, Break> {
+fn arrived(read: Result<usize, Errno>) -> Result<usize, LinkError> {
     match read {
-        Ok(0) => Err(Break::hung_up()),
+        Ok(0) => Err(LinkError::hung_up()),
         Ok(count) => Ok(count),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(errno) => Err(Break::Closed(errno.into())),
+        Err(errno) => Err(LinkError::Closed(errno.into())),
     }
 }

@@ -16,9 +16,9 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Buckets, Config, Element, Gathered, Op, Pending, Result,
+    engine::Mode,
     launch::{self, Job},
     sys::block_on,
-    transport::wait::Mode,
 };
 
 /// [`crate::World`], with calls that block the thread. They also work inside a runtime.
@@ -119,6 +119,8 @@ impl World {
 
         fn send[T: Element](data: &[T], to: usize, tag: u32) -> Result<()>;
         fn recv[T: Element](data: &mut [T], from: usize, tag: u32) -> Result<()>;
+        fn recv_any[T: Element](data: &mut [T], tag: u32) -> Result<usize>;
+        fn recv_vec[T: Element](from: usize, tag: u32) -> Result<Vec<T>>;
         fn send_recv[T: Element, U: Element](data: &[T], to: usize, output: &mut [U], from: usize, tag: u32) -> Result<()>;
     }
 
@@ -130,12 +132,28 @@ impl World {
 
     delegate! { [mut] identity;
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
+        fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         fn start_barrier() -> Pending<()>;
         fn start_broadcast[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, root: usize) -> Pending<B>;
-        fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         fn start_allgather[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
+        fn start_allgatherv[T: Element, I: AsRef<[T]> + Send + 'static](data: I) -> Pending<(I, Gathered<T>)>;
+        fn start_allgatherv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O) -> Pending<(I, O)>;
+        fn start_allgatherv_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, counts: &[usize]) -> Pending<B>;
+        fn start_reduce[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op, root: usize) -> Pending<(I, O)>;
         fn start_reduce_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
+        fn start_reduce_scatterv[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, op: Op) -> Pending<(I, O)>;
+        fn start_gather[T: Element, I: AsRef<[T]> + Send + 'static](data: I, root: usize) -> Pending<(I, Option<Vec<T>>)>;
+        fn start_gatherv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, root: usize) -> Pending<(I, Option<Gathered<T>>)>;
+        fn start_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, root: usize) -> Pending<(I, O)>;
+        fn start_scatterv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize], root: usize) -> Pending<(I, Vec<T>)>;
         fn start_alltoall[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
+        fn start_alltoallv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize]) -> Pending<(I, Gathered<T>)>;
+        fn start_alltoallv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, output_counts: &[usize]) -> Pending<(I, O)>;
+        fn start_allreduce_many[T: Element, B: AsMut<[T]> + Send + 'static](tensors: Vec<B>, op: Op) -> Pending<Vec<B>>;
+        fn start_broadcast_value[V: Serialize + DeserializeOwned + Send + 'static](value: V, root: usize) -> Pending<V>;
+        fn start_allgather_value[V: Serialize + DeserializeOwned + Send + 'static](value: V) -> Pending<(V, Vec<V>)>;
+        fn start_allreduce_with[V: Serialize + DeserializeOwned + Send + 'static](value: V, combine: impl FnMut(V, V) -> V + Send + 'static) -> Pending<V>;
+        fn start_recv[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, from: usize, tag: u32) -> Pending<B>;
         fn start_send[T: Element, B: AsRef<[T]> + Send + 'static](buffer: B, to: usize, tag: u32) -> Pending<B>;
     }
 
@@ -172,14 +190,14 @@ fn block_on_world(future: impl Future<Output = Result<crate::World>>) -> Result<
 
 impl From<crate::World> for World {
     fn from(mut world: crate::World) -> Self {
-        world.set_mode(Mode::Blocking);
+        world.engine.mode = Mode::Blocking;
         Self(world)
     }
 }
 
 impl From<World> for crate::World {
     fn from(World(mut world): World) -> Self {
-        world.set_mode(Mode::Async);
+        world.engine.mode = Mode::Async;
         world
     }
 }

@@ -3,12 +3,10 @@
 use super::{Gathered, World, arguments, collectives::gather};
 use crate::{
     Element, Op, Result,
+    engine::{Note, Work},
     job::fault::Fault,
     reduce::{Reducer, type_of},
-    schedule::{
-        Blocks, Request, Widths,
-        executor::{Note, Work},
-    },
+    schedule::{Blocks, Collective, Widths},
     signature::{Kind, Signature},
 };
 
@@ -25,7 +23,7 @@ impl World {
         op: Op,
         root: usize,
     ) -> Result<()> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let checked = arguments::rank("root", root, self.size()).and_then(|()| {
             arguments::length(
                 "output",
@@ -34,9 +32,8 @@ impl World {
             )?;
             Reducer::new(type_of::<T>(), op, self.size())
         });
-        let engine = self.engine.get();
-        let reducer = engine.begin(Signature::of(Kind::Reduce, data).op(op).root(root), checked)?;
-        engine
+        let reducer = self.engine.begin(Signature::of(Kind::Reduce, data).op(op).root(root), checked)?;
+        self.engine
             .finish(&mut reduce_blocks(
                 data,
                 output,
@@ -50,13 +47,12 @@ impl World {
     ///
     /// `data` must have `size() × output.len()` elements. The bits are those of [`allreduce`](Self::allreduce).
     pub async fn reduce_scatter<T: Element>(&mut self, data: &[T], output: &mut [T], op: Op) -> Result<()> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let fits = arguments::length("input", data.len(), output.len().saturating_mul(self.size()));
         let checked = fits.and_then(|()| Reducer::new(type_of::<T>(), op, self.size()));
-        let engine = self.engine.get();
-        let reducer = engine.begin(Signature::of(Kind::ReduceScatter, data).op(op), checked)?;
+        let reducer = self.engine.begin(Signature::of(Kind::ReduceScatter, data).op(op), checked)?;
         let blocks = Blocks::Equal(size_of_val(output));
-        engine.finish(&mut reduce_blocks(data, output, blocks, reducer)).await
+        self.engine.finish(&mut reduce_blocks(data, output, blocks, reducer)).await
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements. All pass the same `counts`.
@@ -67,16 +63,15 @@ impl World {
         output: &mut [T],
         op: Op,
     ) -> Result<()> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let checked =
-            arguments::divide(data, "input", counts, self.comm.size(), &mut self.starts).and_then(|()| {
+            arguments::divide(data, "input", counts, self.size(), &mut self.starts).and_then(|()| {
                 arguments::length("output", output.len(), counts[self.rank()])?;
                 Reducer::new(type_of::<T>(), op, self.size())
             });
-        let engine = self.engine.get();
         let reducer =
-            engine.begin(Signature::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
-        engine
+            self.engine.begin(Signature::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
+        self.engine
             .finish(
                 &mut reduce_blocks(data, output, Blocks::Starts(&self.starts), reducer)
                     .noting(Note::Counts(counts)),
@@ -86,30 +81,29 @@ impl World {
 
     /// Gives `root` all ranks' `data`, which must be equally long, joined in rank order. The others get `None`.
     pub async fn gather<T: Element>(&mut self, data: &[T], root: usize) -> Result<Option<Vec<T>>> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let is_root = self.rank() == root;
         let len = if is_root { data.len().saturating_mul(self.size()) } else { 0 };
         let all = arguments::rank("root", root, self.size()).and_then(|()| arguments::allocate(len));
-        let engine = self.engine.get();
-        let mut all = engine.begin(Signature::of(Kind::Gather, data).root(root), all)?;
-        let request = Request::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
-        engine.finish(&mut Work::new(request, data, &mut all)).await?;
+        let mut all = self.engine.begin(Signature::of(Kind::Gather, data).root(root), all)?;
+        let collective = Collective::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
+        self.engine.finish(&mut Work::new(collective, data, &mut all)).await?;
         Ok(is_root.then_some(all))
     }
 
     /// [`gather`](Self::gather) of parts of any lengths.
     pub async fn gatherv<T: Element>(&mut self, data: &[T], root: usize) -> Result<Option<Gathered<T>>> {
-        self.settle().await?;
-        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
-        engine.begin(
+        self.engine.wait_for_started().await?;
+        let (size, is_root) = (self.size(), self.comm.rank == root);
+        self.engine.begin(
             Signature::new(Kind::Gatherv).element(type_of::<T>()).root(root),
             arguments::rank("root", root, size),
         )?;
-        let counts = engine.gather_counts(data.len(), Note::None).await?;
-        let total = engine.lay_out::<T>(&counts, &mut self.starts)?;
-        let mut all = engine.buffer(if is_root { total } else { 0 })?;
-        let request = Request::Gather { blocks: Blocks::Starts(&self.starts), root };
-        engine.finish(&mut Work::new(request, data, &mut all)).await?;
+        let counts = self.gather_counts(data.len(), Note::None).await?;
+        let total = self.lay_out::<T>(&counts)?;
+        let mut all = self.allocate(if is_root { total } else { 0 })?;
+        let collective = Collective::Gather { blocks: Blocks::Starts(&self.starts), root };
+        self.engine.finish(&mut Work::new(collective, data, &mut all)).await?;
         Ok(is_root.then(|| Gathered::new(all, counts)))
     }
 
@@ -117,14 +111,14 @@ impl World {
     ///
     /// On other ranks `data` is ignored, and may be empty.
     pub async fn scatter<T: Element>(&mut self, data: &[T], output: &mut [T], root: usize) -> Result<()> {
-        self.settle().await?;
-        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
+        self.engine.wait_for_started().await?;
+        let (size, is_root) = (self.size(), self.comm.rank == root);
         let needed = if is_root { output.len().saturating_mul(size) } else { data.len() };
         let checked =
             arguments::rank("root", root, size).and_then(|()| arguments::length("input", data.len(), needed));
-        engine.begin(Signature::of(Kind::Scatter, output).root(root), checked)?;
-        let request = Request::Scatter { blocks: Blocks::Equal(size_of_val(output)), root };
-        engine.finish(&mut Work::new(request, data, output)).await
+        self.engine.begin(Signature::of(Kind::Scatter, output).root(root), checked)?;
+        let collective = Collective::Scatter { blocks: Blocks::Equal(size_of_val(output)), root };
+        self.engine.finish(&mut Work::new(collective, data, output)).await
     }
 
     /// Cuts `root`'s `data` into parts of `counts`, and returns this rank's.
@@ -136,23 +130,23 @@ impl World {
         counts: &[usize],
         root: usize,
     ) -> Result<Vec<T>> {
-        self.settle().await?;
-        let (size, is_root, engine) = (self.comm.size(), self.comm.rank == root, self.engine.get());
+        self.engine.wait_for_started().await?;
+        let (size, is_root) = (self.size(), self.comm.rank == root);
         let checked = if is_root {
             arguments::divide(data, "input", counts, size, &mut self.starts)
         } else {
             arguments::rank("root", root, size)
         };
-        engine.begin(Signature::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
+        self.engine.begin(Signature::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
         let mut told = if is_root { counts.to_vec() } else { vec![0; size] };
-        engine
+        self.engine
             .run(&mut gather(None, &mut told, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
             .await?;
         let counts = if is_root { counts } else { &told };
-        engine.lay_out::<T>(counts, &mut self.starts)?;
-        let mut part = engine.buffer(counts[self.comm.rank])?;
-        let request = Request::Scatter { blocks: Blocks::Starts(&self.starts), root };
-        engine.finish(&mut Work::new(request, data, &mut part)).await?;
+        self.lay_out::<T>(counts)?;
+        let mut part = self.allocate(counts[self.comm.rank])?;
+        let collective = Collective::Scatter { blocks: Blocks::Starts(&self.starts), root };
+        self.engine.finish(&mut Work::new(collective, data, &mut part)).await?;
         Ok(part)
     }
 
@@ -160,22 +154,22 @@ impl World {
     ///
     /// Both have the same length, a multiple of `size()`.
     pub async fn alltoall<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
-        self.settle().await?;
-        let (size, engine) = (self.comm.size(), self.engine.get());
+        self.engine.wait_for_started().await?;
+        let size = self.size();
         let checked = arguments::length("output", output.len(), data.len())
             .and_then(|()| arguments::share(data.len(), size));
         let blocks =
-            Blocks::Equal(engine.begin(Signature::of(Kind::Alltoall, data), checked)? * size_of::<T>());
-        engine.finish(&mut exchange(data, blocks, output, blocks)).await
+            Blocks::Equal(self.engine.begin(Signature::of(Kind::Alltoall, data), checked)? * size_of::<T>());
+        self.engine.finish(&mut exchange(data, blocks, output, blocks)).await
     }
 
     /// Sends the next `counts[r]` elements of `data` to each rank `r` in turn, and returns what the ranks sent here.
     pub async fn alltoallv<T: Element>(&mut self, data: &[T], counts: &[usize]) -> Result<Gathered<T>> {
         let incoming = self.exchange_counts(data, counts, Ok(())).await?;
-        let (engine, mut starts) = (self.engine.get(), Vec::new());
-        let mut all = engine.allocate(&incoming, &mut starts)?;
-        engine
-            .finish(&mut exchange(data, Blocks::Starts(&self.starts), &mut all, Blocks::Starts(&starts)))
+        let sends = std::mem::take(&mut self.starts);
+        let mut all = self.allocate_blocks(&incoming)?;
+        self.engine
+            .finish(&mut exchange(data, Blocks::Starts(&sends), &mut all, Blocks::Starts(&self.starts)))
             .await?;
         Ok(Gathered::new(all, incoming))
     }
@@ -191,17 +185,16 @@ impl World {
         let mut starts = Vec::new();
         let fits = arguments::divide(output, "output", output_counts, self.size(), &mut starts);
         let incoming = self.exchange_counts(data, counts, fits).await?;
-        let engine = self.engine.get();
         if let Some(from) = (0..incoming.len()).find(|&from| incoming[from] != output_counts[from]) {
             let [sent, expected] =
                 [incoming[from], output_counts[from]].map(|count| format!("{} × {count}", type_of::<T>()));
             let (ends, what) = (
                 [self.comm.members[from], self.comm.job_rank()],
-                format!("collective #{}, an alltoallv", engine.finished() + 1),
+                format!("collective #{}, an alltoallv", self.engine.number()),
             );
-            return Err(engine.confess(Fault::PairMismatch { ends, what, sent, expected }));
+            return Err(self.engine.fail(Fault::PairMismatch { ends, what, sent, expected }, None));
         }
-        engine
+        self.engine
             .finish(&mut exchange(data, Blocks::Starts(&self.starts), output, Blocks::Starts(&starts)))
             .await
     }
@@ -213,12 +206,12 @@ impl World {
         counts: &[usize],
         fits: arguments::Checked,
     ) -> Result<Vec<usize>> {
-        self.settle().await?;
-        let (size, engine) = (self.comm.size(), self.engine.get());
+        self.engine.wait_for_started().await?;
+        let size = self.size();
         let checked = arguments::divide(data, "input", counts, size, &mut self.starts).and(fits);
-        engine.begin(Signature::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
+        self.engine.begin(Signature::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
         let mut incoming = vec![0; size];
-        engine.run(&mut exchange(counts, ONE_COUNT_EACH, &mut incoming, ONE_COUNT_EACH)).await?;
+        self.engine.run(&mut exchange(counts, ONE_COUNT_EACH, &mut incoming, ONE_COUNT_EACH)).await?;
         Ok(incoming)
     }
 }
@@ -230,7 +223,7 @@ fn exchange<'a, T: Element>(
     output: &'a mut [T],
     receives: Blocks<'a>,
 ) -> Work<'a> {
-    Work::new(Request::Exchange { sends, receives }, input, output)
+    Work::new(Collective::Alltoall { sends, receives }, input, output)
 }
 
 #[inline]
@@ -241,5 +234,5 @@ fn reduce_blocks<'a, T: Element>(
     reducer: Reducer,
 ) -> Work<'a> {
     let widths = Widths::of(type_of::<T>());
-    Work::new(Request::ReduceScatter { blocks, widths }, input, output).reducing(reducer)
+    Work::new(Collective::ReduceScatter { blocks, widths }, input, output).reducing(reducer)
 }

@@ -7,20 +7,16 @@ use std::{
 };
 
 use super::{
-    Pending, World,
+    World,
     arguments::{self, Checked},
 };
 use crate::{
-    Element, Error, ErrorKind, Op, Result,
-    job::fault::Fault,
+    Element, Error, ErrorKind, Op, Pending, Result,
+    engine::{Note, Work},
     net::codec,
     reduce::{Reducer, type_of},
-    schedule::{
-        Request, Widths,
-        executor::{Note, Work},
-    },
+    schedule::{Collective, Widths},
     signature::{Kind, Signature, digest},
-    sys::block_on,
     text::{escape, list},
 };
 
@@ -151,7 +147,7 @@ impl World {
         tensors: &mut [impl AsMut<[T]>],
         op: Op,
     ) -> Result<()> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let tensors = Vec::from_iter(tensors.iter_mut().map(AsMut::as_mut));
         let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
         let (small, large): (Vec<_>, Vec<_>) =
@@ -159,13 +155,12 @@ impl World {
         let call =
             Signature::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
         let checked = Reducer::new(type_of::<T>(), op, self.size());
-        let engine = self.engine.get();
-        let reducer = engine.begin(call.counts(&counts), checked)?;
+        let reducer = self.engine.begin(call.counts(&counts), checked)?;
         for tensor in large {
-            engine.run(&mut reduce(tensor, reducer).noting(Note::Counts(&counts))).await?;
+            self.engine.run(&mut reduce(tensor, reducer).noting(Note::Counts(&counts))).await?;
         }
         let mut packed = small.iter().map(|tensor| &**tensor).collect::<Vec<_>>().concat();
-        engine.finish(&mut reduce(&mut packed, reducer).noting(Note::Counts(&counts))).await?;
+        self.engine.finish(&mut reduce(&mut packed, reducer).noting(Note::Counts(&counts))).await?;
         let mut rest = &packed[..];
         for tensor in small {
             tensor.copy_from_slice(&rest[..tensor.len()]);
@@ -199,12 +194,10 @@ impl World {
 
         // A second collective compares the layouts, now that each rank can say how its own differs.
         let note = differences(&ours, &agreed).unwrap_or_else(|| "the tensors of rank 0".into());
-        let engine = self.engine.get();
-        engine.begin(call.digest([digest_of(ours.into_iter())]), Ok(()))?;
-        engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
-        let buckets = Buckets::new(agreed, op, bucket_bytes)
-            .map_err(|why| engine.confess(Fault::Unable { rank: self.comm.job_rank(), why }))?;
-        engine.finish(&mut Work::barrier()).await?;
+        self.engine.begin(call.digest([digest_of(ours.into_iter())]), Ok(()))?;
+        self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
+        let buckets = Buckets::new(agreed, op, bucket_bytes).map_err(|why| self.fail_for_lack(why))?;
+        self.engine.finish(&mut Work::barrier()).await?;
         Ok(buckets)
     }
 
@@ -214,17 +207,16 @@ impl World {
     /// other collectives between the first mark and the finish belong on a [`duplicate`](Self::duplicate).
     /// An unknown name, or a second mark in one step, is an invalid argument.
     pub fn mark_ready<T: Element>(&mut self, buckets: &mut Buckets<T>, name: &str) -> Result<()> {
-        self.check()?;
-        buckets.mark(name).map_err(|why| self.refuse(Kind::MarkReady, why))?;
+        self.engine.check()?;
+        buckets.mark(name).map_err(|why| self.refuse(Signature::new(Kind::MarkReady), why))?;
         let is_due = |bucket: &&mut Bucket<T>| bucket.ready == bucket.tensors;
         while let Some(bucket) = buckets.buckets.get_mut(buckets.started).filter(is_due) {
-            let (mut data, op) = (std::mem::take(&mut bucket.data), buckets.op);
+            let (data, op) = (std::mem::take(&mut bucket.data), buckets.op);
             let call = Signature::of(Kind::AllreduceBucket, &data)
                 .op(op)
                 .digest([buckets.layout, buckets.started as u64]);
-            bucket.pending = Some(
-                self.start(move |world| block_on(world.0.reduce_bucket(call, &mut data, op)).map(|()| data)),
-            );
+            bucket.pending =
+                Some(self.start(data, move |world, data| Box::pin(world.reduce_bucket(call, data, op))));
             buckets.started += 1;
         }
         Ok(())
@@ -234,9 +226,9 @@ impl World {
     ///
     /// A tensor that has not been marked is an invalid argument. After any error, register anew.
     pub async fn finish_buckets<T: Element>(&mut self, buckets: &mut Buckets<T>) -> Result<()> {
-        self.check()?;
-        buckets.check_all_marked().map_err(|why| self.refuse(Kind::FinishBuckets, why))?;
-        self.settle().await?;
+        self.engine.check()?;
+        buckets.check_all_marked().map_err(|why| self.refuse(Signature::new(Kind::FinishBuckets), why))?;
+        self.engine.finish_started().await?;
         for bucket in &mut buckets.buckets {
             // If a bucket has failed, the marks stay for good, and keep its lost storage out of reach.
             let lost = || invalid("these buckets were part of a step that failed; register them anew".into());
@@ -249,15 +241,10 @@ impl World {
     }
 
     async fn reduce_bucket<T: Element>(&mut self, call: Signature, data: &mut [T], op: Op) -> Result<()> {
+        self.engine.wait_for_started().await?;
         let checked = Reducer::new(type_of::<T>(), op, self.size());
-        let engine = self.engine.get();
-        let reducer = engine.begin(call, checked)?;
-        engine.finish(&mut reduce(data, reducer)).await
-    }
-
-    fn refuse(&mut self, kind: Kind, why: String) -> Error {
-        let call = Signature::new(kind);
-        self.confess(Fault::Invalid { rank: self.comm.job_rank(), call: call.title(), why }, &call)
+        let reducer = self.engine.begin(call, checked)?;
+        self.engine.finish(&mut reduce(data, reducer)).await
     }
 }
 
@@ -266,8 +253,8 @@ fn invalid(why: String) -> Error {
 }
 
 fn reduce<T: Element>(data: &mut [T], reducer: Reducer) -> Work<'_> {
-    let request = Request::Allreduce { len: size_of_val(data), widths: Widths::of(type_of::<T>()) };
-    Work::new(request, &[], data).reducing(reducer)
+    let collective = Collective::Allreduce { len: size_of_val(data), widths: Widths::of(type_of::<T>()) };
+    Work::new(collective, &[], data).reducing(reducer)
 }
 
 fn digest_of<'a>(tensors: impl Iterator<Item = (&'a str, usize)>) -> u64 {

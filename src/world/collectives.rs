@@ -3,47 +3,43 @@
 use super::{Gathered, World, arguments};
 use crate::{
     Element, Op, Result,
+    engine::{Note, Work},
     reduce::{Reducer, type_of},
-    schedule::{
-        Blocks, Request, Widths,
-        executor::{Note, Work},
-    },
+    schedule::{Blocks, Collective, Widths},
     signature::{Kind, Signature},
 };
 
 impl World {
     /// Returns once every rank has called it.
     pub async fn barrier(&mut self) -> Result<()> {
-        self.settle().await?;
-        let engine = self.engine.get();
-        engine.begin(Signature::new(Kind::Barrier), Ok(()))?;
-        engine.finish(&mut Work::barrier()).await
+        self.engine.wait_for_started().await?;
+        self.engine.begin(Signature::new(Kind::Barrier), Ok(()))?;
+        self.engine.finish(&mut Work::barrier()).await
     }
 
     /// Copies `root`'s `data` into every other rank's, which must be as long.
     ///
     /// The root too waits until all have arrived, to learn whether they agree.
     pub async fn broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
-        self.settle().await?;
-        let engine = self.engine.get();
-        engine.begin(
+        self.engine.wait_for_started().await?;
+        self.engine.begin(
             Signature::of(Kind::Broadcast, data).root(root),
-            arguments::rank("root", root, self.comm.size()),
+            arguments::rank("root", root, self.size()),
         )?;
         let blocks = Blocks::Only { rank: root, len: size_of_val(data) };
-        engine.finish(&mut gather(None, data, blocks)).await
+        self.engine.finish(&mut gather(None, data, blocks)).await
     }
 
     /// Combines all ranks' `data`, element by element, in place.
     ///
     /// Every rank gets the same bits, in every run and on every transport: see [`Op`] for the order.
     pub async fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
-        self.settle().await?;
-        let (engine, element) = (self.engine.get(), type_of::<T>());
-        let reducer = Reducer::new(element, op, self.comm.size());
-        let reducer = engine.begin(Signature::of(Kind::Allreduce, data).op(op), reducer)?;
-        let request = Request::Allreduce { len: size_of_val(data), widths: Widths::of(element) };
-        engine.finish(&mut Work::new(request, &[], data).reducing(reducer)).await
+        self.engine.wait_for_started().await?;
+        let element = type_of::<T>();
+        let reducer = Reducer::new(element, op, self.size());
+        let reducer = self.engine.begin(Signature::of(Kind::Allreduce, data).op(op), reducer)?;
+        let collective = Collective::Allreduce { len: size_of_val(data), widths: Widths::of(element) };
+        self.engine.finish(&mut Work::new(collective, &[], data).reducing(reducer)).await
     }
 
     /// [`allreduce`](Self::allreduce) of one value.
@@ -54,31 +50,28 @@ impl World {
 
     /// Returns all ranks' `data`, which must be equally long, joined in rank order.
     pub async fn allgather<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
-        self.settle().await?;
-        let (engine, all) =
-            (self.engine.get(), arguments::allocate(data.len().saturating_mul(self.comm.size())));
-        let mut all = engine.begin(Signature::of(Kind::Allgather, data), all)?;
-        engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)))).await?;
+        self.engine.wait_for_started().await?;
+        let all = arguments::allocate(data.len().saturating_mul(self.size()));
+        let mut all = self.engine.begin(Signature::of(Kind::Allgather, data), all)?;
+        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)))).await?;
         Ok(all)
     }
 
     /// [`allgather`](Self::allgather) into `output`, which must have `size() × data.len()` elements.
     pub async fn allgather_into<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
-        self.settle().await?;
+        self.engine.wait_for_started().await?;
         let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.size()));
-        let engine = self.engine.get();
-        engine.begin(Signature::of(Kind::Allgather, data), fits)?;
-        engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
+        self.engine.begin(Signature::of(Kind::Allgather, data), fits)?;
+        self.engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
     }
 
     /// Returns all ranks' `data`, of any lengths, joined in rank order.
     pub async fn allgatherv<T: Element>(&mut self, data: &[T]) -> Result<Gathered<T>> {
-        self.settle().await?;
-        let engine = self.engine.get();
-        engine.begin(Signature::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
-        let counts = engine.gather_counts(data.len(), Note::None).await?;
-        let mut all = engine.allocate(&counts, &mut self.starts)?;
-        engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts))).await?;
+        self.engine.wait_for_started().await?;
+        self.engine.begin(Signature::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
+        let counts = self.gather_counts(data.len(), Note::None).await?;
+        let mut all = self.allocate_blocks(&counts)?;
+        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts))).await?;
         Ok(Gathered::new(all, counts))
     }
 
@@ -91,12 +84,11 @@ impl World {
         counts: &[usize],
         output: &mut [T],
     ) -> Result<()> {
-        self.settle().await?;
-        let fits = arguments::divide(output, "output", counts, self.comm.size(), &mut self.starts)
+        self.engine.wait_for_started().await?;
+        let fits = arguments::divide(output, "output", counts, self.size(), &mut self.starts)
             .and_then(|()| arguments::length("input", data.len(), counts[self.rank()]));
-        let engine = self.engine.get();
-        engine.begin(Signature::of(Kind::AllgathervInto, output).counts(counts), fits)?;
-        engine
+        self.engine.begin(Signature::of(Kind::AllgathervInto, output).counts(counts), fits)?;
+        self.engine
             .finish(
                 &mut gather(Some(data), output, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)),
             )
@@ -105,13 +97,23 @@ impl World {
 
     /// [`allgatherv_into`](Self::allgatherv_into) where each rank's part is already in its place in `data`.
     pub async fn allgatherv_in_place<T: Element>(&mut self, data: &mut [T], counts: &[usize]) -> Result<()> {
-        self.settle().await?;
-        let fits = arguments::divide(data, "output", counts, self.comm.size(), &mut self.starts);
-        let engine = self.engine.get();
-        engine.begin(Signature::of(Kind::AllgathervInto, data).counts(counts), fits)?;
-        engine
+        self.engine.wait_for_started().await?;
+        let fits = arguments::divide(data, "output", counts, self.size(), &mut self.starts);
+        self.engine.begin(Signature::of(Kind::AllgathervInto, data).counts(counts), fits)?;
+        self.engine
             .finish(&mut gather(None, data, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)))
             .await
+    }
+
+    /// Runs the plan that tells every rank all ranks' counts.
+    pub(super) async fn gather_counts(&mut self, ours: usize, note: Note<'_>) -> Result<Vec<usize>> {
+        let mut counts = vec![0; self.size()];
+        self.engine
+            .run(&mut gather(Some(&[ours]), &mut counts, Blocks::Equal(size_of::<usize>())).noting(note))
+            .await?;
+        // Ours may have come back through a peer, and must still fit our buffer.
+        counts[self.rank()] = ours;
+        Ok(counts)
     }
 }
 
@@ -122,5 +124,5 @@ pub(super) fn gather<'a, T: Element>(
     output: &'a mut [T],
     blocks: Blocks<'a>,
 ) -> Work<'a> {
-    Work::new(Request::Allgather { blocks, in_place: input.is_none() }, input.unwrap_or_default(), output)
+    Work::new(Collective::Allgather { blocks, in_place: input.is_none() }, input.unwrap_or_default(), output)
 }

@@ -3,7 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
-use crate::{Error, ErrorKind, Result, coordinator::NOT_ELASTIC, telemetry::ControlCall};
+use crate::{Error, ErrorKind, Result, client::comm::Comm, coordinator::NOT_ELASTIC, telemetry::ControlCall};
 
 impl World {
     /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
@@ -29,9 +29,9 @@ impl World {
         let process = self.comm.process.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
         let _shown = self.show(ControlCall::Shrink, None);
         let membership = process.shrink().await?;
-        let comm = super::Comm::admitted(process, membership, self.comm.job.clone())?;
+        let comm = Comm::admitted(process, membership, self.comm.job.clone())?;
         let before = self.comm.members.clone();
-        *self = Self::seated(comm, None, self.mode)?;
+        *self = Self::new(comm, None, self.engine.mode)?;
         Ok(self.gone_from(&before))
     }
 

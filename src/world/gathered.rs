@@ -15,6 +15,11 @@ impl<T> Gathered<T> {
         Self { data, counts, starts }
     }
 
+    /// What a started call has until it succeeds.
+    pub(super) fn empty() -> Self {
+        Self::new(Vec::new(), Vec::new())
+    }
+
     /// The length of each rank's part.
     pub fn counts(&self) -> &[usize] {
         &self.counts

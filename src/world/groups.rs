@@ -32,15 +32,15 @@ impl World {
     }
 
     async fn divide(&mut self, kind: Kind, colour: u64, key: usize) -> Result<World> {
-        self.settle().await?;
-        let engine = self.engine.get();
-        engine.begin(Signature::new(kind), Ok(()))?;
-        let reservation = self.comm.reserve(engine.finished() + 1);
-        let mut choices = vec![0; 2 * self.comm.size()];
-        engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
+        self.engine.wait_for_started().await?;
+        self.engine.begin(Signature::new(kind), Ok(()))?;
+        let reservation = self.comm.reserve(self.engine.number());
+        let mut choices = vec![0; 2 * self.size()];
+        self.engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
         let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
         ranks.sort_by_key(|rank| choices[2 * rank + 1]);
         let comm = self.comm.subgroup(reservation, &ranks);
-        comm.and_then(|comm| Self::seated(comm, None, self.mode)).map_err(|error| self.give_up(&error))
+        comm.and_then(|comm| Self::new(comm, None, self.engine.mode))
+            .map_err(|error| self.fail_for_lack(error.to_string()))
     }
 }

@@ -142,7 +142,7 @@ impl World {
         longer: Duration,
     ) -> Result<Result<Pairs, Failure>> {
         let comm = &self.comm;
-        let check = || comm.inbox.firm_verdict().map_or(Ok(()), |fault| Err(comm.error(&fault, call)));
+        let check = || comm.inbox.message_verdict().map_or(Ok(()), |fault| Err(comm.error(&fault, call)));
         if comm.fork.in_child() {
             comm.check()?;
         }
@@ -161,7 +161,7 @@ impl World {
         // In a job of one, no call waits.
         let Some(process) = &comm.process else { return Ok(answer.await) };
         let (limit, inbox) = (comm.job.timeout.saturating_add(longer), comm.inbox.clone());
-        match within(&process.runtime, limit, move || inbox.firm_verdict().is_some(), answer).await {
+        match within(&process.runtime, limit, move || inbox.message_verdict().is_some(), answer).await {
             Some(Ok(pairs)) => Ok(Ok(pairs)),
             Some(Err(Failure::HostLeft)) => {
                 // Whether rank 0 said goodbye is told on another connection.

@@ -1,52 +1,67 @@
 //! Messages from one rank to another.
 
-use std::{
-    marker::PhantomData,
-    sync::{Arc, atomic::Ordering},
-};
-
-use tokio::sync::oneshot;
-use tracing::Instrument;
-
-use super::{Guard, Pending, World, arguments, lent::Lent};
+use super::{World, arguments};
 use crate::{
-    Element, Error, Result,
-    job::fault::Fault,
-    mail::{
-        Counter, Envelope, Message, Parcel,
-        post::{Errand, Post, Receiving},
-    },
-    reduce::{bytes_of, bytes_of_mut, type_of},
+    Element, Pending, Result,
+    engine::{Envelope, Exchange, Pattern, Started, Typed},
+    reduce::type_of,
     signature::{Kind, Signature},
-    sys::{block_on, lock},
-    telemetry::stats::CallStats,
-    transport::wait::Mode,
 };
-
-/// A world's post, made when it is first used.
-pub(super) struct Office {
-    pub post: Lent<Post>,
-    counter: Arc<Counter>,
-    stats: Arc<CallStats>,
-}
 
 impl World {
     /// Sends `data` to rank `to`, whose [`recv`](Self::recv) with this `tag` gets it.
     ///
     /// It returns at once while the messages that `to` has not yet received from this rank total at most
-    /// 256 KiB, each counting 64 bytes extra. Beyond that it waits for the `recv`. Ranks that would wait
+    /// 256 KiB, each counting 64 bytes extra. Beyond that eager limit it waits for the `recv`. Ranks that would wait
     /// for each other for ever get [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock).
+    ///
+    /// Once it has returned `Ok`, the message can be received however late, even after this process has ended.
     pub async fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> Result<()> {
-        self.exchange(Signature::of(Kind::Send, data), Some((to, envelope(data, tag), bytes_of(data))), None)
-            .await
+        self.exchange(&mut Exchange::new(Signature::of(Kind::Send, data)).sending(data, to, tag)).await
     }
 
     /// Receives the oldest message with this `tag` from rank `from`. Other tags may be received before or after it.
     ///
     /// The message must have the type and the length of `data`, or it is a mismatch.
-    pub async fn recv<T: Element>(&mut self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
-        let call = Signature::of(Kind::Recv, data);
-        self.exchange(call, None, Some(Receiving::new(from, envelope(data, tag), bytes_of_mut(data)))).await
+    pub async fn recv<T: Element>(&mut self, mut data: &mut [T], from: usize, tag: u32) -> Result<()> {
+        let (call, pattern) = (Signature::of(Kind::Recv, data), Envelope::of(data, tag).pattern());
+        self.exchange(&mut Exchange::new(call).receiving(&mut data, Some(from), pattern)).await
+    }
+
+    /// [`recv`](Self::recv) from whichever rank sends this `tag` first. Returns that rank.
+    ///
+    /// Of several messages that are here already it takes the one that was seen first, and it passes no rank over
+    /// for ever. Ranks that have left are no error until all have.
+    ///
+    /// ```
+    /// # rankwise::testing::run(3, |mut world| {
+    /// if world.rank() > 0 {
+    ///     return world.send(&[10 * world.rank()], 0, 7).unwrap();
+    /// }
+    /// for _ in 1..world.size() {
+    ///     let mut result = [0];
+    ///     let worker = world.recv_any(&mut result, 7).unwrap();
+    ///     assert_eq!(result, [10 * worker]);
+    /// }
+    /// # });
+    /// ```
+    pub async fn recv_any<T: Element>(&mut self, mut data: &mut [T], tag: u32) -> Result<usize> {
+        let (call, pattern) = (Signature::of(Kind::RecvAny, data), Envelope::of(data, tag).pattern());
+        let mut exchange = Exchange::new(call).receiving(&mut data, None, pattern);
+        self.exchange(&mut exchange).await?;
+        Ok(exchange.sender().expect("a message has matched"))
+    }
+
+    /// [`recv`](Self::recv) of a message of any length.
+    pub async fn recv_vec<T: Element>(&mut self, from: usize, tag: u32) -> Result<Vec<T>> {
+        let (mut data, pattern) = (Vec::new(), Pattern { tag, element: type_of::<T>(), len: None });
+        self.exchange(&mut Exchange::new(pattern.signature(Kind::RecvVec)).receiving(
+            &mut data,
+            Some(from),
+            pattern,
+        ))
+        .await?;
+        Ok(data)
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at the same time, so that a ring of them cannot deadlock.
@@ -54,158 +69,74 @@ impl World {
         &mut self,
         data: &[T],
         to: usize,
-        output: &mut [U],
+        mut output: &mut [U],
         from: usize,
         tag: u32,
     ) -> Result<()> {
-        let recv = Receiving::new(from, envelope(output, tag), bytes_of_mut(output));
-        self.exchange(
-            Signature::of(Kind::SendRecv, data),
-            Some((to, envelope(data, tag), bytes_of(data))),
-            Some(recv),
-        )
+        let (call, pattern) = (Signature::of(Kind::SendRecv, data), Envelope::of(output, tag).pattern());
+        self.exchange(&mut Exchange::new(call).sending(data, to, tag).receiving(
+            &mut output,
+            Some(from),
+            pattern,
+        ))
         .await
     }
 
     /// Starts a [`send`](Self::send) of `buffer`, and returns at once.
     ///
-    /// It keeps its place among this rank's messages. No other call waits for it, except [`close`](Self::close).
-    /// At most 65,536 may be waiting for one rank to receive them.
+    /// It keeps its place among this rank's messages. No other call waits for it, except [`close`](Self::close), and
+    /// it cannot time out until somebody does. At most 65,536 may be waiting for one rank to receive them.
     pub fn start_send<T: Element, B: AsRef<[T]> + Send + 'static>(
         &mut self,
         buffer: B,
         to: usize,
         tag: u32,
     ) -> Pending<B> {
-        if let Err(error) =
-            self.open_office(&Signature::of(Kind::Send, buffer.as_ref()), &[("receiver", Some(to))])
-        {
-            return Pending::failed(error);
+        let (call, envelope) =
+            (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
+        let (completer, pending) = self.engine.completer(buffer);
+        if self.check_peers(call, Some(to), None).is_ok() {
+            self.engine.start(Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) });
         }
-        let (sender, pending) = Pending::new(&self.comm.awaited);
-        let envelope = envelope(buffer.as_ref(), tag);
-        let parcel = Box::new(Started { buffer, sender, element: PhantomData });
-        self.comm.tell(to);
-        lock(&self.office().counter.messages).push_back((to, Message { envelope, parcel: Some(parcel) }));
-        // A courier that is already out may be asleep.
-        self.comm.inbox.ring_bells();
-        self.call_courier().map_or_else(Pending::failed, |()| pending)
+        pending
     }
 
-    /// Waits until every message has gone.
-    pub(super) async fn flush_messages(&mut self) -> Result<()> {
-        if self.office.is_none() {
-            Ok(())
-        } else {
-            self.exchange(Signature::new(Kind::Send), None, None).await
-        }
-    }
-
-    async fn exchange(
+    /// Starts a [`recv`](Self::recv) into `buffer`, and returns at once.
+    ///
+    /// Receives match in the order in which they were called. No other call waits for it, except
+    /// [`close`](Self::close), and it cannot time out until somebody does.
+    ///
+    /// ```
+    /// # rankwise::testing::run(2, |mut world| {
+    /// let peer = 1 - world.rank();
+    /// let theirs = world.start_recv(vec![0usize; 100_000], peer, 0);
+    /// world.send(&vec![world.rank(); 100_000], peer, 0).unwrap();
+    /// assert_eq!(theirs.wait().unwrap()[0], peer);
+    /// # });
+    /// ```
+    pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
-        call: Signature,
-        send: Option<(usize, Envelope, &[u8])>,
-        recv: Option<Receiving<'_>>,
-    ) -> Result<()> {
-        let to = send.map(|(to, ..)| to);
-        self.open_office(&call, &[("receiver", to), ("sender", recv.as_ref().map(|recv| recv.from))])?;
-        let bytes = send.map_or(0, |(_, envelope, _)| envelope.len)
-            + recv.as_ref().map_or(0, |recv| recv.envelope.len);
-        let peer = self.job_rank(recv.as_ref().map(|recv| recv.from).or(to).unwrap_or(self.rank()));
-        self.office().stats.wait_for(peer);
-        self.office().stats.begin(&call);
-        let mut errand = Errand { call, collectives: self.collectives_begun(), send, recv };
-        let (mode, span) = (self.mode, call.span(self.rank()));
-        self.posting = Some(call);
-        let guard = Guard(self);
-        let outcome = async {
-            guard.0.recall_courier().await?;
-            to.inspect(|&to| guard.0.comm.tell(to));
-            guard.0.office().post.get().run(mode, &mut errand).await
-        };
-        let outcome = outcome.instrument(span).await;
-        guard.0.posting = None;
-        guard.0.office().stats.end(&call, bytes);
-        outcome?;
-        if guard.0.office().post.get().has_work() { guard.0.call_courier() } else { Ok(()) }
-    }
-
-    fn open_office(&mut self, call: &Signature, peers: &[(&str, Option<usize>)]) -> Result<()> {
-        self.check()?;
-        let checked = |&(role, peer): &(&str, Option<usize>)| {
-            peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()))
-        };
-        if let Err(why) = peers.iter().try_for_each(checked) {
-            return Err(
-                self.confess(Fault::Invalid { rank: self.comm.job_rank(), call: call.title(), why }, call)
-            );
+        mut buffer: B,
+        from: usize,
+        tag: u32,
+    ) -> Pending<B> {
+        let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
+        let (completer, pending) = self.engine.completer(buffer);
+        if self.check_peers(pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
+            self.engine.start(Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) });
         }
-        if self.office.is_none() {
-            let counter = Arc::<Counter>::default();
-            let post = Post::new(self.comm.clone(), counter.clone()).map_err(|error| self.give_up(&error))?;
-            self.office =
-                Some(Office { post: Lent::new(Box::new(post)), counter, stats: self.comm.stats(false) });
-        }
-        Ok(())
+        pending
     }
 
-    fn office(&mut self) -> &mut Office {
-        self.office.as_mut().expect("`open_office` comes first")
+    async fn exchange(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
+        self.check_peers(exchange.signature, exchange.receiver(), exchange.sender())?;
+        self.engine.exchange(exchange).await
     }
 
-    /// Fails the messages that have not gone.
-    pub(super) fn abandon_messages(&mut self, error: &Error) {
-        let Some(Office { post, .. }) = &mut self.office else { return };
-        match post.at_home() {
-            Some(post) => post.abandon(error),
-            None => {
-                let error = error.clone();
-                let _ = post.lend(move |mut post| {
-                    post.abandon(&error);
-                    post
-                });
-            }
-        }
-    }
-
-    fn call_courier(&mut self) -> Result<()> {
-        let deliver = |mut post: Box<Post>| {
-            // An error reaches those who wait for the messages, and breaks the world.
-            let _ = block_on(post.run(Mode::Background, &mut Errand::flush(0)));
-            post
-        };
-        self.office().post.lend(deliver).map_err(|error| self.give_up(&error))
-    }
-
-    async fn recall_courier(&mut self) -> Result<()> {
-        if self.office().post.at_home().is_none() {
-            self.office().counter.recalled.store(true, Ordering::Relaxed);
-            self.comm.inbox.ring_bells();
-            self.office().post.reclaim().await?;
-            self.office().counter.recalled.store(false, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-}
-
-fn envelope<T: Element>(data: &[T], tag: u32) -> Envelope {
-    Envelope { tag, element: type_of::<T>(), len: size_of_val(data) }
-}
-
-/// The buffer of a `start_send`.
-struct Started<T, B> {
-    buffer: B,
-    sender: oneshot::Sender<Result<B>>,
-    element: PhantomData<T>,
-}
-
-impl<T: Element, B: AsRef<[T]> + Send> Parcel for Started<T, B> {
-    fn bytes(&self) -> &[u8] {
-        bytes_of(self.buffer.as_ref())
-    }
-
-    fn settle(self: Box<Self>, outcome: Result<()>) {
-        let Self { buffer, sender, .. } = *self;
-        let _ = sender.send(outcome.map(|()| buffer));
+    fn check_peers(&mut self, call: Signature, to: Option<usize>, from: Option<usize>) -> Result<()> {
+        self.engine.check()?;
+        let check =
+            |role, peer: Option<usize>| peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()));
+        check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(call, why))
     }
 }

@@ -1,5 +1,5 @@
 //! Real links at settings that users cannot choose: 64-byte segments, 4 KiB send buffers and made-up
-//! hosts, which reach every entry of the table, every partial write and every mix of transports.
+//! hosts, which reach every entry of the selector, every partial write and every mix of transports.
 
 use std::{
     sync::{Barrier, mpsc},
@@ -25,13 +25,14 @@ use crate::{
 fn tiny(tuning: Tuning) -> Tuning {
     Tuning {
         segment: 64,
-        reduction_rides: 100,
-        pair_rides: 200,
-        half_pair_rides: 100,
-        gather_rides: 100,
+        in_flight: 320,
+        piggyback_allreduce: 100,
+        piggyback_pair: 200,
+        piggyback_half_pair: 100,
+        piggyback_gather: 100,
         ring_block: 80,
         direct_root_block: 80,
-        copied: 300,
+        zero_copy_above: 300,
         beyond_cache: 1000,
         ..tuning
     }
@@ -100,7 +101,7 @@ fn exercise(mut world: World, lengths: &[usize]) {
     world.close().unwrap();
 }
 
-/// Returns the entries of the table that rank 0 has run.
+/// Returns the entries of the selector that rank 0 has run.
 fn check(
     size: usize,
     configure: fn(usize, Config) -> Config,
@@ -130,7 +131,7 @@ fn hosts_of<const N: usize>(rank: usize, mut config: Config) -> Config {
 }
 
 #[test]
-fn every_entry_of_the_table_gives_exact_results_on_every_mix_of_transports() {
+fn every_entry_of_the_selector_gives_exact_results_on_every_mix_of_transports() {
     let mut coverage = Coverage::default();
     let mut run = |size, configure, tuning| {
         coverage.add(check(size, configure, Some(tiny(tuning)), &[0, 1, 5, 40, 333]));
@@ -154,8 +155,8 @@ fn frames_larger_than_the_socket_buffers_resume_after_partial_writes() {
 }
 
 #[test]
-fn uncopied_frames_resume_after_partial_writes_and_share_calls_with_shared_memory() {
-    let tuning = Some(Tuning { copied: 0, ..Tuning::NETWORK });
+fn zero_copy_frames_resume_after_partial_writes_and_share_calls_with_shared_memory() {
+    let tuning = Some(Tuning { zero_copy_above: 0, ..Tuning::NETWORK });
     check(2, narrow_tcp, tuning, &[40_001]);
     check(5, hosts_of::<2>, tuning, &[100_003]);
 }
@@ -163,7 +164,7 @@ fn uncopied_frames_resume_after_partial_writes_and_share_calls_with_shared_memor
 #[test]
 fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
     const LEN: usize = 40 << 10;
-    let tuning = Some(Tuning { copied: 0, gather_rides: 0, ..Tuning::LOOPBACK });
+    let tuning = Some(Tuning { zero_copy_above: 0, piggyback_gather: 0, ..Tuning::LOOPBACK });
     let turn = Barrier::new(2);
     let play = |mut world: World| {
         world.barrier().unwrap();
@@ -190,10 +191,10 @@ fn what_a_rank_overwrites_after_forgetting_its_call_is_never_a_result() {
 }
 
 #[test]
-fn call_that_is_dropped_while_it_gives_the_runtime_a_turn_breaks_the_world() {
+fn call_that_is_dropped_while_it_yields_to_the_runtime_breaks_the_world() {
     let mut world = block_on(crate::World::init_with(Config::isolated())).unwrap();
     let mut poll = || std::pin::pin!(world.barrier()).poll(&mut Context::from_waker(Waker::noop()));
-    assert!((0..super::CALLS_PER_TURN).any(|_| poll().is_pending()));
+    assert!((0..1000).any(|_| poll().is_pending()));
     assert_eq!(block_on(world.barrier()).unwrap_err().kind(), ErrorKind::Cancelled);
 }
 

@@ -7,11 +7,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{World, collectives::gather};
 use crate::{
     Result,
+    engine::{Note, Work},
     net::codec,
-    schedule::{
-        Blocks,
-        executor::{Note, Work},
-    },
+    schedule::Blocks,
     signature::{Kind, Signature},
 };
 
@@ -33,7 +31,9 @@ impl World {
             .share(Signature::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
             .await?;
         // The root keeps its own, which may hold fields that are not serialized.
-        shared.into_iter().filter(|_| !is_root).for_each(|theirs| *value = theirs);
+        if let Some(theirs) = shared.into_iter().next().filter(|_| !is_root) {
+            *value = theirs;
+        }
         Ok(())
     }
 
@@ -57,17 +57,25 @@ impl World {
     pub async fn allreduce_with<V: Serialize + DeserializeOwned>(
         &mut self,
         value: V,
-        mut combine: impl FnMut(V, V) -> V,
+        combine: impl FnMut(V, V) -> V,
     ) -> Result<V> {
-        let mut values = self
-            .share(Signature::new(Kind::AllreduceWith), codec::encode_value(&value), 0..self.size())
-            .await?;
+        let combined = self.combine(codec::encode_value(&value), combine).await?;
+        Ok(combined.unwrap_or(value))
+    }
+
+    /// [`allreduce_with`](Self::allreduce_with) of a value that is encoded already.
+    pub(super) async fn combine<V: DeserializeOwned>(
+        &mut self,
+        encoded: Result<Vec<u8>, String>,
+        mut combine: impl FnMut(V, V) -> V,
+    ) -> Result<Option<V>> {
+        let mut values = self.share(Signature::new(Kind::AllreduceWith), encoded, 0..self.size()).await?;
         while values.len() > 1 {
             let mut below = values.into_iter();
             let pair = || below.next().map(|left| below.next().into_iter().fold(left, &mut combine));
             values = std::iter::from_fn(pair).collect();
         }
-        Ok(values.pop().unwrap_or(value))
+        Ok(values.pop())
     }
 
     /// Gathers each rank's bytes, and decodes those of the ranks in `from`.
@@ -77,18 +85,18 @@ impl World {
         encoded: Result<Vec<u8>, String>,
         from: std::ops::Range<usize>,
     ) -> Result<Vec<V>> {
-        self.settle().await?;
-        let (engine, note) = (self.engine.get(), Note::Text(type_name::<V>()));
-        let ours = engine.begin(call.digest(bare_name(type_name::<V>()).map(u64::from)), encoded)?;
-        let counts = engine.gather_counts(ours.len(), note).await?;
-        let mut all = engine.allocate(&counts, &mut self.starts)?;
+        self.engine.wait_for_started().await?;
+        let note = Note::Text(type_name::<V>());
+        let ours = self.engine.begin(call.digest(bare_name(type_name::<V>()).map(u64::from)), encoded)?;
+        let counts = self.gather_counts(ours.len(), note).await?;
+        let mut all = self.allocate_blocks(&counts)?;
         let blocks = Blocks::Starts(&self.starts);
-        engine.run(&mut gather(Some(&ours), &mut all, blocks)).await?;
+        self.engine.run(&mut gather(Some(&ours), &mut all, blocks)).await?;
         let values: Result<Vec<V>, String> =
             from.map(|rank| codec::decode_value(&all[blocks.of(rank)])).collect();
-        let values = values.map_err(|why| engine.refuse(why))?;
+        let values = values.map_err(|why| self.engine.refuse(why))?;
         // Nobody succeeds until all could decode.
-        engine.finish(&mut Work::barrier()).await?;
+        self.engine.finish(&mut Work::barrier()).await?;
         Ok(values)
     }
 }

@@ -6,7 +6,7 @@ use loom::{
     sync::{Arc, Condvar, Mutex, atomic},
     thread,
 };
-use mailbox::{Mailbox, Side, Sides, Tray, Way, Words};
+use mailbox::{Mailbox, PingPong, Side, Sides, Slot, Way, Words};
 
 #[expect(clippy::modulo_one)]
 #[path = "../../src/transport/shm/mailbox.rs"]
@@ -18,10 +18,13 @@ const DEPTH: usize = 1;
 #[derive(Default)]
 struct Memory {
     sides: [Side; 2],
+    /// Side 0's overflow queue, if the model has one.
+    overflow: Vec<Slot>,
+    overflow_payloads: [UnsafeCell<u64>; 2],
     bells: [(Mutex<bool>, Condvar); 2],
     /// Payloads: plain memory, on which loom reports any race.
     rings: [UnsafeCell<u64>; 2],
-    trays: [UnsafeCell<u64>; 2],
+    ping_pongs: [UnsafeCell<u64>; 2],
 }
 
 /// One rank, which uses its mailbox as a link does.
@@ -34,11 +37,16 @@ struct End {
 impl End {
     fn with<T>(&mut self, step: impl FnOnce(&mut Mailbox, Sides<'_>) -> T) -> T {
         let sides = &self.memory.sides;
-        step(&mut self.mailbox, Sides { ours: &sides[self.side], theirs: &sides[1 - self.side] })
+        let [our_overflow, their_overflow] =
+            [0, 1].map(|side| if side == self.side { &self.memory.overflow[..] } else { &[] });
+        step(
+            &mut self.mailbox,
+            Sides { ours: &sides[self.side], theirs: &sides[1 - self.side], our_overflow, their_overflow },
+        )
     }
 
     fn flush(&mut self) {
-        mailbox::settle();
+        mailbox::fence_before_ringing();
         if self.with(Mailbox::must_ring) {
             let (rung, bell) = &self.memory.bells[1 - self.side];
             *rung.lock().unwrap() = true;
@@ -48,46 +56,49 @@ impl End {
 
     /// A wake-up that is lost leaves it here, which loom reports as a deadlock.
     fn sleep(&mut self, frame: bool, room: bool) {
-        if !self.with(|mailbox, sides| mailbox.doze(sides, frame, room)) {
+        if !self.with(|mailbox, sides| mailbox.park(sides, frame, room)) {
             let (rung, bell) = &self.memory.bells[self.side];
             let mut rung = rung.lock().unwrap();
             while !std::mem::take(&mut *rung) {
                 rung = bell.wait(rung).unwrap();
             }
         }
-        self.with(Mailbox::wake);
+        self.with(Mailbox::unpark);
     }
 
-    /// Posts in a tray if `by_tray` and it holds one.
-    fn try_post(&mut self, number: u64, by_tray: bool) -> bool {
-        let way = self.mailbox.tray().filter(|_| by_tray).map_or(Way::Queue, Way::Tray);
-        let free = way != Way::Queue || self.with(Mailbox::has_room);
-        if free {
+    /// Posts in a ping-pong slot if `by_ping_pong` and it holds one.
+    fn try_post(&mut self, number: u64, by_ping_pong: bool) -> bool {
+        let way = self.mailbox.ping_pong().filter(|_| by_ping_pong).map(Way::PingPong);
+        let way = way.or_else(|| self.with(Mailbox::room));
+        if let Some(way) = way {
             // SAFETY: loom fails the model if this races.
-            self.payload(way, self.side).with_mut(|payload| unsafe { *payload = number });
+            self.payload(way, self.side, number).with_mut(|payload| unsafe { *payload = number });
             self.with(|mailbox, sides| mailbox.post(sides, way, frame(number)));
         }
-        free
+        way.is_some()
     }
 
     fn try_take(&mut self, number: u64) -> bool {
         let Some((way, words)) = self.with(|mailbox, sides| mailbox.peek(sides)) else { return false };
         assert_eq!(words, frame(number));
         // SAFETY: as above.
-        assert_eq!(self.payload(way, 1 - self.side).with(|payload| unsafe { *payload }), number);
+        assert_eq!(self.payload(way, 1 - self.side, number).with(|payload| unsafe { *payload }), number);
         self.with(|mailbox, sides| mailbox.release(sides, way));
         true
     }
 
-    fn payload(&self, way: Way, sender: usize) -> &UnsafeCell<u64> {
+    fn payload(&self, way: Way, sender: usize, number: u64) -> &UnsafeCell<u64> {
         match way {
+            Way::Overflow => &self.memory.overflow_payloads[number as usize % 2],
             Way::Queue => &self.memory.rings[sender],
-            Way::Tray(tray) => &self.memory.trays[self.side ^ usize::from(tray == Tray::Theirs)],
+            Way::PingPong(ping_pong) => {
+                &self.memory.ping_pongs[self.side ^ usize::from(ping_pong == PingPong::Theirs)]
+            }
         }
     }
 
-    fn send(&mut self, number: u64, by_tray: bool) {
-        while !self.try_post(number, by_tray) {
+    fn send(&mut self, number: u64, by_ping_pong: bool) {
+        while !self.try_post(number, by_ping_pong) {
             self.sleep(false, true);
         }
         self.flush();
@@ -114,10 +125,15 @@ fn frame(number: u64) -> Words {
 
 /// With no bound on `preemptions`, the search is exhaustive.
 fn model(preemptions: Option<usize>, one: fn(End), other: fn(End)) {
+    model_with_overflow(0, preemptions, one, other);
+}
+
+fn model_with_overflow(slots: usize, preemptions: Option<usize>, one: fn(End), other: fn(End)) {
     let mut search = loom::model::Builder::new();
     search.preemption_bound = search.preemption_bound.or(preemptions);
     search.check(move || {
-        let memory = Arc::new(Memory::default());
+        let memory =
+            Arc::new(Memory { overflow: (0..slots).map(|_| Slot::default()).collect(), ..Memory::default() });
         let [first, second] =
             [0, 1].map(|side| End { memory: memory.clone(), side, mailbox: Mailbox::default() });
         let thread = thread::spawn(move || other(second));
@@ -139,7 +155,7 @@ fn slot_and_payload_are_whole_when_seen_and_reused_only_when_released() {
 }
 
 #[test]
-fn tray_is_written_only_by_the_rank_that_holds_it() {
+fn ping_pong_slot_is_written_only_by_the_rank_that_holds_it() {
     fn exchange(mut end: End) {
         for round in 0..3 {
             assert!(end.try_post(10 * round + end.side as u64, true));
@@ -155,6 +171,20 @@ fn frames_keep_their_order_whichever_way_they_go() {
     let take = |mut end: End| (1..=2).for_each(|number| spin(|| end.try_take(number)));
     model(None, |mut end| assert!(end.try_post(1, true) && end.try_post(2, false)), take);
     model(None, |mut end| assert!(end.try_post(1, false) && end.try_post(2, true)), take);
+}
+
+#[test]
+fn frames_keep_their_order_into_the_overflow_queue_and_out_of_it() {
+    model_with_overflow(
+        2,
+        Some(3),
+        |mut end| {
+            assert!(end.try_post(1, false) && end.try_post(2, false));
+            assert!(end.mailbox.overflowed() <= 1);
+            (3..=5).for_each(|number| spin(|| end.try_post(number, number == 5)));
+        },
+        |mut end| (1..=5).for_each(|number| spin(|| end.try_take(number))),
+    );
 }
 
 #[test]

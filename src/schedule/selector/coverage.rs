@@ -9,68 +9,69 @@ use std::{
     collections::{BTreeSet, HashSet},
 };
 
-use super::{Blocks, Body, Cargo, Ends, Plan, Request, Selector, Tuning};
-use crate::schedule::round::{Algorithm, Round};
+use super::{Blocks, Body, Collective, Ends, Piggyback, Plan, Selector, Tuning};
+use crate::schedule::step::Step;
 
 /// Tuning with which a dozen ranks and a few dozen bytes reach every entry.
 pub(crate) const NARROW: Tuning = Tuning {
     segment: 8,
+    in_flight: 40,
     fan: 2,
     top: 3,
-    blockwise_fan: 2,
-    blockwise_top: 3,
+    radix: 2,
+    top_radix: 3,
     host_fan: 2,
-    short_ratio: 4,
-    reduction_rides: 10,
-    pair_rides: 20,
-    half_pair_rides: 14,
-    gather_rides: 10,
+    relay_ratio: 4,
+    piggyback_allreduce: 10,
+    piggyback_pair: 20,
+    piggyback_half_pair: 14,
+    piggyback_gather: 10,
     direct_ranks: 3,
     ring_ranks: 5,
     ring_block: 4,
     direct_reduce_ranks: 3,
     direct_root_ranks: 3,
     direct_root_block: 4,
-    copied: 12,
+    zero_copy_above: 12,
     beyond_cache: 30,
 };
-pub(crate) const WIDE: Tuning = Tuning { fan: 4, blockwise_fan: 4, host_fan: 4, ..NARROW };
+pub(crate) const WIDE: Tuning = Tuning { fan: 4, radix: 4, host_fan: 4, ..NARROW };
 
 const ALGORITHMS: [&str; 13] = [
-    "the bare opening",
-    "a reduction rides",
-    "blocks ride",
-    "blockwise allreduce",
-    "blockwise reduce-scatter",
-    "blockwise allgather",
-    "blockwise gather",
-    "blockwise scatter",
+    "the signature exchange alone",
+    "piggybacked allreduce",
+    "piggybacked blocks",
+    "radix-k allreduce",
+    "radix-k reduce-scatter",
+    "radix-k allgather",
+    "radix-k gather",
+    "radix-k scatter",
     "direct allgather",
     "ring allgather",
     "chain broadcast",
     "direct reduce-scatter",
-    "exchange",
+    "direct alltoall",
 ];
 
 fn algorithm(plan: &Plan<'_>) -> &'static str {
     let name = match &plan.body {
-        None => match plan.opening.cargo {
-            Cargo::Nothing => "the bare opening",
-            Cargo::Reduction { .. } => "a reduction rides",
-            Cargo::Blocks { .. } => "blocks ride",
+        None => match plan.exchange.piggyback {
+            Piggyback::Nothing => "the signature exchange alone",
+            Piggyback::Reduction { .. } => "piggybacked allreduce",
+            Piggyback::Blocks { .. } => "piggybacked blocks",
         },
-        Some(Body::Blockwise(body)) => match body.ends {
-            Ends { owners: None, takers: None, .. } => "blockwise allreduce",
-            Ends { owners: None, takers: Some(_), .. } => "blockwise reduce-scatter",
-            Ends { takers: None, .. } => "blockwise allgather",
-            Ends { takers: Some(Blocks::Only { .. }), .. } => "blockwise gather",
-            Ends { takers: Some(_), .. } => "blockwise scatter",
+        Some(Body::RadixK(body)) => match body.ends {
+            Ends { sources: None, destinations: None, .. } => "radix-k allreduce",
+            Ends { sources: None, destinations: Some(_), .. } => "radix-k reduce-scatter",
+            Ends { destinations: None, .. } => "radix-k allgather",
+            Ends { destinations: Some(Blocks::Only { .. }), .. } => "radix-k gather",
+            Ends { destinations: Some(_), .. } => "radix-k scatter",
         },
         Some(Body::DirectGather(_)) => "direct allgather",
         Some(Body::RingGather(body)) if matches!(body.blocks, Blocks::Only { .. }) => "chain broadcast",
         Some(Body::RingGather(_)) => "ring allgather",
         Some(Body::ReduceScatter(_)) => "direct reduce-scatter",
-        Some(Body::Exchange(_)) => "exchange",
+        Some(Body::Alltoall(_)) => "direct alltoall",
     };
     assert!(ALGORITHMS.contains(&name), "{name} is not among the algorithms");
     name
@@ -89,39 +90,40 @@ fn sides(base: Tuning) -> Vec<(&'static str, Tuning)> {
     }
     sides![
         segment from base.segment / 2,
+        in_flight from 0,
         fan from 2,
         top from 1,
-        blockwise_fan from 2,
-        blockwise_top from 1,
+        radix from 2,
+        top_radix from 1,
         host_fan from 2,
-        short_ratio from 0,
-        reduction_rides from 0,
-        pair_rides from 0,
-        half_pair_rides from 0,
-        gather_rides from 0,
+        relay_ratio from 0,
+        piggyback_allreduce from 0,
+        piggyback_pair from 0,
+        piggyback_half_pair from 0,
+        piggyback_gather from 0,
         direct_ranks from 0,
         ring_ranks from 0,
         ring_block from 0,
         direct_reduce_ranks from 0,
         direct_root_ranks from 0,
         direct_root_block from 0,
-        copied from 0,
+        zero_copy_above from 0,
         beyond_cache from 0,
     ]
 }
 
 /// Whether two selectors make a rank do the same.
-fn agree(selectors: [&Selector; 2], request: &Request<'_>) -> bool {
-    let plans = selectors.map(|selector| selector.plan(request));
+fn agree(selectors: [&Selector; 2], collective: &Collective<'_>) -> bool {
+    let plans = selectors.map(|selector| selector.plan(collective));
     let frames = |plan: &Plan<'_>, index| {
-        let mut round = Round::default();
-        plan.plan(index, &mut round);
-        let sends = Vec::from_iter(round.sends.iter().map(|send| (send.peer, send.from)));
-        (sends, Vec::from_iter(round.receives.iter().map(|receive| (receive.peer, receive.len))))
+        let mut step = Step::default();
+        plan.write(index, &mut step);
+        let sends = Vec::from_iter(step.sends.iter().map(|send| (send.peer, send.from)));
+        (step.after, sends, Vec::from_iter(step.receives.iter().map(|receive| (receive.peer, receive.len))))
     };
-    plans[0].cache == plans[1].cache
-        && plans[0].rounds() == plans[1].rounds()
-        && (0..plans[0].rounds()).all(|index| frames(&plans[0], index) == frames(&plans[1], index))
+    plans[0].bypass_cache == plans[1].bypass_cache
+        && plans[0].steps == plans[1].steps
+        && (0..plans[0].steps).all(|index| frames(&plans[0], index) == frames(&plans[1], index))
 }
 
 #[derive(Default)]
@@ -136,14 +138,14 @@ thread_local! {
 }
 
 /// Called for every plan. Rank 0 speaks for all, since all choose alike.
-pub(super) fn note(selector: &Selector, request: &Request<'_>) {
+pub(super) fn note(selector: &Selector, collective: &Collective<'_>) {
     // While it is out, the plans made here go unnoted.
     let Some(mut coverage) = (selector.rank == 0).then(|| WATCHING.take()).flatten() else { return };
-    if coverage.seen.insert(format!("{:?} {:?} {request:?}", selector.homes, selector.tuning)) {
-        coverage.reached.insert(algorithm(&selector.plan(request)));
+    if coverage.seen.insert(format!("{:?} {:?} {collective:?}", selector.hosts, selector.tuning)) {
+        coverage.reached.insert(algorithm(&selector.plan(collective)));
         for (side, tuning) in sides(selector.tuning) {
             if !coverage.reached.contains(side)
-                && !agree([selector, &Selector::new(0, &selector.homes, tuning)], request)
+                && !agree([selector, &Selector::new(0, &selector.hosts, tuning)], collective)
             {
                 coverage.reached.insert(side);
             }

@@ -5,23 +5,26 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use self::{
-    machine::{Machine, Term},
-    steadiness::Steadiness,
+    prover::{Prover, Term},
+    zero_copy::ZeroCopy,
 };
 use super::{
-    Blocks, Request, Widths,
-    round::{Algorithm, Round},
+    Blocks, Collective, Widths,
     selector::{
         Selector,
         coverage::{self, Coverage},
     },
+    step::Step,
     tuning::Tuning,
 };
 
 mod costs;
-mod machine;
+mod hazards;
+mod network;
+mod prover;
 mod scale;
-mod steadiness;
+mod version;
+mod zero_copy;
 
 const PLAIN: Widths = Widths { element: 1, partial: 1 };
 const HALF: Widths = Widths { element: 1, partial: 2 };
@@ -31,8 +34,8 @@ const TINY: Tuning = coverage::NARROW;
 
 /// Ranks fill hosts of `per_host`.
 fn selectors(size: usize, per_host: usize, tuning: Tuning) -> Vec<Selector> {
-    let homes = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
-    Selector::new(0, &homes, tuning).of_every_rank()
+    let hosts = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
+    Selector::new(0, &hosts, tuning).of_every_rank()
 }
 
 /// The promised order, for `count` terms from `first` on: the left subtree is the largest full one.
@@ -50,11 +53,10 @@ fn sums(size: usize, elements: Range<usize>) -> Vec<Term> {
 
 fn check_allreduce(selectors: &[Selector], len: usize, widths: Widths) {
     let size = selectors.len();
-    let mut machine = Machine::new(size, widths, |_| Vec::new(), |rank| Term::buffer(rank, len));
-    machine.run(selectors, |_| Request::Allreduce { len, widths });
+    let mut prover = Prover::new(size, widths, |_| Vec::new(), |rank| Term::buffer(rank, len));
+    prover.run(selectors, |_| Collective::Allreduce { len, widths });
     let sums = sums(size, 0..len);
-    (0..size)
-        .for_each(|rank| assert_eq!(machine.output(rank), sums, "rank {rank} of {size}, {len} elements"));
+    (0..size).for_each(|rank| assert_eq!(prover.output(rank), sums, "rank {rank} of {size}, {len} elements"));
 }
 
 fn check_allgather(selectors: &[Selector], blocks: Blocks<'_>, in_place: bool) {
@@ -67,19 +69,19 @@ fn check_allgather(selectors: &[Selector], blocks: Blocks<'_>, in_place: bool) {
         }
         output
     };
-    let mut machine = Machine::new(size, PLAIN, |rank| if in_place { Vec::new() } else { own(rank) }, output);
-    machine.run(selectors, |_| Request::Allgather { blocks, in_place });
+    let mut prover = Prover::new(size, PLAIN, |rank| if in_place { Vec::new() } else { own(rank) }, output);
+    prover.run(selectors, |_| Collective::Allgather { blocks, in_place });
     let all = Vec::from_iter((0..size).flat_map(own));
-    (0..size).for_each(|rank| assert_eq!(machine.output(rank), all, "rank {rank} of {size}"));
+    (0..size).for_each(|rank| assert_eq!(prover.output(rank), all, "rank {rank} of {size}"));
 }
 
 fn check_reduce_scatter(selectors: &[Selector], blocks: Blocks<'_>, widths: Widths) {
     let size = selectors.len();
     let input = |rank| Term::buffer(rank, blocks.of_all(0..size).len());
-    let mut machine = Machine::new(size, widths, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
-    machine.run(selectors, |_| Request::ReduceScatter { blocks, widths });
+    let mut prover = Prover::new(size, widths, input, |rank| vec![Term::UNSET; blocks.of(rank).len()]);
+    prover.run(selectors, |_| Collective::ReduceScatter { blocks, widths });
     for rank in 0..size {
-        assert_eq!(machine.output(rank), sums(size, blocks.of(rank)), "rank {rank} of {size}");
+        assert_eq!(prover.output(rank), sums(size, blocks.of(rank)), "rank {rank} of {size}");
     }
 }
 
@@ -88,30 +90,30 @@ fn check_rooted(selectors: &[Selector], blocks: Blocks<'_>, root: usize) {
     let size = selectors.len();
     let own = |rank| Term::buffer(rank, blocks.of(rank).len());
     let all = |rank| if rank == root { Vec::from_iter((0..size).flat_map(own)) } else { Vec::new() };
-    let mut machine = Machine::new(size, PLAIN, own, |rank| vec![Term::UNSET; all(rank).len()]);
-    machine.run(selectors, |_| Request::Gather { blocks, root });
-    assert_eq!(machine.output(root), all(root), "rank {root} of {size}");
+    let mut prover = Prover::new(size, PLAIN, own, |rank| vec![Term::UNSET; all(rank).len()]);
+    prover.run(selectors, |_| Collective::Gather { blocks, root });
+    assert_eq!(prover.output(root), all(root), "rank {root} of {size}");
 
-    let mut machine = Machine::new(size, PLAIN, all, |rank| vec![Term::UNSET; own(rank).len()]);
-    machine.run(selectors, |_| Request::Scatter { blocks, root });
-    (0..size).for_each(|rank| assert_eq!(machine.output(rank), own(rank), "rank {rank} of {size}"));
+    let mut prover = Prover::new(size, PLAIN, all, |rank| vec![Term::UNSET; own(rank).len()]);
+    prover.run(selectors, |_| Collective::Scatter { blocks, root });
+    (0..size).for_each(|rank| assert_eq!(prover.output(rank), own(rank), "rank {rank} of {size}"));
 }
 
 /// `count` says how much one rank has for another.
-fn check_exchange(selectors: &[Selector], count: impl Fn(usize, usize) -> usize) {
+fn check_alltoall(selectors: &[Selector], count: impl Fn(usize, usize) -> usize) {
     let size = selectors.len();
     let sends = Vec::from_iter((0..size).map(|from| starts((0..size).map(|to| count(from, to)))));
     let receives = Vec::from_iter((0..size).map(|to| starts((0..size).map(|from| count(from, to)))));
     let input = |rank: usize| Term::buffer(rank, sends[rank][size]);
-    let mut machine = Machine::new(size, PLAIN, input, |rank| vec![Term::UNSET; receives[rank][size]]);
-    machine.run(selectors, |rank| Request::Exchange {
+    let mut prover = Prover::new(size, PLAIN, input, |rank| vec![Term::UNSET; receives[rank][size]]);
+    prover.run(selectors, |rank| Collective::Alltoall {
         sends: Blocks::Starts(&sends[rank]),
         receives: Blocks::Starts(&receives[rank]),
     });
     for to in 0..size {
         let block =
             |from: usize| (sends[from][to]..sends[from][to + 1]).map(move |at| Term::element(from, at));
-        assert_eq!(machine.output(to), Vec::from_iter((0..size).flat_map(block)), "rank {to} of {size}");
+        assert_eq!(prover.output(to), Vec::from_iter((0..size).flat_map(block)), "rank {to} of {size}");
     }
 }
 
@@ -127,7 +129,7 @@ fn placement(size: usize, number: usize) -> Vec<Selector> {
     let direct =
         Tuning { direct_ranks: 40, direct_reduce_ranks: 40, direct_root_ranks: 40, ..coverage::WIDE };
     match number {
-        0 => selectors(size, size, Tuning { fan: 8, top: 8, blockwise_fan: 8, blockwise_top: 16, ..direct }),
+        0 => selectors(size, size, Tuning { fan: 8, top: 8, radix: 8, top_radix: 16, ..direct }),
         1 => selectors(size, 1, TINY),
         _ => selectors(size, 4, coverage::WIDE),
     }
@@ -199,7 +201,7 @@ fn check_all(selectors: &[Selector], len: usize) {
 }
 
 #[test]
-fn short_parts_within_short_parts_are_relayed_in_order() {
+fn remainders_within_remainders_are_relayed_in_order() {
     for (size, per_host) in [(129, 1), (137, 8), (145, 2), (209, 16), (256, 8)] {
         check_all(&selectors(size, per_host, Tuning { segment: 32, ..coverage::WIDE }), 15);
     }
@@ -212,14 +214,14 @@ fn a_relayed_part_of_two_ranks_leaves_what_it_sent_alone() {
 }
 
 #[test]
-fn every_entry_of_the_table_is_proved() {
+fn every_entry_of_the_selector_is_proved() {
     let coverage = Coverage::of(|| {
         for tuning in [TINY, coverage::WIDE] {
             for (size, per_host) in [(2, 1), (3, 3), (5, 1), (7, 1), (9, 4), (13, 4)] {
                 let selectors = selectors(size, per_host, tuning);
                 [0, 9, 15, 41].into_iter().for_each(|len| check_all(&selectors, len));
                 [9, 41].into_iter().for_each(|len| check_allreduce(&selectors, len, PLAIN));
-                check_exchange(&selectors, |from, to| from + to);
+                check_alltoall(&selectors, |from, to| from + to);
             }
         }
     });
@@ -230,38 +232,38 @@ fn every_entry_of_the_table_is_proved() {
 #[should_panic = "overwrites what it sent"]
 fn a_plan_that_overwrites_what_a_socket_still_holds_is_caught() {
     let selectors = selectors(2, 1, TINY);
-    let plan = |rank: usize, len| selectors[rank].plan(&Request::Allreduce { len, widths: PLAIN });
-    // A reduction that rides folds into the very bytes that it sends, so it cannot have a long call's closing.
-    let rounds = [0, 1].map(|rank| {
-        let mut round = Round::default();
-        plan(rank, 4).plan(0, &mut round);
-        round
+    let plan = |rank: usize, len| selectors[rank].plan(&Collective::Allreduce { len, widths: PLAIN });
+    // A piggybacked reduction folds into the very bytes that it sends, so it cannot have a long call's completion barrier.
+    let steps = [0, 1].map(|rank| {
+        let mut step = Step::default();
+        plan(rank, 4).write(0, &mut step);
+        step
     });
-    Steadiness::new(2).step(0, &[plan(0, 99), plan(1, 99)], &rounds);
+    ZeroCopy::new(2).step(0, &[plan(0, 99), plan(1, 99)], &steps);
 }
 
 #[test]
 fn entries_that_no_call_reaches_are_reported() {
     let missing = Coverage::of(|| check_allreduce(&selectors(2, 1, TINY), 1, PLAIN)).missing();
     let is_missing = |entry| missing.contains(&entry);
-    assert!(!is_missing("a reduction rides") && !is_missing("pair_rides, if lower"));
-    assert!(is_missing("ring allgather") && is_missing("pair_rides, if higher"));
+    assert!(!is_missing("piggybacked allreduce") && !is_missing("piggyback_pair, if lower"));
+    assert!(is_missing("ring allgather") && is_missing("piggyback_pair, if higher"));
 }
 
 #[test]
-fn exchanges_place_every_block_for_1_to_64_ranks() {
+fn alltoalls_place_every_block_for_1_to_64_ranks() {
     for selectors in (1..=64).map(|size| placement(size, size % 3)) {
         let root = selectors.len() / 2;
-        check_exchange(&selectors, |from, to| if from == root { 9 } else { (from + 2 * to) % 3 });
+        check_alltoall(&selectors, |from, to| if from == root { 9 } else { (from + 2 * to) % 3 });
     }
 }
 
 #[test]
 fn a_host_combines_before_it_uses_the_network() {
     let (selectors, len) = (selectors(16, 4, TINY), 320);
-    let mut machine = Machine::new(16, PLAIN, |_| Vec::new(), |rank| Term::buffer(rank, len));
-    machine.run(&selectors, |_| Request::Allreduce { len, widths: PLAIN });
-    assert_eq!(machine.traffic(|from, to| from / 4 == 0 && to / 4 != 0), len * 3 / 2);
+    let mut prover = Prover::new(16, PLAIN, |_| Vec::new(), |rank| Term::buffer(rank, len));
+    prover.run(&selectors, |_| Collective::Allreduce { len, widths: PLAIN });
+    assert_eq!(prover.traffic(|from, to| from / 4 == 0 && to / 4 != 0), len * 3 / 2);
 }
 
 /// Runs `case` once for each of a fixed set of seeds. The last seed in the output is the one that failed.
@@ -297,7 +299,7 @@ fn any_counts_are_scattered_and_exchanged() {
         let selectors = selectors(counts.len(), rng.usize(1..9), TINY);
         check_reduce_scatter(&selectors, Blocks::Equal(counts[0]), PLAIN);
         check_reduce_scatter(&selectors, Blocks::Starts(&starts(counts.clone())), HALF);
-        check_exchange(&selectors, |from, to| counts[(from + 2 * to) % counts.len()]);
+        check_alltoall(&selectors, |from, to| counts[(from + 2 * to) % counts.len()]);
     });
 }
 

@@ -1,43 +1,43 @@
 //! How costs grow with the number of ranks, and the tables of `docs/scale.md`.
 
 use super::costs::{Cluster, Costs};
-use crate::schedule::{Blocks, Request, Widths};
+use crate::schedule::{Blocks, Collective, Widths};
 
-const F32: Widths = Widths { element: 4, partial: 4 };
-const BF16: Widths = Widths { element: 2, partial: 4 };
+pub const F32: Widths = Widths { element: 4, partial: 4 };
+pub const BF16: Widths = Widths { element: 2, partial: 4 };
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/scale.md");
 const SIZES: [usize; 7] = [2, 8, 16, 64, 512, 2049, 4096];
 const LARGE: usize = 4 << 20;
 
 /// The call named `name` on a buffer of about `len` bytes, and its exact length. Roots are in the middle.
-fn call(name: &str, size: usize, len: usize, widths: Widths) -> (Request<'static>, usize) {
+pub fn call(name: &str, size: usize, len: usize, widths: Widths) -> (Collective<'static>, usize) {
     let (block, root) = ((len / size / 8).max(1) * 8, size / 2);
     let (blocks, whole) = (Blocks::Equal(block), Blocks::Only { rank: root, len });
     match name {
-        "barrier" => (Request::Barrier, 0),
-        "allreduce" => (Request::Allreduce { len, widths }, len),
-        "broadcast" => (Request::Allgather { blocks: whole, in_place: true }, len),
-        "reduce" => (Request::ReduceScatter { blocks: whole, widths }, len),
-        "allgather" => (Request::Allgather { blocks, in_place: false }, block * size),
-        "reduce_scatter" => (Request::ReduceScatter { blocks, widths }, block * size),
-        "gather" => (Request::Gather { blocks, root }, block * size),
-        "scatter" => (Request::Scatter { blocks, root }, block * size),
-        "alltoall" => (Request::Exchange { sends: blocks, receives: blocks }, block * size),
+        "barrier" => (Collective::Barrier, 0),
+        "allreduce" => (Collective::Allreduce { len, widths }, len),
+        "broadcast" => (Collective::Allgather { blocks: whole, in_place: true }, len),
+        "reduce" => (Collective::ReduceScatter { blocks: whole, widths }, len),
+        "allgather" => (Collective::Allgather { blocks, in_place: false }, block * size),
+        "reduce_scatter" => (Collective::ReduceScatter { blocks, widths }, block * size),
+        "gather" => (Collective::Gather { blocks, root }, block * size),
+        "scatter" => (Collective::Scatter { blocks, root }, block * size),
+        "alltoall" => (Collective::Alltoall { sends: blocks, receives: blocks }, block * size),
         _ => panic!("there is no call named {name}"),
     }
 }
 
-const LOGARITHMIC: [&str; 8] =
+pub const LOGARITHMIC: [&str; 8] =
     ["barrier", "allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "gather", "scatter"];
 
 fn check_growth(size: usize, per_host: usize) {
     let (cluster, log) = (Cluster::new(size, per_host), size.ilog2() as usize);
     for name in LOGARITHMIC {
-        // The larger length is one segment, and too much to ride in the opening.
+        // The larger length is one segment, and too much to be piggybacked.
         for len in [8, 192 << 10] {
-            let Costs { rounds, links, .. } = cluster.costs(call(name, size, len, F32).0);
-            assert!(rounds <= 4 * log, "{name} of {len} takes {rounds} rounds on {size} ranks");
+            let Costs { steps, links, .. } = cluster.costs(call(name, size, len, F32).0);
+            assert!(steps <= 4 * log, "{name} of {len} takes {steps} steps on {size} ranks");
             assert!(links <= 8 * log, "{name} of {len} takes {links} links on {size} ranks");
         }
     }
@@ -105,10 +105,10 @@ fn rows(sizes: &[usize]) -> [Vec<Vec<String>>; 2] {
             let mut step_row = vec![format!("{name}{label}")];
             let mut byte_row = vec![format!("{name}{label}"), least.to_string()];
             for (size, cluster) in &clusters {
-                let (request, len) = call(name, *size, len, F32);
-                let costs = cluster.costs(request);
+                let (collective, len) = call(name, *size, len, F32);
+                let costs = cluster.costs(collective);
                 let times = |bytes: usize| bytes as f64 / len as f64;
-                step_row.push(format!("{}, {}", costs.rounds, costs.links));
+                step_row.push(format!("{}, {}", costs.steps, costs.links));
                 byte_row.push(format!("{:.2}, {:.2}", times(costs.rank_sends), times(costs.host_sends)));
             }
             steps.push(step_row);
@@ -120,7 +120,7 @@ fn rows(sizes: &[usize]) -> [Vec<Vec<String>>; 2] {
 
 /// The page's counted rows: the lines between each table's rule and its bound or its end.
 fn counted(page: &[String]) -> [std::ops::Range<usize>; 2] {
-    ["| rounds, links |", "| bytes per rank, per host |"].map(|head| {
+    ["| steps, links |", "| bytes per rank, per host |"].map(|head| {
         let start = page.iter().position(|line| line.starts_with(head)).expect("the page lacks a table") + 2;
         let is_counted = |line: &&String| line.starts_with('|') && !line.starts_with("| *");
         start..start + page[start..].iter().take_while(is_counted).count()

@@ -22,7 +22,8 @@ use tokio::{
 };
 
 use super::{
-    ShmLink,
+    layout::Layout,
+    link::ShmLink,
     memory::{MailboxMemory, RingFile, RingReader},
 };
 use crate::sys;
@@ -39,14 +40,14 @@ pub(crate) struct InFlightLimit {
 }
 
 impl InFlightLimit {
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
     async fn send<T>(&self, socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let mut refused = self.refused.lock().await;
         loop {
             match socket.async_io(Interest::WRITABLE, &send).await {
                 Err(cause)
-                    if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && *refused < Self::PATIENCE =>
+                    if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && *refused < Self::LONGEST_WAIT =>
                 {
                     let pause = (*refused).clamp(Duration::from_millis(1), Duration::from_millis(250));
                     tokio::time::sleep(pause).await;
@@ -61,12 +62,12 @@ impl InFlightLimit {
 pub(crate) async fn offer(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
-    tray_size: usize,
+    layout: Layout,
     in_flight: &InFlightLimit,
 ) -> io::Result<ShmLink> {
     let send = || {
-        let file = sys::shared_file(MailboxMemory::size(tray_size))?;
-        let mailbox = MailboxMemory::map(&file, true)?;
+        let file = MailboxMemory::create(layout)?;
+        let mailbox = MailboxMemory::map(&file, layout == Layout::Overflow, true)?;
         pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
     };
     let mailbox = in_flight.send(&socket, send).await?;
@@ -78,10 +79,12 @@ pub(crate) async fn offer(
 pub(crate) async fn accept(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
+    overflow: bool,
     in_flight: &InFlightLimit,
 ) -> io::Result<ShmLink> {
-    let map =
-        |[mailbox, ring]: [OwnedFd; 2]| Ok((MailboxMemory::map(mailbox, false)?, RingReader::map(ring)?));
+    let map = |[mailbox, ring]: [OwnedFd; 2]| {
+        Ok((MailboxMemory::map(mailbox, overflow, false)?, RingReader::map(ring)?))
+    };
     let (mailbox, theirs) = take(&socket, map).await?;
     in_flight.send(&socket, || pass(&socket, &[ring.as_fd()])).await?;
     socket.read_u8().await?;

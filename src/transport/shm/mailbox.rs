@@ -1,10 +1,12 @@
 //! How frames pass between two ranks, a cache line each, and the protocol for sleeping on them.
 //!
-//! There are two ways. Each rank has a *queue* of slots that it alone writes. And the two share two
-//! *trays*, which go back and forth: whoever has read a tray holds it, and sends its own next frame in it.
-//! The lines of a tray that was just read are already in the sender's cache, whereas those of a queue must
-//! first be won back from the reader. So an exchange by trays moves each line once instead of twice. A
-//! rank that holds no tray, because its peer has had nothing to say, uses its queue.
+//! Each rank has a *queue* of slots that it alone writes. The two also share two *ping-pong* slots: whoever has
+//! read one holds it, and sends its own next frame in it. Lines that were just read are already in the sender's
+//! cache, whereas those of a queue must first be fetched back from the reader. So an exchange by ping-pong moves each
+//! line once instead of twice. A rank that holds no ping-pong slot uses its queue.
+//!
+//! A link for messages also has a long *overflow* queue, used only while the short one is full. Each use starts
+//! at its first slot, so its pages are touched only as far as a burst of messages reaches.
 //!
 //! A slot's first word carries a stamp, so a reader finds a frame, its header and a small payload with
 //! one cache miss. This file has no `unsafe`, and takes its atomics and `DEPTH` from the parent module,
@@ -22,7 +24,7 @@ const STAMP_SHIFT: u32 = 48;
 
 #[derive(Default)]
 #[repr(C, align(64))]
-struct Slot([AtomicU64; 8]);
+pub struct Slot([AtomicU64; 8]);
 
 impl Slot {
     #[inline(always)]
@@ -32,7 +34,7 @@ impl Slot {
     }
 
     #[inline]
-    fn bears(&self, stamp: u64) -> bool {
+    fn has_stamp(&self, stamp: u64) -> bool {
         self.0[0].load(Ordering::Acquire) >> STAMP_SHIFT == stamp
     }
 
@@ -47,18 +49,18 @@ impl Slot {
 /// On its own pair of cache lines, since CPUs fetch lines in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Lone<T>(T);
+struct Padded<T>(T);
 
-/// What one rank writes, and the tray that it holds at first. It starts as zeroes.
+/// What one rank writes, and the ping-pong slot that it holds at first. It starts as zeroes.
 #[derive(Default)]
 #[repr(C)]
 pub struct Side {
     queue: [Slot; DEPTH],
-    tray: Lone<Slot>,
-    /// How many slots of the other side's queue this rank has finished with.
-    released: Lone<AtomicU64>,
+    ping_pong: Padded<Slot>,
+    /// How many slots of the other side's queues this rank has finished with.
+    released: Padded<AtomicU64>,
     /// Odd while this rank sleeps, and different for each sleep.
-    nap: Lone<AtomicU64>,
+    sleep: Padded<AtomicU64>,
 }
 
 /// The two sides, as one rank sees them.
@@ -66,18 +68,21 @@ pub struct Side {
 pub struct Sides<'a> {
     pub ours: &'a Side,
     pub theirs: &'a Side,
+    /// Empty in a direction that has no overflow queue.
+    pub our_overflow: &'a [Slot],
+    pub their_overflow: &'a [Slot],
 }
 
 impl<'a> Sides<'a> {
     #[inline]
-    fn tray(self, tray: Tray) -> &'a Slot {
-        &if tray == Tray::Ours { self.ours } else { self.theirs }.tray.0
+    fn ping_pong(self, ping_pong: PingPong) -> &'a Slot {
+        &if ping_pong == PingPong::Ours { self.ours } else { self.theirs }.ping_pong.0
     }
 }
 
-/// A tray, named for the side that held it first.
+/// A ping-pong slot, named for the side that held it first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tray {
+pub enum PingPong {
     Ours,
     Theirs,
 }
@@ -86,23 +91,37 @@ pub enum Tray {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     Queue,
-    Tray(Tray),
+    Overflow,
+    PingPong(PingPong),
 }
 
 /// The frames so far in one direction.
 #[derive(Clone, Copy, Default)]
 struct Counts {
     queue: u64,
-    trays: u64,
+    ping_pongs: u64,
+    /// In the queue and the overflow queue together.
+    queued: u64,
+    /// In the overflow queue since the last one in the queue.
+    overflow: usize,
 }
 
 impl Counts {
-    /// The stamps of the next frame, in the queue or in a tray. The high byte tells it from what was in
+    #[inline]
+    fn count(&mut self, way: Way) {
+        match way {
+            Way::PingPong(_) => self.ping_pongs += 1,
+            Way::Queue => (self.queue, self.queued, self.overflow) = (self.queue + 1, self.queued + 1, 0),
+            Way::Overflow => (self.queued, self.overflow) = (self.queued + 1, self.overflow + 1),
+        }
+    }
+
+    /// The stamps of the next frame, in the queue or in a ping-pong slot. The high byte tells it from what was in
     /// that slot before, and the low byte keeps it behind the frames that went the other way.
     #[inline]
     fn stamps(self) -> (u64, u64) {
         let stamp = |same: u64, other: u64| ((same + 1) & 0xff) << 8 | other & 0xff;
-        (stamp(self.queue, self.trays), stamp(self.trays, self.queue))
+        (stamp(self.queue, self.ping_pongs), stamp(self.ping_pongs, self.queue))
     }
 }
 
@@ -113,18 +132,18 @@ pub struct Mailbox {
     released: Counts,
     /// The peer's `released`, as last read. It is read only when room runs out, to spare a cache miss.
     peer_released: u64,
-    nap: u64,
+    sleep: u64,
     /// The peer's last sleep that we ended.
     rung: u64,
 }
 
 impl Mailbox {
-    /// How many slots of the queue were ever posted.
+    /// How many slots of either queue were ever posted.
     pub fn queued(&self) -> u64 {
-        self.posted.queue
+        self.posted.queued
     }
 
-    /// Whether the peer has finished with the queue's first `count` slots, and with whatever they point to.
+    /// Whether the peer has finished with the first `count` queued slots, and with whatever they point to.
     #[inline]
     pub fn has_released(&mut self, sides: Sides<'_>, count: u64) -> bool {
         if self.peer_released < count {
@@ -133,33 +152,47 @@ impl Mailbox {
         self.peer_released >= count
     }
 
-    /// Whether the queue has a free slot.
+    /// The queue that has a free slot. The short one is used again only when the overflow queue has been emptied.
     #[inline]
-    pub fn has_room(&mut self, sides: Sides<'_>) -> bool {
-        self.has_released(sides, (self.posted.queue + 1).saturating_sub(DEPTH as u64))
+    pub fn room(&mut self, sides: Sides<'_>) -> Option<Way> {
+        let depth = if self.posted.overflow == 0 { DEPTH } else { 1 };
+        let mut has_fewer_than =
+            |slots: usize| self.has_released(sides, (self.posted.queued + 1).saturating_sub(slots as u64));
+        if has_fewer_than(depth) {
+            Some(Way::Queue)
+        } else {
+            has_fewer_than(sides.our_overflow.len()).then_some(Way::Overflow)
+        }
     }
 
-    /// The tray that we have held longest, if we hold any.
-    #[inline]
-    pub fn tray(&self) -> Option<Tray> {
-        let next = if self.posted.trays.is_multiple_of(2) { Tray::Ours } else { Tray::Theirs };
-        (self.posted.trays <= self.released.trays).then_some(next)
+    /// How many frames in a row have gone into the overflow queue.
+    pub fn overflowed(&self) -> usize {
+        self.posted.overflow
     }
 
-    /// Publishes a frame: in the queue, which must have room, or in the [`tray`](Self::tray).
+    /// The ping-pong slot that we have held longest, if we hold any and no frame in it could overtake the overflow queue.
+    #[inline]
+    pub fn ping_pong(&self) -> Option<PingPong> {
+        let next = if self.posted.ping_pongs.is_multiple_of(2) { PingPong::Ours } else { PingPong::Theirs };
+        (self.posted.ping_pongs <= self.released.ping_pongs && self.posted.overflow == 0).then_some(next)
+    }
+
+    /// Publishes a frame: where there is [`room`](Self::room), or in the [`ping_pong`](Self::ping_pong) slot.
     #[inline]
     pub fn post(&mut self, sides: Sides<'_>, way: Way, words: Words) {
-        let (in_queue, in_tray) = self.posted.stamps();
+        let (in_queue, in_ping_pong) = self.posted.stamps();
         match way {
             Way::Queue => {
                 sides.ours.queue[self.posted.queue as usize % DEPTH].write(words, in_queue);
-                self.posted.queue += 1;
             }
-            Way::Tray(tray) => {
-                sides.tray(tray).write(words, in_tray);
-                self.posted.trays += 1;
+            Way::Overflow => {
+                sides.our_overflow[self.posted.overflow % sides.our_overflow.len()].write(words, 1)
+            }
+            Way::PingPong(ping_pong) => {
+                sides.ping_pong(ping_pong).write(words, in_ping_pong);
             }
         }
+        self.posted.count(way);
     }
 
     /// The oldest frame not yet released.
@@ -175,51 +208,62 @@ impl Mailbox {
 
     #[inline]
     fn find<'a>(&self, sides: Sides<'a>) -> Option<(Way, &'a Slot)> {
-        let (in_queue, in_tray) = self.released.stamps();
-        let tray = if self.released.trays.is_multiple_of(2) { Tray::Theirs } else { Tray::Ours };
+        // In this order: once an overflow slot is seen, so are all the frames before it.
+        let overflow = self.next_overflow(sides).filter(|slot| slot.has_stamp(1));
+        let (in_queue, in_ping_pong) = self.released.stamps();
+        let ping_pong =
+            if self.released.ping_pongs.is_multiple_of(2) { PingPong::Theirs } else { PingPong::Ours };
         let slot = &sides.theirs.queue[self.released.queue as usize % DEPTH];
-        if sides.tray(tray).bears(in_tray) {
-            Some((Way::Tray(tray), sides.tray(tray)))
+        if sides.ping_pong(ping_pong).has_stamp(in_ping_pong) {
+            Some((Way::PingPong(ping_pong), sides.ping_pong(ping_pong)))
         } else {
-            slot.bears(in_queue).then_some((Way::Queue, slot))
+            slot.has_stamp(in_queue)
+                .then_some((Way::Queue, slot))
+                .or(overflow.map(|slot| (Way::Overflow, slot)))
         }
     }
 
-    /// Finishes with the frame that [`peek`](Self::peek) found. Its tray is now ours, or its slot is free.
+    #[inline]
+    fn next_overflow<'a>(&self, sides: Sides<'a>) -> Option<&'a Slot> {
+        Some(&sides.their_overflow[self.released.overflow.checked_rem(sides.their_overflow.len())?])
+    }
+
+    /// Finishes with the frame that [`peek`](Self::peek) found. Its slot is now free, or ours if it is a ping-pong slot.
     #[inline]
     pub fn release(&mut self, sides: Sides<'_>, way: Way) {
-        if way == Way::Queue {
-            self.released.queue += 1;
-            sides.ours.released.0.store(self.released.queue, Ordering::Release);
-        } else {
-            self.released.trays += 1;
+        if let (Way::Overflow, Some(slot)) = (way, self.next_overflow(sides)) {
+            slot.0[0].store(0, Ordering::Relaxed);
+        }
+        self.released.count(way);
+        if !matches!(way, Way::PingPong(_)) {
+            sides.ours.released.0.store(self.released.queued, Ordering::Release);
         }
     }
 
     /// Announces a sleep, then looks again. Returns whether the peer has posted (if `frame`) or has
     /// released more (if `room`); if not, it is sure to ring when it does.
-    pub fn doze(&mut self, sides: Sides<'_>, frame: bool, room: bool) -> bool {
-        self.nap = (self.nap + 1) | 1;
-        sides.ours.nap.0.store(self.nap, Ordering::Relaxed);
+    pub fn park(&mut self, sides: Sides<'_>, frame: bool, room: bool) -> bool {
+        self.sleep = (self.sleep + 1) | 1;
+        sides.ours.sleep.0.store(self.sleep, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         frame && self.has_frame(sides) || room && self.has_released(sides, self.peer_released + 1)
     }
 
-    pub fn wake(&mut self, sides: Sides<'_>) {
-        self.nap = (self.nap + 1) & !1;
-        sides.ours.nap.0.store(self.nap, Ordering::Relaxed);
+    pub fn unpark(&mut self, sides: Sides<'_>) {
+        self.sleep = (self.sleep + 1) & !1;
+        sides.ours.sleep.0.store(self.sleep, Ordering::Relaxed);
     }
 
-    /// Whether the peer's doorbell must ring for what we have posted or released. [`settle`] comes first.
+    /// Whether the peer's doorbell must ring for what we have posted or released. [`fence_before_ringing`] comes first.
     #[inline]
     pub fn must_ring(&mut self, sides: Sides<'_>) -> bool {
-        let nap = sides.theirs.nap.0.load(Ordering::Relaxed);
-        nap % 2 == 1 && std::mem::replace(&mut self.rung, nap) != nap
+        let sleep = sides.theirs.sleep.0.load(Ordering::Relaxed);
+        sleep % 2 == 1 && std::mem::replace(&mut self.rung, sleep) != sleep
     }
 }
 
 /// Orders our posts and releases before our look at who sleeps. One call serves any number of mailboxes.
 #[inline]
-pub fn settle() {
+pub fn fence_before_ringing() {
     fence(Ordering::SeqCst);
 }

@@ -1,10 +1,15 @@
-//! A machine that runs all ranks' plans in step, on symbols, and checks the rules that plans must keep.
+//! Runs all ranks' plans on symbols, one step at a time, and checks the rules that plans must keep.
+//!
+//! That order stands for every other that a window allows, since steps that may overlap have no [`hazards`](super::hazards).
 
-use super::steadiness::Steadiness;
+use super::{
+    hazards::{self, overlap},
+    zero_copy::ZeroCopy,
+};
 use crate::schedule::{
-    Request, Widths,
-    round::{Algorithm, Buffer, Round, Source, Span},
+    Collective, Widths,
     selector::Selector,
+    step::{Buffer, Source, Span, Step},
 };
 
 /// A set of ranks, as bits.
@@ -39,16 +44,16 @@ impl Term {
     }
 }
 
-pub struct Machine {
+pub struct Prover {
     widths: Widths,
     /// Each rank's input, output and scratch.
     buffers: Vec<[Vec<Term>; 3]>,
-    /// By sender, then by receiver: the bytes sent so far, and the frame of this round.
+    /// By sender, then by receiver: the bytes sent so far, and the frame of this step.
     bytes: Vec<Vec<usize>>,
     frames: Vec<Vec<Option<Vec<Term>>>>,
 }
 
-impl Machine {
+impl Prover {
     pub fn new(
         size: usize,
         widths: Widths,
@@ -70,52 +75,57 @@ impl Machine {
         pairs.filter(|&(from, to)| counts(from, to)).map(|(from, to)| self.bytes[from][to]).sum()
     }
 
-    pub fn run<'a>(&mut self, selectors: &'a [Selector], request: impl Fn(usize) -> Request<'a>) {
+    pub fn run<'a>(&mut self, selectors: &'a [Selector], collective: impl Fn(usize) -> Collective<'a>) {
         let plans = Vec::from_iter(
-            selectors.iter().enumerate().map(|(rank, selector)| selector.plan(&request(rank))),
+            selectors.iter().enumerate().map(|(rank, selector)| selector.plan(&collective(rank))),
         );
         for (buffers, plan) in self.buffers.iter_mut().zip(&plans) {
-            buffers[Buffer::Scratch as usize] = vec![Term::UNSET; plan.scratch()];
+            buffers[Buffer::Scratch as usize] = vec![Term::UNSET; plan.scratch];
+            hazards::check(plan);
         }
         // Whose signatures have reached each rank, directly or not.
         let mut heard = Vec::from_iter((0..plans.len()).map(|rank| set([rank])));
-        let mut rounds = Vec::from_iter(plans.iter().map(|_| Round::default()));
-        let (lengths, mut barrier) = (Vec::from_iter(plans.iter().map(Algorithm::rounds)), Round::default());
+        let mut steps = Vec::from_iter(plans.iter().map(|_| Step::default()));
+        let (lengths, mut barrier) = (Vec::from_iter(plans.iter().map(|plan| plan.steps)), Step::default());
         // Its clocks take time in the cube of the ranks.
-        let mut steadiness = (plans.len() <= 20).then(|| Steadiness::new(plans.len()));
+        let mut zero_copy =
+            (plans.len() <= 20 && plans[0].has_completion_barrier()).then(|| ZeroCopy::new(plans.len()));
         for index in 0..*lengths.iter().max().unwrap() {
-            for (rank, round) in rounds.iter_mut().enumerate() {
-                round.clear();
+            for (rank, step) in steps.iter_mut().enumerate() {
+                step.clear();
                 if index < lengths[rank] {
-                    plans[rank].plan(index, round);
+                    plans[rank].write(index, step);
                 }
             }
-            if index < plans[0].opening_rounds() {
+            if index < plans[0].exchange_steps() {
                 let before = heard.clone();
-                for (rank, round) in rounds.iter().enumerate() {
-                    barrier.clear();
-                    selectors[rank].plan(&Request::Barrier).plan(index, &mut barrier);
-                    assert_eq!(peers(round), peers(&barrier), "rank {rank} does not open as a barrier does");
-                    for receive in &round.receives {
+                for (rank, step) in steps.iter().enumerate() {
+                    selectors[rank].plan(&Collective::Barrier).write(index, &mut barrier);
+                    assert_eq!(peers(step), peers(&barrier), "rank {rank} does not start as a barrier does");
+                    for receive in &step.receives {
                         let (ours, theirs) = (heard[rank], before[receive.peer]);
                         heard[rank] = [ours[0] | theirs[0], ours[1] | theirs[1]];
                     }
                 }
             }
-            self.step(&rounds);
-            steadiness.iter_mut().for_each(|steadiness| steadiness.step(index, &plans, &rounds));
+            self.step(&steps);
+            if let Some(zero_copy) = &mut zero_copy {
+                zero_copy.step(index, &plans, &steps);
+            }
         }
-        steadiness.into_iter().for_each(Steadiness::finish);
+        if let Some(zero_copy) = zero_copy {
+            zero_copy.finish();
+        }
         assert_eq!(heard, vec![set(0..plans.len()); plans.len()], "a rank ended without hearing from all");
     }
 
-    fn step(&mut self, rounds: &[Round]) {
+    fn step(&mut self, steps: &[Step]) {
         let mut unused = 0;
-        for (rank, round) in rounds.iter().enumerate() {
+        for (rank, step) in steps.iter().enumerate() {
             let mut checked = Span::EMPTY;
-            for send in &round.sends {
+            for send in &step.sends {
                 if send.from.buffer != Buffer::Input && send.from.len > 0 && send.from != checked {
-                    let mut written = round.receives.iter().filter_map(|receive| receive.into);
+                    let mut written = step.receives.iter().filter_map(|receive| receive.into);
                     assert!(
                         !written.any(|into| overlap(into, send.from)),
                         "rank {rank} receives into what it sends"
@@ -127,20 +137,20 @@ impl Machine {
                 assert!(earlier.is_none() && send.peer != rank, "rank {rank} sends twice to {}", send.peer);
                 self.bytes[rank][send.peer] += send.from.len;
             }
-            unused += round.sends.len();
+            unused += step.sends.len();
         }
-        for (rank, round) in rounds.iter().enumerate() {
-            if let Some((from, into)) = round.copy {
+        for (rank, step) in steps.iter().enumerate() {
+            if let Some((from, into)) = step.copy {
                 assert!(from.buffer != Buffer::Output && from.buffer != into.buffer);
                 // It may happen before or after any frame has gone or come.
-                assert!(round.sends.iter().all(|send| !overlap(send.from, into)));
-                let mut written = round.receives.iter().filter_map(|receive| receive.into);
+                assert!(step.sends.iter().all(|send| !overlap(send.from, into)));
+                let mut written = step.receives.iter().filter_map(|receive| receive.into);
                 assert!(!written.any(|written| overlap(written, from) || overlap(written, into)));
-                let copied = self.span(rank, from).to_vec();
-                self.write(rank, into, &copied);
+                let zero_copy_above = self.span(rank, from).to_vec();
+                self.write(rank, into, &zero_copy_above);
             }
             let mut held = Vec::new();
-            for receive in &round.receives {
+            for receive in &step.receives {
                 let Some(frame) = self.frames[receive.peer][rank].take() else {
                     panic!("rank {rank} waits in vain for {}", receive.peer)
                 };
@@ -150,16 +160,16 @@ impl Machine {
                     None => held.push((receive.peer, frame)),
                 }
             }
-            unused -= round.receives.len();
-            self.fold(rank, round, held);
+            unused -= step.receives.len();
+            self.fold(rank, step, held);
         }
         assert_eq!(unused, 0, "frames that nobody receives");
     }
 
-    fn fold(&mut self, rank: usize, round: &Round, held: Vec<(usize, Vec<Term>)>) {
+    fn fold(&mut self, rank: usize, step: &Step, held: Vec<(usize, Vec<Term>)>) {
         let mut held = held.into_iter();
-        if let Some(fold) = round.fold {
-            let sources = Vec::from_iter(round.sources.iter().map(|source| match *source {
+        if let Some(fold) = step.fold {
+            let sources = Vec::from_iter(step.sources.iter().map(|source| match *source {
                 Source::Peer(peer) => held.next().filter(|(from, _)| *from == peer).unwrap().1,
                 Source::Local(span) => {
                     assert!(span == fold.into || !overlap(span, fold.into));
@@ -197,10 +207,6 @@ fn set(ranks: impl IntoIterator<Item = usize>) -> Ranks {
     set
 }
 
-fn peers(round: &Round) -> [Ranks; 2] {
-    [set(round.sends.iter().map(|send| send.peer)), set(round.receives.iter().map(|receive| receive.peer))]
-}
-
-pub fn overlap(one: Span, other: Span) -> bool {
-    one.buffer == other.buffer && one.start.max(other.start) < one.range().end.min(other.range().end)
+fn peers(step: &Step) -> [Ranks; 2] {
+    [set(step.sends.iter().map(|send| send.peer)), set(step.receives.iter().map(|receive| receive.peer))]
 }

@@ -1,4 +1,4 @@
-//! The future of a step that has usually ended by the time it is awaited.
+//! A future that has usually ended by the time it is awaited.
 
 use std::{
     pin::Pin,
@@ -9,9 +9,9 @@ use crate::Result;
 
 /// Unlike an `async fn` it is one word long and always inlined, so a call that never waits pays nothing for it.
 #[must_use]
-pub(super) struct Eager<F>(Option<Pin<Box<F>>>);
+pub(crate) struct OftenReady<F>(Option<Pin<Box<F>>>);
 
-impl<F> Eager<F> {
+impl<F> OftenReady<F> {
     pub const DONE: Self = Self(None);
 
     #[cold]
@@ -21,7 +21,7 @@ impl<F> Eager<F> {
     }
 }
 
-impl<F: Future<Output = Result<()>>> Future for Eager<F> {
+impl<F: Future<Output = Result<()>>> Future for OftenReady<F> {
     type Output = Result<()>;
 
     #[inline(always)]

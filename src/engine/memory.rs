@@ -1,8 +1,8 @@
 //! The buffers that a plan's spans point into.
 
-use super::round::{Buffer, Fold, Source, Span};
 use crate::{
     reduce::Reducer,
+    schedule::step::{Buffer, Fold, Source, Span},
     transport::{
         copy::{Cache, copy, kernel_is_slow},
         links::Links,

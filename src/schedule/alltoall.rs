@@ -1,14 +1,14 @@
-//! Direct exchange: alltoall, and gather and scatter, in which most blocks are empty.
+//! Direct alltoall, and gather and scatter, in which most blocks are empty.
 //!
-//! Each rank sends block `b` straight to rank `b`, a segment per round.
+//! Each rank sends block `b` straight to rank `b`, a segment per step.
 //! Cost: every byte moves once; each rank uses up to `p − 1` links. Any `p`.
 
 use super::{
     Blocks,
-    round::{Algorithm, Buffer, Round, others, segments},
+    step::{Algorithm, Buffer, Step, others, segments},
 };
 
-pub(crate) struct Exchange<'a> {
+pub(crate) struct Alltoall<'a> {
     pub rank: usize,
     pub size: usize,
     pub sends: Blocks<'a>,
@@ -16,21 +16,27 @@ pub(crate) struct Exchange<'a> {
     /// No block, sent or received, is longer.
     pub longest: usize,
     pub segment: usize,
+    pub window: usize,
 }
 
-impl Algorithm for Exchange<'_> {
+impl Algorithm for Alltoall<'_> {
     #[inline]
-    fn rounds(&self) -> usize {
+    fn steps(&self) -> usize {
         segments(self.longest, self.segment)
     }
 
-    fn plan(&self, index: usize, round: &mut Round) {
+    #[inline]
+    fn window(&self) -> usize {
+        self.window
+    }
+
+    fn plan(&self, index: usize, step: &mut Step) {
         let from = |rank| Buffer::Input.span(self.sends.of(rank)).segment(index, self.segment);
         let into = |rank| Buffer::Output.span(self.receives.of(rank)).segment(index, self.segment);
-        round.copy = Some((from(self.rank), into(self.rank)));
+        step.copy = Some((from(self.rank), into(self.rank)));
         for peer in others(self.rank, self.size) {
-            round.send_any(peer, from(peer));
-            round.receive_any(peer, into(peer));
+            step.send_any(peer, from(peer));
+            step.receive_any(peer, into(peer));
         }
     }
 }

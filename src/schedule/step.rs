@@ -1,18 +1,26 @@
-//! The language of plans.
+//! The steps that plans are made of.
 //!
-//! Rounds have the same numbers on every rank: a frame sent in a round is received in that round.
-//! Ranks do not otherwise wait for each other between rounds, and links buffer, so segments pipeline.
+//! Steps have the same numbers on every rank: a frame sent in a step is received in that step, and each link
+//! carries its frames in the order of their steps. A step may start once those that it depends on are done,
+//! so several can be in flight.
 
 use std::ops::Range;
 
 use crate::reduce::Stage;
 
+/// The shared memory that a step with a fold may fill, with each payload rounded up to a [`CACHE_LINE`].
+pub(crate) const STAGING: usize = 512 << 10;
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// One rank's part in a collective.
 pub(crate) trait Algorithm {
-    fn rounds(&self) -> usize;
+    fn steps(&self) -> usize;
 
-    /// Writes round number `index` into `round`, which is empty.
-    fn plan(&self, index: usize, round: &mut Round);
+    /// Fills in the sends, receives, copy and fold of step number `index`. `step` is empty.
+    fn plan(&self, index: usize, step: &mut Step);
+
+    /// How many consecutive steps are independent of each other. Step `i` depends on those up to `i − window`.
+    fn window(&self) -> usize;
 
     /// The bytes of scratch that the spans reach into.
     fn scratch(&self) -> usize {
@@ -81,7 +89,7 @@ pub(crate) enum Source {
     Local(Span),
 }
 
-/// Combines the round's sources, in tree order.
+/// Combines the step's sources, in tree order.
 #[derive(Clone, Copy)]
 pub(crate) struct Fold {
     /// The bytes of each source.
@@ -92,10 +100,12 @@ pub(crate) struct Fold {
 
 /// At most one frame to and from each peer, all in flight together, then at most one fold.
 ///
-/// A fold's sources stay in their senders' rings until all have come. So in a round with a fold, what
-/// a rank sends through shared memory must fit its ring: [`selector`](super::selector) sizes segments to suit.
+/// A fold's sources stay where their senders put them until all have come. So in a step with a fold, a rank
+/// sends at most [`STAGING`] bytes within its host.
 #[derive(Default)]
-pub(crate) struct Round {
+pub(crate) struct Step {
+    /// What it depends on: the plan's first `after` steps must be done before it starts.
+    pub after: usize,
     /// Neighbouring sends of one span share a copy in shared memory.
     pub sends: Vec<Send>,
     pub receives: Vec<Receive>,
@@ -105,21 +115,13 @@ pub(crate) struct Round {
     pub fold: Option<Fold>,
 }
 
-impl Round {
+impl Step {
     #[inline]
     pub fn clear(&mut self) {
         self.sends.clear();
         self.receives.clear();
         self.sources.clear();
         (self.copy, self.fold) = (None, None);
-    }
-
-    /// Roughly the bytes that the round handles.
-    #[inline]
-    pub fn weight(&self) -> usize {
-        let sent = self.sends.first().map_or(0, |send| send.from.len * self.sends.len());
-        let received = self.receives.first().map_or(0, |receive| receive.len * self.receives.len());
-        sent.max(received).max(self.copy.map_or(0, |(from, _)| from.len))
     }
 
     /// Sends a frame, even an empty one.

@@ -5,8 +5,8 @@ use std::io;
 use super::frame::Header;
 
 /// How far an operation on a link got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
     Stuck,
     Moved,
     Done,
@@ -14,14 +14,16 @@ pub(crate) enum Step {
 
 /// Why an operation on a link can never finish.
 #[derive(Debug)]
-pub(crate) enum Break {
+pub(crate) enum LinkError {
     /// The peer sent another frame than the one expected: it is in a different call, or said goodbye.
     Unexpected(Header),
     /// The link is gone.
     Closed(io::Error),
+    /// The system has no memory for this rank's payload.
+    NoMemory(io::Error),
 }
 
-impl Break {
+impl LinkError {
     pub(super) fn hung_up() -> Self {
         Self::Closed(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer hung up"))
     }
@@ -34,4 +36,9 @@ pub(crate) struct Want {
     pub frame: bool,
     /// Room to write.
     pub room: bool,
+}
+
+impl Want {
+    pub const FRAME: Self = Self { frame: true, room: false };
+    pub const ROOM: Self = Self { frame: false, room: true };
 }

@@ -1,7 +1,7 @@
 //! Choosing how to write into a ring: through the cache, or past it.
 //!
 //! The lines of a ring were last touched by its readers. If they share a cache with the writer, plain
-//! stores are best. If they are on another chiplet or socket, each line must first be won back from them,
+//! stores are best. If they are on another chiplet or socket, each line must first be fetched back from them,
 //! and going through memory is over twice as fast. Threads and virtual CPUs move, so the writer times both.
 
 use std::time::Instant;
@@ -13,14 +13,14 @@ const TIMED: usize = 16 << 10;
 /// One timed copy in this many tries the way that has been slower.
 const TRIAL: u32 = 128;
 
-pub(super) struct Stores {
+pub(super) struct WriteMode {
     /// Seconds per byte, through the cache and past it.
     keep: f32,
     bypass: f32,
     copies: u32,
 }
 
-impl Stores {
+impl WriteMode {
     pub fn new() -> Self {
         Self { keep: f32::INFINITY, bypass: f32::INFINITY, copies: 0 }
     }
@@ -54,10 +54,10 @@ mod tests {
     use super::*;
 
     /// How many of 1,000 copies go past the cache, which costs 1, when going through it costs `keep`.
-    fn bypassed(stores: &mut Stores, keep: impl Fn(usize) -> f32) -> usize {
+    fn bypassed(write_mode: &mut WriteMode, keep: impl Fn(usize) -> f32) -> usize {
         let bypasses = |&index: &usize| {
-            let cache = stores.choose();
-            stores.learn(cache, if cache == Cache::Keep { keep(index) } else { 1.0 });
+            let cache = write_mode.choose();
+            write_mode.learn(cache, if cache == Cache::Keep { keep(index) } else { 1.0 });
             cache == Cache::Bypass
         };
         (0..1000).filter(bypasses).count()
@@ -65,9 +65,9 @@ mod tests {
 
     #[test]
     fn choice_follows_the_readers_and_ignores_interrupts() {
-        let mut stores = Stores::new();
-        assert!(bypassed(&mut stores, |index| if index % 10 == 9 { 500.0 } else { 1.0 }) < 10);
-        assert!(bypassed(&mut stores, |_| 3.0) > 980);
-        assert!(bypassed(&mut stores, |_| 0.7) < 140);
+        let mut write_mode = WriteMode::new();
+        assert!(bypassed(&mut write_mode, |index| if index % 10 == 9 { 500.0 } else { 1.0 }) < 10);
+        assert!(bypassed(&mut write_mode, |_| 3.0) > 980);
+        assert!(bypassed(&mut write_mode, |_| 0.7) < 140);
     }
 }

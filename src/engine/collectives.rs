@@ -1,0 +1,118 @@
+//! A world's collectives, one after another: their numbers, and the one in progress.
+
+use std::sync::Arc;
+
+use super::{
+    endpoint::Endpoint,
+    executor::{Executor, Run},
+};
+use crate::{
+    client::{
+        comm::Comm,
+        inbox::Lane,
+        watchdog::{Stall, Watchdog},
+    },
+    coordinator::protocol::AwaitedBy,
+    signature::{Kind, Signature},
+    telemetry::stats::CallStats,
+    transport::{Progress, links::BrokenLink},
+};
+
+pub(super) struct Collectives {
+    pub executor: Executor,
+    pub watchdog: Watchdog,
+    stats: Arc<CallStats>,
+    pub finished: u64,
+    /// The latest call.
+    pub signature: Signature,
+    /// Whether that has begun and not ended.
+    pub underway: bool,
+    /// Its note in words, and whether all ranks are known to have arrived, as of the last [`describe`](Self::describe).
+    note: String,
+    all_arrived: bool,
+}
+
+impl Collectives {
+    pub fn new(comm: &Comm) -> Self {
+        Self {
+            executor: Executor::default(),
+            watchdog: Watchdog::default(),
+            stats: comm.stats(true),
+            finished: 0,
+            signature: Signature::new(Kind::Barrier),
+            underway: false,
+            note: String::new(),
+            all_arrived: false,
+        }
+    }
+
+    /// Begins the call in `signature`.
+    #[inline(always)]
+    pub fn begin(&mut self) {
+        self.underway = true;
+        self.stats.begin(&self.signature);
+    }
+
+    #[inline(always)]
+    pub fn end(&mut self, bytes: usize) {
+        self.underway = false;
+        self.finished += 1;
+        self.stats.end(&self.signature, bytes);
+    }
+
+    pub fn abandon(&mut self) {
+        self.underway = false;
+        self.stats.abandon();
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, endpoint: &mut Endpoint, run: &mut Run<'_>) -> Result<Progress, BrokenLink> {
+        if self.watchdog.is_broken() {
+            return Ok(Progress::Stuck);
+        }
+        let progress = self.executor.advance(&mut endpoint.links, run, self.signature.label())?;
+        if progress != Progress::Stuck {
+            self.watchdog.progress(&endpoint.comm);
+        }
+        if endpoint.links.missing {
+            self.dial(endpoint);
+        }
+        Ok(progress)
+    }
+
+    #[cold]
+    fn dial(&self, endpoint: &mut Endpoint) {
+        for peer in self.executor.peers() {
+            endpoint.dial(Lane::Collectives, peer);
+        }
+    }
+
+    /// Keeps what a report of a stall needs from `run`, which only the call's own future has.
+    #[inline]
+    pub fn describe(&mut self, run: &Run<'_>) {
+        if self.watchdog.is_due() {
+            self.note = run.note.describe();
+            self.all_arrived = self.executor.steps_done() >= run.plan.exchange_steps();
+        }
+    }
+
+    pub fn stall(&self, endpoint: &Endpoint, awaited_by: AwaitedBy) -> Stall {
+        let links = endpoint
+            .links
+            .stuck
+            .iter()
+            .map(|&(link, _)| link)
+            .filter(|&link| endpoint.is_for_collectives(link));
+        let mut on = Vec::from_iter(links.map(|link| endpoint.job_rank(link)));
+        on.sort_unstable();
+        on.dedup();
+        Stall {
+            call: self.signature,
+            note: self.note.clone(),
+            all_arrived: self.all_arrived,
+            on,
+            awaited_by,
+            messages: None,
+        }
+    }
+}

@@ -1,0 +1,526 @@
+//! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
+
+use std::{
+    future::poll_fn,
+    sync::{Arc, Mutex, PoisonError},
+    task::Poll,
+    time::Duration,
+};
+
+use tracing::Span;
+
+use super::{
+    callbacks::Callbacks,
+    driver::{Driver, Goal, Halt},
+    executor::Run,
+    messages::Exchange,
+    pending::{Completer, Pending},
+    progress::ProgressThread,
+    queue::{Queue, Started, StartedCollective},
+    ready::OftenReady,
+    state::{Caller, Engine, Failed, Lent},
+    wait::Mode,
+    work::Work,
+};
+use crate::{
+    Error, Result,
+    client::{
+        comm::{Comm, Tell},
+        inbox::Lane,
+    },
+    job::fault::{Death, Fault},
+    schedule::{Collective, selector::Selector, step::Step, tuning::Tuning},
+    signature::{Kind, Signature},
+    sys::{self, lock},
+    transport::Progress,
+};
+
+/// Calls that never have to wait still yield to an async caller's runtime this often.
+const CALLS_PER_YIELD: u32 = 512;
+/// How long dropping a blocking world waits for its started calls, since the process may be about to end.
+const DROP_GRACE: Duration = Duration::from_millis(250);
+
+/// A collective is [`wait_for_started`](Self::wait_for_started), [`begin`](Self::begin), any number of
+/// [`run`](Self::run), and [`finish`](Self::finish).
+pub(crate) struct Handle {
+    pub mode: Mode,
+    comm: Arc<Comm>,
+    /// The engine, unless another thread may have it. Never locked: the mutex only makes a world `Sync`.
+    driver: Mutex<Driver>,
+    selector: Arc<Selector>,
+    queue: Arc<Queue>,
+    lent: Arc<Lent>,
+    callbacks: Arc<Callbacks>,
+    thread: Option<ProgressThread>,
+    /// The call whose future is pending. If there is one when the next begins, that future was forgotten.
+    suspended: Option<Signature>,
+    /// The span of the collective in progress, if anyone listens.
+    span: Option<Span>,
+    calls: u32,
+}
+
+impl Handle {
+    /// Only tests pass a `tuning`.
+    pub fn new(comm: Arc<Comm>, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
+        let host = |rank| Some(comm.info(rank)).filter(|info| info.local.is_some()).map(|info| info.host_id);
+        let hosts = Vec::from_iter((0..comm.size()).map(host));
+        let usual =
+            || Tuning::for_placement(comm.local_ranks().count() == comm.size(), !hosts.contains(&None));
+        let selector = Arc::new(Selector::new(comm.rank, &hosts, tuning.unwrap_or_else(usual)));
+        let mut engine = Box::new(Engine::new(comm.clone())?);
+
+        // The links of the signature exchange open now, while the caller gets ready for its first call.
+        let (barrier, mut step) = (selector.plan(&Collective::Barrier), Step::default());
+        for index in 0..barrier.steps {
+            barrier.write(index, &mut step);
+            for peer in step.sends.iter().map(|send| send.peer) {
+                engine.endpoint.dial(Lane::Collectives, peer);
+            }
+        }
+        let (queue, lent) = (engine.queue.clone(), engine.lent.clone());
+        let (callbacks, thread, suspended, span) = Default::default();
+        let driver = Mutex::new(Driver(Some(engine)));
+        Ok(Self { mode, comm, driver, selector, queue, lent, callbacks, thread, suspended, span, calls: 0 })
+    }
+
+    /// The handle on which a started collective makes its call.
+    pub fn for_started(&self) -> Self {
+        Self {
+            mode: Mode::Started,
+            comm: self.comm.clone(),
+            driver: Mutex::default(),
+            selector: self.selector.clone(),
+            queue: self.queue.clone(),
+            lent: self.lent.clone(),
+            callbacks: self.callbacks.clone(),
+            thread: None,
+            suspended: None,
+            span: None,
+            calls: 0,
+        }
+    }
+
+    /// Waits for the collectives that were started.
+    #[inline(always)]
+    pub fn wait_for_started(&mut self) -> OftenReady<impl Future<Output = Result<()>>> {
+        self.calls = self.calls.wrapping_add(1);
+        if here(&mut self.driver).0.is_some()
+            && self.suspended.is_none()
+            && !self.calls.is_multiple_of(CALLS_PER_YIELD)
+        {
+            return OftenReady::DONE;
+        }
+        OftenReady::later(|| async {
+            self.check()?;
+            self.acquire();
+            if self.mode == Mode::Started {
+                return Ok(());
+            }
+            let halt = self.yield_if_due();
+            self.engine().caller = Caller::StartedCollectives;
+            self.resume(Signature::new(Kind::Start), halt, |this| this.drive(Goal::StartedCollectives)).await
+        })
+    }
+
+    /// [`wait_for_started`](Self::wait_for_started), as a whole call.
+    pub async fn finish_started(&mut self) -> Result<()> {
+        self.wait_for_started().await?;
+        self.leave();
+        Ok(())
+    }
+
+    /// Begins the next collective, given what came of checking its arguments.
+    #[inline(always)]
+    pub fn begin<T>(&mut self, mut signature: Signature, arguments: Result<T, String>) -> Result<T> {
+        if self.engine().collectives.underway {
+            self.cancel();
+        }
+        self.comm.check()?;
+        let collectives = &mut self.engine().collectives;
+        signature.number = collectives.finished + 1;
+        collectives.signature = signature;
+        let checked = arguments.map_err(|why| self.refuse(why))?;
+        if let Some(verdict) = self.comm.inbox.verdict(signature.number) {
+            return Err(self.fail_with(Tell::Nobody, verdict, None));
+        }
+        if tracing::level_enabled!(tracing::Level::DEBUG) {
+            self.span = Some(here(&mut self.driver).engine().collectives.signature.span(self.comm.rank));
+        }
+        self.engine().collectives.begin();
+        Ok(checked)
+    }
+
+    /// Runs one plan of the collective that has begun.
+    #[inline(always)]
+    pub fn run(&mut self, work: &mut Work<'_>) -> OftenReady<impl Future<Output = Result<()>>> {
+        match self.start_plan(work) {
+            Halt::Done => OftenReady::DONE,
+            halt => OftenReady::later(move || self.resume_plan(halt, work)),
+        }
+    }
+
+    /// Runs its last plan.
+    #[inline(always)]
+    pub fn finish(&mut self, work: &mut Work<'_>) -> OftenReady<impl Future<Output = Result<()>>> {
+        match self.start_plan(work) {
+            Halt::Done => {
+                self.end(work.bytes());
+                OftenReady::DONE
+            }
+            halt => OftenReady::later(move || async move {
+                self.resume_plan(halt, work).await?;
+                self.end(work.bytes());
+                Ok(())
+            }),
+        }
+    }
+
+    /// The number of the collective that has begun.
+    pub fn number(&mut self) -> u64 {
+        self.engine().collectives.signature.number
+    }
+
+    #[inline(always)]
+    fn start_plan(&mut self, work: &mut Work<'_>) -> Halt {
+        self.engine().collectives.executor.reset();
+        self.drive_plan(work)
+    }
+
+    async fn resume_plan(&mut self, halt: Halt, work: &mut Work<'_>) -> Result<()> {
+        if self.mode != Mode::Started {
+            self.engine().caller = Caller::Collective;
+        }
+        let signature = self.engine().collectives.signature;
+        self.resume(signature, Some(halt), |this| this.drive_plan(work)).await
+    }
+
+    #[inline(never)]
+    fn drive_plan(&mut self, work: &mut Work<'_>) -> Halt {
+        let _entered = self.span.as_ref().map(Span::enter);
+        let plan = self.selector.plan(&work.collective);
+        let mut run = Run {
+            plan,
+            input: work.input,
+            output: work.output,
+            reducer: work.reducer.as_ref(),
+            note: work.note,
+        };
+        let driver = here(&mut self.driver);
+        if self.mode == Mode::Started {
+            return poll_started(driver.engine(), &mut run);
+        }
+        driver.engine().caller = Caller::Collective;
+        driver.run(Goal::Collective(&mut run), self.mode)
+    }
+
+    #[inline(always)]
+    fn end(&mut self, bytes: usize) {
+        self.engine().collectives.end(bytes);
+        if self.span.is_some() {
+            self.span = None;
+        }
+        if self.mode != Mode::Started {
+            self.leave();
+        }
+    }
+
+    /// Makes an ordinary send, receive or both. Started collectives go on meanwhile.
+    pub async fn exchange(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
+        self.acquire();
+        self.calls = self.calls.wrapping_add(1);
+        let (signature, halt) = (exchange.signature, self.yield_if_due());
+        if let Some(verdict) = self.comm.inbox.message_verdict() {
+            return Err(self.fail_with(Tell::Nobody, verdict, Some(signature)));
+        }
+        let span = tracing::level_enabled!(tracing::Level::DEBUG).then(|| signature.span(self.comm.rank));
+        let engine = self.engine();
+        engine.caller = Caller::Messages;
+        let mut post = || {
+            engine.take_queue()?;
+            let posted = engine.messages.begin(&mut engine.endpoint, exchange);
+            posted.map_err(|fault| engine.fail(Tell::World, 0, fault, &signature.title()))
+        };
+        let halt = if post().is_ok() { halt } else { Some(Halt::Failed) };
+        let drive = |this: &mut Self| {
+            let _entered = span.as_ref().map(Span::enter);
+            this.drive(Goal::Messages(&mut *exchange))
+        };
+        self.resume(signature, halt, drive).await?;
+        self.engine().messages.end(exchange);
+        self.leave();
+        Ok(())
+    }
+
+    /// Waits for every started request, and for their callbacks.
+    pub async fn wait_for_all(&mut self) -> Result<()> {
+        let mut outcome = self.check();
+        if outcome.is_ok() {
+            self.acquire();
+            self.engine().caller = Caller::AllStarted;
+            outcome =
+                self.resume(Signature::new(Kind::Start), None, |this| this.drive(Goal::AllStarted)).await;
+        }
+        if !self.comm.fork.in_child() {
+            self.callbacks.finish().await;
+        }
+        outcome
+    }
+
+    /// The two ends of a request that is about to be started.
+    pub fn completer<B>(&self, buffer: B) -> (Completer<B>, Pending<B>) {
+        Completer::new(buffer, self.comm.clone(), self.callbacks.clone())
+    }
+
+    /// Starts a collective. The future that `call` returns makes it on a handle from [`for_started`](Self::for_started).
+    pub fn start_collective<B, F>(&mut self, buffer: B, call: impl FnOnce(Completer<B>) -> F) -> Pending<B>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (completer, pending) = self.completer(buffer);
+        let awaited = completer.awaited().clone();
+        // With no core to spare, the work must come out of the caller's, or else two ranks' shares pile up on one.
+        let cpu = sys::current_cpu().filter(|_| self.comm.load.is_eq());
+        if self.check().is_ok() {
+            self.start(Started::Collective(StartedCollective {
+                call: Box::pin(call(completer)),
+                awaited,
+                cpu,
+            }));
+        }
+        pending
+    }
+
+    /// Queues `request`. If the engine is here, a message that can go or come at once does, and needs no thread.
+    pub fn start(&mut self, request: Started) {
+        let is_message = !matches!(request, Started::Collective(_));
+        self.queue.push(request);
+        let driver = here(&mut self.driver);
+        match &self.thread {
+            Some(thread) if driver.0.is_none() => thread.wake(),
+            _ => {
+                if is_message {
+                    driver.engine().endpoint.install_links();
+                    let _ = driver.poll(&mut Goal::AllStarted, self.mode);
+                }
+                if driver.engine().has_background() {
+                    self.hand_over(true);
+                }
+            }
+        }
+    }
+
+    /// Fails if the world is broken, as it is when an earlier call was left midway.
+    pub fn check(&mut self) -> Result<()> {
+        self.comm.check()?;
+        let engine = here(&mut self.driver).0.as_deref();
+        if self.suspended.is_some() || engine.is_some_and(|engine| engine.collectives.underway) {
+            self.cancel();
+        }
+        self.comm.check()
+    }
+
+    /// Fails the collective that has begun, for an argument of this rank's.
+    #[cold]
+    pub fn refuse(&mut self, why: String) -> Error {
+        let call = self.engine().collectives.signature.title();
+        self.fail(Fault::Invalid { rank: self.comm.job_rank(), call, why }, None)
+    }
+
+    /// Fails the world for a reason that only this rank knows, during `call` or else the latest collective.
+    #[cold]
+    pub fn fail(&mut self, fault: Fault, call: Option<Signature>) -> Error {
+        self.fail_with(Tell::World, fault, call)
+    }
+
+    #[cold]
+    fn fail_with(&mut self, tell: Tell, fault: Fault, call: Option<Signature>) -> Error {
+        self.acquire();
+        (self.suspended, self.span) = (None, None);
+        let engine = self.engine();
+        let during = call.unwrap_or(engine.collectives.signature).title();
+        engine.fail(tell, engine.collectives.finished + 1, fault, &during);
+        self.comm.check().expect_err("the world has just failed")
+    }
+
+    /// Fails the world because a call has begun and will never end.
+    #[cold]
+    fn cancel(&mut self) {
+        if self.mode != Mode::Started && self.comm.check().is_ok() {
+            self.acquire();
+            let call = self.suspended.unwrap_or(self.engine().collectives.signature);
+            self.fail(Fault::Cancelled { rank: self.comm.job_rank(), call }, Some(call));
+        }
+    }
+
+    fn yield_if_due(&self) -> Option<Halt> {
+        (self.mode == Mode::Async && self.calls.is_multiple_of(CALLS_PER_YIELD)).then_some(Halt::Yield)
+    }
+
+    #[inline(never)]
+    fn drive(&mut self, goal: Goal<'_, '_>) -> Halt {
+        here(&mut self.driver).run(goal, self.mode)
+    }
+
+    /// Calls `drive` until it is done, and between two calls awaits what the loop has halted for.
+    async fn resume(
+        &mut self,
+        call: Signature,
+        halt: Option<Halt>,
+        mut drive: impl FnMut(&mut Self) -> Halt,
+    ) -> Result<()> {
+        struct CancelOnDrop<'a>(&'a mut Handle);
+
+        impl Drop for CancelOnDrop<'_> {
+            fn drop(&mut self) {
+                if self.0.suspended.is_some() {
+                    self.0.cancel();
+                }
+            }
+        }
+
+        let guard = CancelOnDrop(self);
+        let mut halt = halt.unwrap_or_else(|| drive(guard.0));
+        while matches!(halt, Halt::Yield | Halt::Sleep) {
+            guard.0.suspended = Some(call);
+            guard.0.suspend(halt).await;
+            guard.0.acquire();
+            guard.0.suspended = None;
+            halt = if guard.0.comm.error.get().is_some() { Halt::Failed } else { drive(guard.0) };
+        }
+        if halt == Halt::Done {
+            return Ok(());
+        }
+        guard.0.span = None;
+        guard.0.engine().abandon();
+        guard.0.comm.check()
+    }
+
+    /// Returns `Pending` once. Meanwhile the engine is with whoever must run it.
+    async fn suspend(&mut self, halt: Halt) {
+        if self.mode == Mode::Async && halt == Halt::Yield {
+            if self.engine().has_background() {
+                self.hand_over(false);
+            }
+            return tokio::task::yield_now().await;
+        }
+        let mut polled = false;
+        poll_fn(|context| {
+            if std::mem::replace(&mut polled, true) {
+                return Poll::Ready(());
+            }
+            if self.mode == Mode::Started {
+                *lock(&self.lent) = here(&mut self.driver).0.take();
+                return Poll::Pending;
+            }
+            self.engine().sleeper = Some(context.waker().clone());
+            if self.hand_over(true) { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
+    }
+
+    #[inline(always)]
+    fn engine(&mut self) -> &mut Engine {
+        here(&mut self.driver).engine()
+    }
+
+    /// Brings the engine here.
+    #[inline]
+    fn acquire(&mut self) {
+        let driver = here(&mut self.driver);
+        if driver.0.is_some() {
+            return;
+        }
+        match &self.thread {
+            Some(thread) => {
+                driver.0 = thread.take_back();
+                driver.engine().sleeper = None;
+            }
+            None => driver.0 = lock(&self.lent).take(),
+        }
+    }
+
+    /// Ends a call. What is left to do passes to the progress thread.
+    #[inline(always)]
+    fn leave(&mut self) {
+        let engine = self.engine();
+        engine.caller = Caller::Nothing;
+        if engine.has_background() {
+            let urgent = engine.is_busy();
+            self.hand_over(urgent);
+        }
+    }
+
+    /// Returns whether the progress thread has the engine. If it cannot be started, the world fails.
+    #[inline(never)]
+    fn hand_over(&mut self, urgent: bool) -> bool {
+        if self.thread.is_none() {
+            match ProgressThread::start(self.engine().bell.clone()) {
+                Ok(thread) => self.thread = Some(thread),
+                Err(error) => {
+                    let fault = Fault::Unable { rank: self.comm.job_rank(), why: error.to_string() };
+                    self.fail(fault, Some(Signature::new(Kind::Start)));
+                }
+            }
+        }
+        let Some(thread) = &self.thread else { return false };
+        thread.hand_over(here(&mut self.driver).0.take().expect("the engine was acquired"), urgent);
+        true
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.comm.fork.in_child() {
+            // The sockets and the memory are the parent's too, and its threads are not here.
+            let engine = here(&mut self.driver).0.take();
+            return std::mem::forget((engine, self.thread.take(), self.comm.clone(), self.callbacks.clone()));
+        }
+        if self.mode == Mode::Started {
+            if let Some(engine) = here(&mut self.driver).0.take() {
+                *lock(&self.lent) = Some(engine);
+            }
+            return;
+        }
+        if std::thread::panicking() {
+            self.comm.fail(
+                Tell::Job,
+                0,
+                Fault::Died { rank: self.comm.job_rank(), how: Death::Panicked },
+                "",
+            );
+        }
+        let is_whole = self.check().is_ok();
+        self.acquire();
+        let (blocking, engine) = (self.mode == Mode::Blocking, self.engine());
+        let mut grace = Duration::ZERO;
+        if !is_whole {
+            engine.abandon();
+        } else if !engine.started.is_empty() || !engine.queue.is_empty() || engine.messages.has_requests() {
+            engine.caller = Caller::AllStarted;
+            if self.hand_over(true) && blocking {
+                grace = DROP_GRACE;
+            }
+        }
+        if let Some(thread) = self.thread.take() {
+            thread.close(grace);
+        }
+    }
+}
+
+#[inline(always)]
+fn here(driver: &mut Mutex<Driver>) -> &mut Driver {
+    driver.get_mut().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A started collective's part in one poll of the loop.
+#[inline(never)]
+fn poll_started(engine: &mut Engine, run: &mut Run<'_>) -> Halt {
+    match engine.advance_collective(run) {
+        Err(Failed) => Halt::Failed,
+        Ok(progress) => {
+            engine.started_moved |= progress != Progress::Stuck;
+            engine.collectives.describe(run);
+            if progress == Progress::Done { Halt::Done } else { Halt::Yield }
+        }
+    }
+}

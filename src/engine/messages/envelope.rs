@@ -1,0 +1,94 @@
+//! What identifies a message, what a receive asks for, and the limits on both.
+
+use crate::{
+    Element,
+    reduce::{ElementType, type_of},
+    signature::{self, Signature},
+    transport::{
+        frame::{Header, Kind},
+        shm::{OVERFLOW, RING},
+    },
+};
+
+/// The bytes that one rank can send to another ahead of its receives, each message counting [`OVERHEAD`] extra.
+pub(super) const EAGER_LIMIT: usize = 256 << 10;
+pub(super) const OVERHEAD: usize = 64;
+/// Credit goes back in amounts of at least this, so a sender starts with that much more.
+pub(super) const CREDIT: usize = 64 << 10;
+pub(super) const WINDOW: usize = EAGER_LIMIT + CREDIT;
+/// The most messages from one rank to another that may be ready to send at once.
+pub(super) const MAX_WAITING: usize = 65_536;
+/// The most data in a frame of a message that is not eager.
+pub(super) const SEGMENT: usize = 128 << 10;
+
+// A link in shared memory holds a whole window: its payloads although one wraps around, and two frames a message.
+const _: () = assert!(2 * WINDOW <= RING && 2 * WINDOW / OVERHEAD <= OVERFLOW);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub tag: u32,
+    pub element: ElementType,
+    /// In bytes.
+    pub len: usize,
+}
+
+/// What a receive takes. It is matched by tag, and anything else that differs is a mismatch.
+#[derive(Clone, Copy)]
+pub(crate) struct Pattern {
+    pub tag: u32,
+    pub element: ElementType,
+    /// In bytes. `None` takes any length.
+    pub len: Option<usize>,
+}
+
+impl Envelope {
+    #[inline]
+    pub fn of<T: Element>(data: &[T], tag: u32) -> Self {
+        Self { tag, element: type_of::<T>(), len: size_of_val(data) }
+    }
+
+    /// `serial` counts the messages from one rank to another.
+    #[inline]
+    pub(super) fn header(&self, kind: Kind, serial: u64, payload: usize) -> Header {
+        let label = [serial, u64::from(self.tag) | u64::from(self.element.code()) << 32, self.len as u64];
+        Header { len: payload as u32, kind, label }
+    }
+
+    #[inline]
+    pub(super) fn from_header(header: &Header) -> Option<Self> {
+        let [_, packed, len] = header.label;
+        let (element, len) = (ElementType::from_code((packed >> 32) as u8)?, usize::try_from(len).ok()?);
+        (len & (element.size() - 1) == 0).then_some(Self { tag: packed as u32, element, len })
+    }
+
+    /// What it counts against the eager limit.
+    #[inline]
+    pub(super) fn cost(&self) -> usize {
+        self.len.saturating_add(OVERHEAD)
+    }
+
+    #[inline]
+    pub fn pattern(self) -> Pattern {
+        Pattern { tag: self.tag, element: self.element, len: Some(self.len) }
+    }
+}
+
+impl Pattern {
+    #[inline]
+    pub(super) fn fits(&self, message: &Envelope) -> bool {
+        self.element == message.element && self.len.is_none_or(|len| len == message.len)
+    }
+
+    /// "f32 × 1000".
+    pub(super) fn contents(&self) -> String {
+        match self.len {
+            Some(len) => format!("{} × {}", self.element, len / self.element.size()),
+            None => self.element.to_string(),
+        }
+    }
+
+    pub fn signature(&self, kind: signature::Kind) -> Signature {
+        let signature = Signature::new(kind).element(self.element);
+        self.len.map_or(signature, |len| signature.len(len / self.element.size()))
+    }
+}

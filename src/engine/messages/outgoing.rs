@@ -1,0 +1,226 @@
+//! The frames from this rank to one peer: its messages, and the answers to the peer's.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{
+    envelope::{Envelope, SEGMENT, WINDOW},
+    request::{SendBuffer, Unfinished},
+};
+use crate::{
+    signature,
+    transport::{
+        Progress,
+        frame::{Header, Kind},
+        links::{BrokenLink, Links, Payload},
+    },
+};
+
+pub(super) struct Outgoing {
+    credit: usize,
+    next_serial: u64,
+    /// Messages that are ready to send and not yet cleared, by serial.
+    waiting: BTreeMap<u64, Message>,
+    /// Eager messages, and frames with no payload. They overtake `cleared`, between its frames.
+    frames: VecDeque<Frame>,
+    /// Messages that are clear to send, with their serials, and how much of the first has gone.
+    cleared: VecDeque<(u64, Message)>,
+    written: usize,
+    /// A frame of `cleared` is half written.
+    mid_segment: bool,
+    /// Whether the caller's own message is among all these.
+    pub has_callers: bool,
+    /// How many announcements and answers have been queued.
+    pub sent: u64,
+}
+
+pub(super) struct Message {
+    pub envelope: Envelope,
+    /// Without one, the data is the caller's.
+    pub started: Option<Box<dyn SendBuffer>>,
+}
+
+enum Frame {
+    Bare(Header),
+    Eager(u64, Message),
+}
+
+impl Default for Outgoing {
+    fn default() -> Self {
+        let (waiting, frames, cleared) = Default::default();
+        Self {
+            credit: WINDOW,
+            next_serial: 0,
+            waiting,
+            frames,
+            cleared,
+            written: 0,
+            mid_segment: false,
+            has_callers: false,
+            sent: 0,
+        }
+    }
+}
+
+impl Outgoing {
+    /// Whether a message could be eager once the credit for what has been received is here.
+    #[inline]
+    pub fn lacks_credit_for(&self, envelope: &Envelope) -> bool {
+        envelope.cost() > self.credit && envelope.cost() <= WINDOW
+    }
+
+    #[inline]
+    pub fn post(&mut self, message: Message) {
+        let serial = self.next_serial;
+        (self.next_serial, self.sent) = (serial + 1, self.sent + 1);
+        self.has_callers |= message.started.is_none();
+        if message.envelope.cost() <= self.credit {
+            self.send_eagerly(serial, message);
+        } else {
+            self.frames.push_back(Frame::Bare(message.envelope.header(Kind::READY_TO_SEND, serial, 0)));
+            self.waiting.insert(serial, message);
+        }
+    }
+
+    #[inline]
+    fn send_eagerly(&mut self, serial: u64, message: Message) {
+        self.credit -= message.envelope.cost();
+        self.frames.push_back(Frame::Eager(serial, message));
+    }
+
+    /// A message that has gone eagerly meanwhile needs nothing more.
+    pub fn clear_to_send(&mut self, serial: u64) {
+        self.cleared.extend(self.waiting.remove_entry(&serial));
+    }
+
+    /// Messages that wait only because this credit was on its way go eagerly after all: the oldest ones, and the
+    /// newest, which may be the caller's.
+    pub fn add_credit(&mut self, amount: usize) {
+        self.credit = self.credit.saturating_add(amount).min(WINDOW);
+        while let Some(oldest) =
+            self.waiting.first_entry().filter(|entry| entry.get().envelope.cost() <= self.credit)
+        {
+            let (serial, message) = oldest.remove_entry();
+            self.send_eagerly(serial, message);
+        }
+        if let Some(newest) =
+            self.waiting.last_entry().filter(|entry| entry.get().envelope.cost() <= self.credit)
+        {
+            let (serial, message) = newest.remove_entry();
+            self.send_eagerly(serial, message);
+        }
+    }
+
+    pub fn answer(&mut self, kind: Kind, value: u64) {
+        self.sent += 1;
+        self.frames.push_back(Frame::Bare(Header { len: 0, kind, label: [value, 0, 0] }));
+    }
+
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    #[inline]
+    pub fn has_frames(&self) -> bool {
+        !self.frames.is_empty() || !self.cleared.is_empty()
+    }
+
+    pub fn has_messages(&self) -> bool {
+        self.unfinished().next().is_some()
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> {
+        let eager = self
+            .frames
+            .iter()
+            .filter_map(|frame| if let Frame::Eager(_, message) = frame { Some(message) } else { None });
+        let moving = self.cleared.iter().map(|(_, message)| message).chain(eager);
+        let all = self
+            .waiting
+            .values()
+            .map(|message| (message, true))
+            .chain(moving.map(|message| (message, false)));
+        all.map(|(Message { envelope, started }, needs_call)| Unfinished {
+            signature: envelope.pattern().signature(signature::Kind::Send),
+            tag: envelope.tag,
+            needs_call,
+            awaited: started.as_ref().map(|started| started.is_awaited()),
+        })
+    }
+
+    /// Forgets the answers, which is all that there is to write.
+    pub fn drop_answers(&mut self) {
+        self.frames.clear();
+    }
+
+    /// Writes up to a frame, and returns whether anything moved. The caller's message waits until `callers` has its data.
+    #[inline]
+    pub fn write(
+        &mut self,
+        links: &mut Links,
+        link: usize,
+        callers: Option<&[u8]>,
+    ) -> Result<bool, BrokenLink> {
+        let Some(frame) = self.frames.front_mut().filter(|_| !self.mid_segment) else {
+            return self.write_segment(links, link, callers);
+        };
+        let (header, bytes) = match frame {
+            Frame::Bare(header) => (*header, &[][..]),
+            Frame::Eager(serial, message) => {
+                let header = message.envelope.header(Kind::EAGER, *serial, message.envelope.len);
+                let Some(bytes) = message.bytes(callers) else { return Ok(false) };
+                (header, bytes)
+            }
+        };
+        let progress = links.send(link, &header, bytes, &mut Payload::default())?;
+        if progress == Progress::Done
+            && let Some(Frame::Eager(_, message)) = self.frames.pop_front()
+        {
+            self.finish(message);
+        }
+        Ok(progress != Progress::Stuck)
+    }
+
+    fn write_segment(
+        &mut self,
+        links: &mut Links,
+        link: usize,
+        callers: Option<&[u8]>,
+    ) -> Result<bool, BrokenLink> {
+        let Some((serial, message)) = self.cleared.front_mut() else { return Ok(false) };
+        let envelope = message.envelope;
+        let Some(bytes) = message.bytes(callers) else { return Ok(false) };
+        let segment = &bytes[self.written..envelope.len.min(self.written + SEGMENT)];
+        let header = envelope.header(Kind::DATA, *serial, segment.len());
+        let progress = links.send(link, &header, segment, &mut Payload::default())?;
+        self.mid_segment = progress != Progress::Done;
+        if progress == Progress::Done {
+            self.written += segment.len();
+            if self.written == envelope.len
+                && let Some((_, message)) = self.cleared.pop_front()
+            {
+                self.written = 0;
+                self.finish(message);
+            }
+        }
+        Ok(progress != Progress::Stuck)
+    }
+
+    #[inline]
+    fn finish(&mut self, message: Message) {
+        match message.started {
+            Some(mut started) => started.succeed(),
+            None => self.has_callers = false,
+        }
+    }
+}
+
+impl Message {
+    #[inline]
+    pub fn bytes<'a>(&'a mut self, callers: Option<&'a [u8]>) -> Option<&'a [u8]> {
+        match &mut self.started {
+            Some(started) => Some(&started.bytes()[..self.envelope.len]),
+            None => callers,
+        }
+    }
+}

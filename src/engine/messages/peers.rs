@@ -1,0 +1,355 @@
+//! Posts and advances the messages to and from all of a world's peers. It never waits.
+
+use std::sync::Arc;
+
+use super::{
+    envelope::{Envelope, MAX_WAITING, Pattern},
+    incoming::{Context, Incoming, ReceiveError},
+    outgoing::{Message, Outgoing},
+    request::{Exchange, RecvBuffer, SendBuffer},
+};
+use crate::{
+    client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
+    engine::endpoint::Endpoint,
+    job::fault::{Blocked, Fault},
+    telemetry::stats::CallStats,
+    transport::{LinkError, links::BrokenLink},
+};
+
+/// Every error here is a fault that only this rank knows of. A broken link goes to the `watchdog` instead.
+#[derive(Default)]
+pub(crate) struct Messages {
+    /// By rank, once used.
+    pub(super) peers: Vec<Option<Box<Peer>>>,
+    /// The ranks with which there is anything to do.
+    pub(super) active: Vec<usize>,
+    pub watchdog: Watchdog,
+    stats: Option<Arc<CallStats>>,
+}
+
+#[derive(Default)]
+pub(super) struct Peer {
+    pub outgoing: Outgoing,
+    pub incoming: Incoming,
+    is_active: bool,
+    /// Its link to us has closed. That is no fault until we need a frame from this very peer.
+    pub has_ended: bool,
+    /// Why an answer could not go. The peer may have needed none, and left.
+    pub lost_answer: Option<LinkError>,
+}
+
+impl Messages {
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Whether that work is more than answers.
+    pub fn has_requests(&self) -> bool {
+        self.active().any(|(_, peer)| peer.incoming.has_receives() || peer.outgoing.has_messages())
+    }
+
+    pub fn is_transferring(&self) -> bool {
+        self.active().any(|(_, peer)| peer.incoming.is_transferring() || peer.outgoing.has_frames())
+    }
+
+    pub(super) fn active(&self) -> impl Iterator<Item = (usize, &Peer)> {
+        self.active.iter().filter_map(|&rank| Some((rank, self.peers[rank].as_deref()?)))
+    }
+
+    #[inline]
+    fn activate(&mut self, rank: usize) -> &mut Peer {
+        if self.peers.len() <= rank {
+            self.peers.resize_with(rank + 1, || None);
+        }
+        let peer = self.peers[rank].get_or_insert_default();
+        if !std::mem::replace(&mut peer.is_active, true) {
+            self.active.push(rank);
+        }
+        peer
+    }
+
+    /// Posts the caller's send. Its receive is matched as it [advances](Self::advance).
+    #[inline]
+    pub fn begin(&mut self, endpoint: &mut Endpoint, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        let comm = &endpoint.comm;
+        let stats = self.stats.get_or_insert_with(|| comm.stats(false));
+        stats.wait_for(comm.members[exchange.sender().or(exchange.receiver()).unwrap_or(comm.rank)]);
+        stats.begin(&exchange.signature);
+        self.watchdog.progress(comm);
+        let Some((to, envelope, data)) = exchange.send else { return Ok(()) };
+        self.send(endpoint, to, Message { envelope, started: None }, Some(data))?;
+        if to == endpoint.comm.rank {
+            self.match_caller(&endpoint.comm, exchange)?;
+            // No receive can come while this call waits.
+            if self.activate(to).incoming.is_over_eager_limit() {
+                let (rank, note) = (endpoint.comm.job_rank(), format!("tag {}", envelope.tag));
+                return Err(Fault::Deadlock(vec![Blocked {
+                    rank,
+                    call: exchange.signature,
+                    note,
+                    on: vec![rank],
+                }]));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn has_finished(&self, exchange: &Exchange<'_>) -> bool {
+        let is_sending = |to: usize| self.peers[to].as_ref().is_some_and(|peer| peer.outgoing.has_callers);
+        exchange.recv.as_ref().is_none_or(|recv| recv.done) && !exchange.receiver().is_some_and(is_sending)
+    }
+
+    #[inline]
+    pub fn end(&mut self, exchange: &Exchange<'_>) {
+        let received = exchange.recv.as_ref().and_then(|recv| recv.matched);
+        let bytes = exchange.send.map_or(0, |(_, envelope, _)| envelope.len)
+            + received.map_or(0, |envelope| envelope.len);
+        if let Some(stats) = &self.stats {
+            stats.end(&exchange.signature, bytes);
+        }
+    }
+
+    pub fn start_send(
+        &mut self,
+        endpoint: &mut Endpoint,
+        to: usize,
+        envelope: Envelope,
+        buffer: Box<dyn SendBuffer>,
+    ) -> Result<(), Fault> {
+        self.send(endpoint, to, Message { envelope, started: Some(buffer) }, None)
+    }
+
+    pub fn start_recv(
+        &mut self,
+        endpoint: &mut Endpoint,
+        from: usize,
+        pattern: Pattern,
+        buffer: Box<dyn RecvBuffer>,
+    ) -> Result<(), Fault> {
+        let (incoming, mut context) = self.activate(from).split(&endpoint.comm, from, None);
+        let posted = incoming.post(pattern, buffer, &mut context);
+        posted.or_else(|error| self.on_error(&endpoint.comm, from, error))
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        endpoint: &mut Endpoint,
+        to: usize,
+        mut message: Message,
+        callers: Option<&[u8]>,
+    ) -> Result<(), Fault> {
+        let peer = self.activate(to);
+        if to == endpoint.comm.rank {
+            let data = message.bytes(callers).unwrap_or_default().to_vec();
+            if let Some(started) = &mut message.started {
+                started.succeed();
+            }
+            let (incoming, mut context) = peer.split(&endpoint.comm, to, None);
+            let taken = incoming.take_own(message.envelope, data, &mut context);
+            return taken.or_else(|error| self.on_error(&endpoint.comm, to, error));
+        }
+        // Credit that is already here saves a round trip.
+        let mut read = Ok(true);
+        while peer.outgoing.lacks_credit_for(&message.envelope) && matches!(read, Ok(true)) {
+            read = peer.read(endpoint, to, None);
+        }
+        peer.outgoing.post(message);
+        if peer.outgoing.waiting() > MAX_WAITING {
+            let why = format!("more than {MAX_WAITING} messages are waiting for rank {to} to receive them");
+            return Err(Fault::Invalid { rank: endpoint.comm.job_rank(), call: "send".into(), why });
+        }
+        read.map(drop).or_else(|error| self.on_error(&endpoint.comm, to, error))
+    }
+
+    /// Tries once whatever can be done, and returns whether anything moved.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        endpoint: &mut Endpoint,
+        mut exchange: Option<&mut Exchange<'_>>,
+    ) -> Result<bool, Fault> {
+        if self.watchdog.is_broken() {
+            return Ok(false);
+        }
+        let mut moved = match &mut exchange {
+            Some(exchange) => self.listen(endpoint, exchange)?,
+            None => false,
+        };
+        for at in 0..self.active.len() {
+            let rank = self.active[at];
+            let Some(peer) = self.peers[rank].as_mut().filter(|_| rank != endpoint.comm.rank) else {
+                continue;
+            };
+            match peer.advance(endpoint, rank, exchange.as_deref_mut()) {
+                Ok(peer_moved) => moved |= peer_moved,
+                Err(error) => self.on_error(&endpoint.comm, rank, error)?,
+            }
+        }
+        // A link that broke during an ordinary call keeps its peer here, so that the verdict is waited for.
+        let (peers, is_broken) = (&mut self.peers, self.watchdog.is_broken());
+        self.active.retain(|&rank| {
+            peers[rank].as_mut().is_some_and(|peer| {
+                peer.is_active = is_broken || peer.listens() || peer.outgoing.has_frames();
+                peer.is_active
+            })
+        });
+        if moved {
+            self.watchdog.progress(&endpoint.comm);
+        }
+        Ok(moved)
+    }
+
+    /// Matches the caller's receive with an unexpected message, or else activates the peers that may send one.
+    #[inline]
+    fn listen(&mut self, endpoint: &Endpoint, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
+        let matched = self.match_caller(&endpoint.comm, exchange)?;
+        match exchange.recv.as_ref().filter(|recv| !recv.done).map(|recv| recv.from) {
+            None => {}
+            Some(Some(from)) => _ = self.activate(from),
+            Some(None) => {
+                for rank in (0..endpoint.comm.size())
+                    .filter(|&rank| endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)))
+                {
+                    self.activate(rank);
+                }
+            }
+        }
+        Ok(matched)
+    }
+
+    /// Returns whether the caller's receive has just matched an unexpected message.
+    #[inline]
+    fn match_caller(&mut self, comm: &Comm, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
+        let Some(recv) = exchange.recv.as_ref().filter(|recv| recv.matched.is_none()) else {
+            return Ok(false);
+        };
+        let tag = recv.pattern.tag;
+        let arrival = |rank: usize| Some((self.peers.get(rank)?.as_ref()?.incoming.arrival(tag)?, rank));
+        let first = match recv.from {
+            Some(from) => arrival(from),
+            None => (0..self.peers.len()).filter_map(arrival).min(),
+        };
+        let Some((_, from)) = first else { return Ok(false) };
+        let (incoming, mut context) = self.activate(from).split(comm, from, Some(exchange));
+        let matched = incoming.match_unexpected(tag, &mut context);
+        matched.or_else(|error| self.on_error(comm, from, error)).map(|()| true)
+    }
+
+    #[cold]
+    fn on_error(&mut self, comm: &Comm, peer: usize, error: ReceiveError) -> Result<(), Fault> {
+        let rank = comm.job_rank();
+        match error {
+            ReceiveError::Link(BrokenLink { error: LinkError::NoMemory(cause), .. }) => {
+                Err(Fault::Unable { rank, why: format!("cannot get shared memory: {cause}") })
+            }
+            ReceiveError::Link(BrokenLink { error, .. }) => {
+                self.watchdog.link_broke(comm.members[peer], error);
+                Ok(())
+            }
+            ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why }),
+            ReceiveError::Mismatch(sent, expected) => Err(Fault::PairMismatch {
+                ends: [comm.members[peer], rank],
+                what: format!("a message with tag {}", sent.tag),
+                sent: sent.pattern().contents(),
+                expected: expected.contents(),
+            }),
+        }
+    }
+
+    /// Drops every request, which fails the started ones.
+    pub fn abandon(&mut self) {
+        self.active.clear();
+        self.peers.clear();
+        if let Some(stats) = &self.stats {
+            stats.abandon();
+        }
+    }
+}
+
+impl Peer {
+    /// Whether any request needs a frame from it, apart from a caller's receive that has not matched.
+    #[inline]
+    pub fn listens(&self) -> bool {
+        self.outgoing.waiting() > 0 || self.incoming.has_receives()
+    }
+
+    #[inline]
+    fn split<'a, 'b>(
+        &'a mut self,
+        comm: &Comm,
+        peer: usize,
+        exchange: Option<&'a mut Exchange<'b>>,
+    ) -> (&'a mut Incoming, Context<'a, 'b>) {
+        let caller =
+            exchange.filter(|exchange| exchange.listens_to(peer)).and_then(|exchange| exchange.recv.as_mut());
+        (
+            &mut self.incoming,
+            Context { peer, answers: (peer != comm.rank).then_some(&mut self.outgoing), caller },
+        )
+    }
+
+    #[inline]
+    fn advance(
+        &mut self,
+        endpoint: &mut Endpoint,
+        rank: usize,
+        exchange: Option<&mut Exchange<'_>>,
+    ) -> Result<bool, ReceiveError> {
+        let callers = exchange.as_ref().and_then(|exchange| exchange.send).map(|(.., data)| data);
+        let wrote = self.write(endpoint, rank, callers)?;
+        let named = exchange
+            .as_ref()
+            .is_some_and(|exchange| exchange.listens_to(rank) && exchange.sender().is_some());
+        // `recv_any` reads a frame from every peer even after one has matched, so that none is passed over for ever.
+        let any = !self.has_ended && exchange.as_ref().is_some_and(|exchange| exchange.takes_any());
+        if !(named || any || self.listens()) {
+            return Ok(wrote);
+        }
+        match self.read(endpoint, rank, exchange) {
+            // An answer goes at once, which may spare the progress thread.
+            Ok(true) => self.write(endpoint, rank, callers).map(|_| true),
+            Err(ReceiveError::Link(_)) if !(named || self.listens()) => {
+                self.has_ended = true;
+                Ok(true)
+            }
+            read => read.map(|_| wrote),
+        }
+    }
+
+    #[inline]
+    fn read(
+        &mut self,
+        endpoint: &mut Endpoint,
+        rank: usize,
+        exchange: Option<&mut Exchange<'_>>,
+    ) -> Result<bool, ReceiveError> {
+        let link = endpoint.link(Lane::Incoming, rank);
+        let (incoming, mut context) = self.split(&endpoint.comm, rank, exchange);
+        incoming.read(&mut endpoint.links, link, &mut context)
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        endpoint: &mut Endpoint,
+        rank: usize,
+        callers: Option<&[u8]>,
+    ) -> Result<bool, ReceiveError> {
+        if !self.outgoing.has_frames() {
+            return Ok(false);
+        }
+        endpoint.dial(Lane::Outgoing, rank);
+        let link = endpoint.link(Lane::Outgoing, rank);
+        match self.outgoing.write(&mut endpoint.links, link, callers) {
+            Err(BrokenLink { error, .. }) if !self.outgoing.has_messages() => {
+                self.outgoing.drop_answers();
+                self.lost_answer = Some(error);
+                Ok(true)
+            }
+            wrote => wrote.map_err(ReceiveError::Link),
+        }
+    }
+}

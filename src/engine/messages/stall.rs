@@ -1,0 +1,163 @@
+//! What the coordinator is told of messages that do not move.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    peers::Messages,
+    request::{Exchange, Unfinished},
+};
+use crate::{
+    client::{
+        comm::{Comm, Tell},
+        inbox::Lane,
+        watchdog::Stall,
+    },
+    coordinator::protocol::{AwaitedBy, MessageCounts, MessageWait},
+    engine::endpoint::Endpoint,
+    job::fault::{Blocked, Fault},
+    signature::{Kind, Signature},
+    transport::{LinkError, frame::Header},
+};
+
+/// How long a peer that has left gets for its last frames to arrive, where no closing link can show their end.
+const LAST_FRAMES: Duration = Duration::from_secs(2);
+
+/// Who is waiting for messages.
+#[derive(Clone, Copy)]
+pub(crate) enum Waiting<'a, 'b> {
+    Caller(&'a Exchange<'b>),
+    /// The caller, for all the started ones.
+    ForAll,
+    /// Whoever has their `Pending`s, if anybody.
+    Pendings,
+}
+
+impl Messages {
+    /// Reports a long stall. Fails with a verdict, and with the title of the call that meets it.
+    /// This rank has begun that many `collectives`.
+    pub fn check(
+        &mut self,
+        endpoint: &Endpoint,
+        waiting: Waiting<'_, '_>,
+        collectives: u64,
+    ) -> Result<(), (Tell, Fault, String)> {
+        let comm = &endpoint.comm;
+        if !self.watchdog.is_due() && comm.inbox.message_verdict().is_none() {
+            return Ok(());
+        }
+        let stall = self.stall(comm, waiting, collectives);
+        let title = stall.call.title();
+        let rank = comm.job_rank();
+        let mut own = None;
+        if self.watchdog.is_due() {
+            if stall.awaited_by == AwaitedBy::Caller && stall.on.contains(&rank) {
+                let itself = Blocked { rank, call: stall.call, note: stall.note, on: vec![rank] };
+                return Err((Tell::World, Fault::Deadlock(vec![itself]), title));
+            }
+            self.find_lost_peer(endpoint, &stall);
+            if !stall.on.is_empty() || self.watchdog.is_broken() {
+                own = self.watchdog.check(comm, stall).err();
+            }
+        }
+        comm.inbox.message_verdict().or(own).map_or(Ok(()), |fault| Err((Tell::Nobody, fault, title)))
+    }
+
+    fn stall(&self, comm: &Comm, waiting: Waiting<'_, '_>, collectives: u64) -> Stall {
+        let mut requests = Vec::from_iter(self.active().flat_map(|(rank, peer)| {
+            peer.outgoing.unfinished().chain(peer.incoming.unfinished()).map(move |request| (rank, request))
+        }));
+        let awaited_by = match waiting {
+            Waiting::Caller(exchange) => {
+                requests.retain(|(_, request)| request.awaited.is_none());
+                if let Some(recv) = exchange.recv.as_ref().filter(|recv| recv.matched.is_none()) {
+                    let is_sender = |&rank: &usize| {
+                        recv.from.map_or(rank != comm.rank || comm.size() == 1, |from| from == rank)
+                    };
+                    let request = || Unfinished {
+                        signature: exchange.signature,
+                        tag: recv.pattern.tag,
+                        needs_call: true,
+                        awaited: None,
+                    };
+                    requests.extend((0..comm.size()).filter(is_sender).map(|rank| (rank, request())));
+                }
+                AwaitedBy::Caller
+            }
+            Waiting::ForAll => AwaitedBy::Caller,
+            Waiting::Pendings if requests.iter().any(|(_, request)| request.awaited == Some(true)) => {
+                requests.retain(|(_, request)| request.awaited == Some(true));
+                AwaitedBy::Pending
+            }
+            Waiting::Pendings => AwaitedBy::Nobody,
+        };
+        let mut peers = BTreeMap::<usize, bool>::new();
+        for (rank, request) in &requests {
+            *peers.entry(comm.members[*rank]).or_default() |= request.needs_call;
+        }
+        let first = requests
+            .iter()
+            .map(|(rank, request)| (*rank, request))
+            .min_by_key(|(rank, request)| (*rank, request.tag));
+        let (call, any) = match waiting {
+            Waiting::Caller(exchange) => {
+                (exchange.signature, exchange.takes_any() && exchange.sender().is_none())
+            }
+            _ => (first.map_or(Signature::new(Kind::Send), |(_, request)| request.signature), false),
+        };
+        let needs_call = peers.iter().filter(|(_, needs_call)| **needs_call).map(|(&peer, _)| peer).collect();
+        Stall {
+            call,
+            note: first.map_or_else(String::new, |(_, request)| format!("tag {}", request.tag)),
+            all_arrived: false,
+            on: peers.into_keys().collect(),
+            awaited_by,
+            messages: Some(MessageWait { collectives, needs_call, any }),
+        }
+    }
+
+    /// Counts a link as broken if a peer that we wait for cannot be answered, or has left with the coordinator.
+    fn find_lost_peer(&mut self, endpoint: &Endpoint, stall: &Stall) {
+        let comm = &endpoint.comm;
+        if self.watchdog.waited() < LAST_FRAMES {
+            return;
+        }
+        for &rank in &self.active {
+            let peer = self.peers[rank].as_mut().filter(|peer| peer.incoming.is_transferring());
+            if let Some(error) = peer.and_then(|peer| peer.lost_answer.take()) {
+                self.watchdog.link_broke(comm.members[rank], error);
+            }
+        }
+        let coordinator_left = comm.process.as_ref().is_some_and(|process| process.closed().is_some());
+        let Some(messages) = stall.messages.as_ref().filter(|_| coordinator_left) else { return };
+        // Rank 0 may have left without ever opening a link to us.
+        let is_gone = |&job_rank: &usize| {
+            comm.names().rank_of(job_rank).is_some_and(|rank| {
+                match endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)) {
+                    true => self.peers.get(rank).and_then(Option::as_ref).is_some_and(|peer| peer.has_ended),
+                    false => job_rank == 0,
+                }
+            })
+        };
+        let gone = messages.needs_call.iter().copied().find(is_gone);
+        if let Some(gone) = gone.filter(|_| !messages.any || stall.on.iter().all(is_gone)) {
+            self.watchdog.link_broke(gone, LinkError::Unexpected(Header::goodbye(messages.collectives)));
+        }
+    }
+
+    pub fn counts(&self, comm: &Comm, exchange: Option<&Exchange<'_>>) -> MessageCounts {
+        let mut counts = MessageCounts::default();
+        let known = if exchange.is_some() { comm.size() } else { self.peers.len() };
+        for rank in 0..known {
+            let (job_rank, peer) = (comm.members[rank], self.peers.get(rank).and_then(Option::as_ref));
+            if let Some(peer) = peer.filter(|peer| peer.outgoing.sent > 0) {
+                counts.sent.insert(job_rank, peer.outgoing.sent);
+            }
+            if peer.is_some_and(|peer| peer.listens())
+                || exchange.is_some_and(|exchange| exchange.listens_to(rank))
+            {
+                counts.read.insert(job_rank, peer.map_or(0, |peer| peer.incoming.read));
+            }
+        }
+        counts
+    }
+}

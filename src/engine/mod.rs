@@ -1,0 +1,28 @@
+//! Carries out a world's requests: its collectives, sends and receives.
+//!
+//! One loop ([`driver`]) advances them all, and has one way to [`wait`]. It runs on the caller's thread during a call,
+//! and otherwise, while started requests are left, on the world's [`progress`] thread. The world reaches it through a
+//! [`Handle`].
+
+mod callbacks;
+mod collectives;
+mod driver;
+mod endpoint;
+mod executor;
+mod handle;
+mod memory;
+mod messages;
+mod pending;
+mod progress;
+mod queue;
+mod ready;
+mod state;
+mod wait;
+mod work;
+
+pub(crate) use handle::Handle;
+pub(crate) use messages::{Envelope, Exchange, Pattern, Typed};
+pub use pending::Pending;
+pub(crate) use queue::Started;
+pub(crate) use wait::Mode;
+pub(crate) use work::{Note, Work};

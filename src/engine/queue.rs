@@ -1,0 +1,58 @@
+//! The queue of started requests, from the caller to whichever thread runs the engine.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use super::messages::{Envelope, Pattern, RecvBuffer, SendBuffer};
+use crate::sys::lock;
+
+/// A request that owns its buffers. Dropping it fails its `Pending`.
+pub(crate) enum Started {
+    Collective(StartedCollective),
+    Send { to: usize, envelope: Envelope, buffer: Box<dyn SendBuffer> },
+    Recv { from: usize, pattern: Pattern, buffer: Box<dyn RecvBuffer> },
+}
+
+pub(crate) struct StartedCollective {
+    /// The ordinary call, made on a handle in [`Mode::Started`](super::Mode::Started).
+    pub(super) call: Pin<Box<dyn Future<Output = ()> + Send>>,
+    /// Whether somebody waits for its `Pending`.
+    pub(super) awaited: Arc<AtomicBool>,
+    /// Where the progress thread should run it.
+    pub(super) cpu: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    requests: Mutex<VecDeque<Started>>,
+    /// It spares the loop a lock.
+    has_any: AtomicBool,
+}
+
+impl Queue {
+    pub fn push(&self, request: Started) {
+        let mut requests = lock(&self.requests);
+        requests.push_back(request);
+        self.has_any.store(true, Ordering::Release);
+    }
+
+    pub fn pop(&self) -> Option<Started> {
+        if self.is_empty() {
+            return None;
+        }
+        let mut requests = lock(&self.requests);
+        self.has_any.store(requests.len() > 1, Ordering::Release);
+        requests.pop_front()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        !self.has_any.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,284 @@
+//! The engine's state, and what it does when nothing moves: report, sleep, or fail.
+
+use std::{
+    collections::VecDeque,
+    os::fd::AsFd,
+    sync::{Arc, Mutex, atomic::Ordering},
+    task::Waker,
+    time::Instant,
+};
+
+use super::{
+    collectives::Collectives,
+    endpoint::Endpoint,
+    executor::Run,
+    messages::{Exchange, Messages, Waiting},
+    queue::{Queue, Started, StartedCollective},
+    wait::Backoff,
+};
+use crate::{
+    Error,
+    client::comm::{Comm, Tell},
+    coordinator::protocol::{AwaitedBy, MessageCounts, ToCoordinator},
+    job::fault::Fault,
+    sys::{self, Bell},
+    text::seconds,
+    transport::{LinkError, Progress, frame::Header, links::BrokenLink},
+};
+
+/// The world has failed. [`Comm::check`] has the error.
+pub(super) struct Failed;
+
+/// What the caller is waiting for, also while its future is not being polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Nothing,
+    Collective,
+    Messages,
+    StartedCollectives,
+    AllStarted,
+}
+
+/// Where the engine lies while the loop polls a started collective, which takes it from there.
+pub(super) type Lent = Mutex<Option<Box<Engine>>>;
+
+pub(super) struct Engine {
+    pub endpoint: Endpoint,
+    pub collectives: Collectives,
+    pub messages: Messages,
+    pub queue: Arc<Queue>,
+    /// Taken from the queue. Only the first has begun.
+    pub started: VecDeque<StartedCollective>,
+    pub lent: Arc<Lent>,
+    /// Whether the started collective that is being polled has moved.
+    pub started_moved: bool,
+    pub caller: Caller,
+    /// An async caller, for whom the progress thread is to [`sleep`](Self::sleep).
+    pub sleeper: Option<Waker>,
+    pub backoff: Backoff,
+    pub bell: Arc<Bell>,
+    /// What the coordinator was last told.
+    reported_counts: MessageCounts,
+}
+
+impl Engine {
+    pub fn new(comm: Arc<Comm>) -> crate::Result<Self> {
+        Ok(Self {
+            bell: comm.inbox.make_bell().map_err(|cause| Error::io("make a doorbell", cause))?,
+            collectives: Collectives::new(&comm),
+            messages: Messages::default(),
+            queue: Arc::default(),
+            started: VecDeque::new(),
+            lent: Arc::default(),
+            started_moved: false,
+            caller: Caller::Nothing,
+            sleeper: None,
+            backoff: Backoff::new(comm.load.is_gt()),
+            reported_counts: MessageCounts::default(),
+            endpoint: Endpoint::new(comm),
+        })
+    }
+
+    /// Whether there is anything to do outside a call.
+    #[inline]
+    pub fn has_background(&self) -> bool {
+        self.messages.has_work() || !self.started.is_empty() || !self.queue.is_empty()
+    }
+
+    /// Whether some of that is more than waiting for a peer's next call.
+    pub fn is_busy(&self) -> bool {
+        self.messages.is_transferring() || !self.started.is_empty() || !self.queue.is_empty()
+    }
+
+    /// Posts the requests in the queue, and returns whether there were any.
+    pub fn take_queue(&mut self) -> Result<bool, Failed> {
+        let any = !self.queue.is_empty();
+        if any && self.endpoint.comm.error.get().is_some() {
+            return Err(self.abandon());
+        }
+        while let Some(request) = self.queue.pop() {
+            let posted = match request {
+                Started::Collective(collective) => {
+                    self.started.push_back(collective);
+                    Ok(())
+                }
+                Started::Send { to, envelope, buffer } => {
+                    self.messages.start_send(&mut self.endpoint, to, envelope, buffer)
+                }
+                Started::Recv { from, pattern, buffer } => {
+                    self.messages.start_recv(&mut self.endpoint, from, pattern, buffer)
+                }
+            };
+            posted.map_err(|fault| self.fail(Tell::World, 0, fault, ""))?;
+        }
+        Ok(any)
+    }
+
+    #[inline(always)]
+    pub fn advance_collective(&mut self, run: &mut Run<'_>) -> Result<Progress, Failed> {
+        match self.collectives.advance(&mut self.endpoint, run) {
+            Ok(progress) => Ok(progress),
+            Err(broken) => self.link_broke(broken).map(|()| Progress::Stuck),
+        }
+    }
+
+    #[cold]
+    fn link_broke(&mut self, BrokenLink { link, error }: BrokenLink) -> Result<(), Failed> {
+        if let LinkError::NoMemory(cause) = &error {
+            return Err(self.fail_for_lack_of("get shared memory", cause));
+        }
+        let peer = self.endpoint.job_rank(link);
+        match self.endpoint.is_for_collectives(link) {
+            true => self.collectives.watchdog.link_broke(peer, error),
+            false => self.messages.watchdog.link_broke(peer, error),
+        }
+        Ok(())
+    }
+
+    /// Whether polling is of no use, since the next event will come from the control thread.
+    #[inline]
+    pub fn needs_control_thread(&self) -> bool {
+        self.endpoint.links.missing
+            || self.collectives.watchdog.is_broken()
+            || self.messages.watchdog.is_broken()
+    }
+
+    /// Reports what has been stuck for long, and fails on a verdict. It comes before every sleep.
+    ///
+    /// While the caller's future is not being polled (`absent`), the reports that it made stay as they are.
+    pub fn check(&mut self, exchange: Option<&Exchange<'_>>, absent: bool) -> Result<(), Failed> {
+        self.find_dead_links()?;
+        let in_messages = self.caller == Caller::Messages;
+        let due = self.collectives.watchdog.is_due() || self.messages.watchdog.is_due();
+        if due && !(absent && in_messages) {
+            self.report_counts(exchange);
+        }
+        // The error is to name the caller's own call.
+        if in_messages {
+            self.check_messages(exchange, absent)?;
+        }
+        if self.collectives.underway {
+            self.check_collective(absent && self.caller == Caller::Collective)?;
+        }
+        if !in_messages && self.messages.has_work() {
+            self.check_messages(None, false)?;
+        }
+        Ok(())
+    }
+
+    fn check_collective(&mut self, absent: bool) -> Result<(), Failed> {
+        let Self { collectives, endpoint, .. } = self;
+        let mut own = None;
+        if collectives.watchdog.is_due() && !absent {
+            let awaited_by = match self.caller {
+                Caller::Collective | Caller::StartedCollectives | Caller::AllStarted => AwaitedBy::Caller,
+                _ if self.started.iter().any(|call| call.awaited.load(Ordering::Relaxed)) => {
+                    AwaitedBy::Pending
+                }
+                _ => AwaitedBy::Nobody,
+            };
+            let stall = collectives.stall(endpoint, awaited_by);
+            own = collectives.watchdog.check(&endpoint.comm, stall).err();
+        }
+        let call = collectives.signature;
+        match endpoint.comm.inbox.verdict(call.number).or(own) {
+            Some(fault) => Err(self.fail(Tell::Nobody, call.number, fault, &call.title())),
+            None => Ok(()),
+        }
+    }
+
+    fn check_messages(&mut self, exchange: Option<&Exchange<'_>>, absent: bool) -> Result<(), Failed> {
+        let waiting = match exchange {
+            Some(exchange) => Waiting::Caller(exchange),
+            None if absent => return Ok(()),
+            None if self.caller == Caller::AllStarted => Waiting::ForAll,
+            None => Waiting::Pendings,
+        };
+        let begun = self.collectives.finished + self.started.len() as u64;
+        self.messages
+            .check(&self.endpoint, waiting, begun)
+            .map_err(|(tell, fault, call)| self.fail(tell, 0, fault, &call))
+    }
+
+    /// A link that drops everything gives no error while data is on its way.
+    fn find_dead_links(&mut self) -> Result<(), Failed> {
+        let Endpoint { comm, links, .. } = &self.endpoint;
+        let due = self.collectives.watchdog.is_due() || self.messages.watchdog.is_due();
+        let Some(limit) = comm.process.as_ref().and_then(|process| process.config.dead_after).filter(|_| due)
+        else {
+            return Ok(());
+        };
+        let Some(&(link, _)) = links.stuck.iter().find(|&&(link, _)| links.unanswered_for(link) >= limit)
+        else {
+            return Ok(());
+        };
+        let cause = std::io::Error::other(format!("nothing has got through for {}", seconds(limit)));
+        self.link_broke(BrokenLink { link, error: LinkError::Closed(cause) })
+    }
+
+    fn report_counts(&mut self, exchange: Option<&Exchange<'_>>) {
+        let comm = &self.endpoint.comm;
+        let counts = self.messages.counts(comm, exchange);
+        if counts != self.reported_counts {
+            comm.report(ToCoordinator::MessageCounts(comm.key, counts.clone()));
+            self.reported_counts = counts;
+        }
+    }
+
+    /// Sleeps until what was stuck in the last poll may move, the bell rings, or it is time to [`check`](Self::check).
+    pub fn sleep(&mut self) -> Result<(), Failed> {
+        let has_messages = self.messages.has_work() || self.caller == Caller::Messages;
+        let mut watchdogs = [
+            self.collectives.underway.then_some(&mut self.collectives.watchdog),
+            has_messages.then_some(&mut self.messages.watchdog),
+        ];
+        let limit =
+            watchdogs.iter().flatten().map(|watchdog| watchdog.next_check()).min().unwrap_or_default();
+        let began = Instant::now();
+        let slept = self.endpoint.links.sleep(self.bell.as_fd(), limit);
+        self.bell.clear();
+        for watchdog in watchdogs.iter_mut().flatten() {
+            watchdog.slept(began.elapsed());
+        }
+        slept.map_err(|cause| self.fail_for_lack_of("wait", &cause))
+    }
+
+    /// The system has refused `attempt`, which reads on from "cannot".
+    fn fail_for_lack_of(&mut self, attempt: &str, cause: &std::io::Error) -> Failed {
+        let why = format!("cannot {attempt}: {}", sys::explain(cause));
+        let fault = Fault::Unable { rank: self.endpoint.comm.job_rank(), why };
+        self.fail(Tell::World, self.collectives.finished + 1, fault, "")
+    }
+
+    /// Fails the world, and every request with it.
+    #[cold]
+    pub fn fail(&mut self, tell: Tell, from: u64, fault: Fault, during: &str) -> Failed {
+        let comm = &self.endpoint.comm;
+        // That this rank has run out of descriptors is a verdict of its own control thread, which the others lack.
+        let is_own =
+            tell == Tell::Nobody && matches!(fault, Fault::Unable { rank, .. } if rank == comm.job_rank());
+        comm.fail(if is_own { Tell::World } else { tell }, from, fault, during);
+        self.abandon()
+    }
+
+    /// Ends every request with the world's error. Hanging up ends the peers' waits even if there is no
+    /// coordinator to tell them why.
+    pub fn abandon(&mut self) -> Failed {
+        self.endpoint.links.hang_up(None);
+        self.collectives.abandon();
+        self.messages.abandon();
+        self.started.clear();
+        while self.queue.pop().is_some() {}
+        Failed
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.report_counts(None);
+        let (comm, finished) = (&self.endpoint.comm, self.collectives.finished);
+        comm.report(ToCoordinator::Left(comm.key, finished));
+        let goodbye = comm.error.get().is_none().then(|| Header::goodbye(finished));
+        self.endpoint.links.hang_up(goodbye.as_ref());
+    }
+}

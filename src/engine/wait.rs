@@ -1,0 +1,103 @@
+//! The one way to wait: spin, then yield the core between polls, then sleep on sockets.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+/// Polls before the clock is first read. They cover a peer that is a cache miss away.
+const QUICK_POLLS: u32 = 128;
+/// How long a rank with a core of its own keeps it.
+const KEEP_CORE: Duration = Duration::from_micros(30);
+/// How long a rank polls before it sleeps. It covers the usual skew between ranks in a training step.
+/// It holds in the background too, where each poll yields to the caller: with 200 µs there, overlapping on
+/// busy cores cost up to 20% in `benches/overlap.rs`.
+const STAY_AWAKE: Duration = Duration::from_millis(2);
+/// How long an async caller keeps its runtime's thread.
+const TIME_SLICE: Duration = Duration::from_micros(150);
+
+/// Who runs the engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// A task, which must not block its thread.
+    Async,
+    /// The caller's thread.
+    Blocking,
+    /// The progress thread, while the caller may be computing.
+    Background,
+    /// A started collective, which the loop polls. It never waits.
+    Started,
+}
+
+/// What to do after a poll in which nothing moved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Next {
+    Poll,
+    /// Let the async runtime run its other tasks.
+    Yield,
+    Sleep,
+}
+
+pub(super) struct Backoff {
+    /// Ranks outnumber cores, so the peer that we wait for probably needs ours.
+    oversubscribed: bool,
+    polls: u32,
+    /// When the quick polls ended.
+    since: Option<Instant>,
+    /// The polls that have moved something in this time slice, and when the clock was first read in it.
+    moves: u32,
+    slice: Option<Instant>,
+}
+
+impl Backoff {
+    pub fn new(oversubscribed: bool) -> Self {
+        Self { oversubscribed, polls: 0, since: None, moves: 0, slice: None }
+    }
+
+    /// Something moved: the next wait starts afresh.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.polls, self.since) = (0, None);
+    }
+
+    #[inline]
+    pub fn begin_slice(&mut self) {
+        (self.moves, self.slice) = (0, None);
+    }
+
+    /// Counts a poll that moved something, and returns whether an async caller's time slice is over.
+    #[inline]
+    pub fn has_worked_long(&mut self) -> bool {
+        self.moves += 1;
+        self.moves > 2 && self.slice_is_over(Instant::now())
+    }
+
+    fn slice_is_over(&mut self, now: Instant) -> bool {
+        now - *self.slice.get_or_insert(now) >= TIME_SLICE
+    }
+
+    /// Counts a poll in which nothing moved, and returns whether to poll again at once.
+    #[inline]
+    pub fn is_quick(&mut self) -> bool {
+        self.polls = self.polls.saturating_add(1);
+        self.polls <= QUICK_POLLS && !self.oversubscribed
+    }
+
+    /// Lets a moment pass.
+    pub fn pause(&mut self, mode: Mode) -> Next {
+        let now = Instant::now();
+        let awake = now - *self.since.get_or_insert(now);
+        if awake >= STAY_AWAKE {
+            return Next::Sleep;
+        }
+        if mode == Mode::Async && self.slice_is_over(now) {
+            return Next::Yield;
+        }
+        if self.oversubscribed || awake >= KEEP_CORE {
+            thread::yield_now()
+        } else {
+            std::hint::spin_loop()
+        }
+        Next::Poll
+    }
+}

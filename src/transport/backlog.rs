@@ -1,0 +1,78 @@
+//! Reading a socket's messages while the rank is busy with something else.
+//!
+//! Socket buffers may be smaller than the eager limit, and what is left in a sender's kernel does not outlive
+//! that sender for long. So whenever the engine is not reading an incoming link, the control thread does, and keeps
+//! the bytes here.
+
+use std::{
+    collections::VecDeque,
+    io::Read,
+    net::TcpStream,
+    os::fd::AsFd,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use rustix::{io::Errno, net::RecvFlags};
+use tokio::io::Interest;
+
+use crate::sys::{self, lock};
+
+/// Room for the eager limit, and for the header of every message that may be ready to send.
+const LIMIT: usize = 8 << 20;
+/// How long a link is left to an engine that has read from it.
+const PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub(crate) struct Backlog(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    bytes: VecDeque<u8>,
+    /// Whether the engine has read since the control thread last looked.
+    in_use: bool,
+}
+
+impl Backlog {
+    /// Reads what was kept, and after that from `socket`.
+    pub(super) fn read(&self, socket: &TcpStream, into: &mut [u8]) -> Result<usize, Errno> {
+        let mut state = lock(&self.0);
+        state.in_use = true;
+        if state.bytes.is_empty() {
+            return rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count);
+        }
+        let count = state.bytes.read(into).map_err(|_| Errno::IO)?;
+        if state.bytes.is_empty() {
+            state.bytes = VecDeque::new();
+        }
+        Ok(count)
+    }
+
+    /// Runs until `socket` closes or its link is dropped, and calls `notify` whenever it has taken bytes.
+    pub(super) async fn fill(self: Arc<Self>, socket: Arc<TcpStream>, notify: impl Fn()) {
+        while Arc::strong_count(&self) > 1 {
+            // A socket that stayed registered would wake this thread for every packet.
+            match sys::watch(socket.as_fd(), Interest::READABLE) {
+                Ok(watched) if watched.readable().await.is_ok() => {}
+                _ => return,
+            }
+            match self.take_from(&socket) {
+                Ok(0) => return,
+                Ok(_) => notify(),
+                Err(Errno::AGAIN | Errno::INTR) => tokio::time::sleep(PAUSE).await,
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn take_from(&self, socket: &TcpStream) -> Result<usize, Errno> {
+        let mut state = lock(&self.0);
+        if std::mem::take(&mut state.in_use) || state.bytes.len() >= LIMIT {
+            return Err(Errno::AGAIN);
+        }
+        let mut chunk = [0; 64 << 10];
+        let (count, _) = rustix::net::recv(socket, &mut chunk, RecvFlags::empty())?;
+        state.bytes.extend(&chunk[..count]);
+        Ok(count)
+    }
+}

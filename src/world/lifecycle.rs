@@ -1,0 +1,169 @@
+//! A world, from `init` to `close`, and what its calls share.
+
+use std::{fmt, sync::Arc};
+
+use super::arguments;
+use crate::{
+    Config, Element, Error, Result,
+    client::comm::{Comm, Tell},
+    engine::{Handle, Mode},
+    job::fault::Fault,
+    schedule::tuning::Tuning,
+    signature::Signature,
+    telemetry::{ControlCall, stats::CallStats},
+    text::MAX_TEXT,
+};
+
+/// The ranks of a job, as one of them sees it.
+///
+/// Every rank must make the same collective calls in the same order. A call returns `Ok` only if all
+/// did; otherwise every rank gets an [`Error`](crate::Error) that names the ranks at fault. After an
+/// error the call's output is unspecified, and the world returns that error from every collective.
+///
+/// The futures work on any runtime, and the caller's task does the work.
+/// [`blocking::World`] has the same calls without `await`.
+///
+/// # Cancel safety
+///
+/// Dropping a call before its first poll has no effect. Dropping it later breaks the world with
+/// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), here and on the other ranks.
+pub struct World {
+    pub(super) comm: Arc<Comm>,
+    pub(super) engine: Handle,
+    /// Where blocks start, kept between calls so that they allocate nothing.
+    pub(super) starts: Vec<usize>,
+}
+
+impl World {
+    /// Joins the job that started this process, and returns once all its ranks have.
+    ///
+    /// A process that no launcher started gets a world of one.
+    pub async fn init() -> Result<Self> {
+        Self::init_with(Config::new()).await
+    }
+
+    /// [`init`](Self::init) with settings of your own.
+    pub async fn init_with(config: Config) -> Result<Self> {
+        Self::join(config, None).await
+    }
+
+    /// Only tests pass `tuning`.
+    pub(crate) async fn join(config: Config, tuning: Option<Tuning>) -> Result<Self> {
+        Self::new(Comm::join(&config.checked()?).await?, tuning, Mode::Async)
+    }
+
+    pub(super) fn new(comm: Comm, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
+        let comm = Arc::new(comm);
+        Ok(Self { engine: Handle::new(comm.clone(), tuning, mode)?, comm, starts: Vec::new() })
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.comm.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.comm.size()
+    }
+
+    /// This rank's number among the world's ranks on this host.
+    pub fn local_rank(&self) -> usize {
+        self.comm.local_ranks().take_while(|&rank| rank < self.rank()).count()
+    }
+
+    /// The number of the world's ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.comm.local_ranks().count()
+    }
+
+    /// The number that this world's `rank` had when the job was launched.
+    ///
+    /// # Panics
+    ///
+    /// If `rank` is not in the world.
+    pub fn job_rank(&self, rank: usize) -> usize {
+        self.comm.members[rank]
+    }
+
+    /// Fails the whole job. Every rank's current or next call, this rank's too, returns
+    /// [`ErrorKind::Aborted`](crate::ErrorKind::Aborted) with the first 2,000 characters of `reason`.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        if !self.comm.fork.in_child() {
+            let reason = reason.to_string().chars().take(MAX_TEXT + 1).collect();
+            self.comm.fail(Tell::Job, 0, Fault::Aborted { rank: self.comm.job_rank(), reason }, "");
+        }
+    }
+
+    /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
+    ///
+    /// Dropping a world says goodbye too. The difference is at rank 0 of a job with no launcher of
+    /// ours, which hosts the coordinator: `close` keeps that serving until the other ranks have left.
+    /// If a subgroup is still in use, closing the world from `init` returns at once, and the last world
+    /// to be closed or dropped does the waiting.
+    pub async fn close(mut self) -> Result<()> {
+        let outcome = self.engine.wait_for_all().await.and_then(|()| match self.comm.inbox.verdict(0) {
+            Some(fault @ Fault::Aborted { .. }) => Err(self.comm.error(&fault, "close")),
+            _ => Ok(()),
+        });
+        let (process, from_init) = (self.comm.process.clone(), self.comm.key.id.number == 0);
+        drop(self);
+        if let Some(process) = process {
+            if from_init {
+                process.linger();
+            }
+            process.close().await;
+        }
+        outcome
+    }
+}
+
+/// What the calls share.
+impl World {
+    /// Fails the world for an argument of this rank's to `call`, which is no collective.
+    #[cold]
+    pub(super) fn refuse(&mut self, call: Signature, why: String) -> Error {
+        self.engine.fail(Fault::Invalid { rank: self.comm.job_rank(), call: call.title(), why }, Some(call))
+    }
+
+    /// Fails the world, during its latest collective, because the system has denied this rank something.
+    #[cold]
+    pub(super) fn fail_for_lack(&mut self, why: String) -> Error {
+        self.engine.fail(Fault::Unable { rank: self.comm.job_rank(), why }, None)
+    }
+
+    /// Lays out in `starts` blocks whose `counts` came from peers, and returns their elements.
+    pub(super) fn lay_out<T>(&mut self, counts: &[usize]) -> Result<usize> {
+        arguments::lay_out::<T>(counts, &mut self.starts).map_err(|why| self.fail_for_lack(why))
+    }
+
+    pub(super) fn allocate<T: Element>(&mut self, len: usize) -> Result<Vec<T>> {
+        arguments::allocate(len).map_err(|why| self.fail_for_lack(why))
+    }
+
+    /// [`lay_out`](Self::lay_out), and a buffer for all the blocks.
+    pub(super) fn allocate_blocks<T: Element>(&mut self, counts: &[usize]) -> Result<Vec<T>> {
+        let len = self.lay_out::<T>(counts)?;
+        self.allocate(len)
+    }
+
+    /// Shows `rankwise status` a wait for the coordinator, and for `peer`, until the result is dropped.
+    pub(super) fn show(&self, call: ControlCall, peer: Option<usize>) -> Option<Arc<CallStats>> {
+        let stats = self.comm.process.as_ref()?.registry.stats(call as u64, peer.is_none());
+        if let Some(job_rank) = peer {
+            stats.wait_for(job_rank);
+        }
+        Some(stats)
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("World")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,305 @@
+//! Collectives that go on while the caller computes. The engine polls the ordinary calls, in order.
+
+use std::pin::Pin;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Gathered, World};
+use crate::{
+    Element, Op, Pending, Result,
+    net::codec,
+    signature::{Kind, Signature},
+};
+
+type BoxedCall<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+
+impl World {
+    /// Starts an [`allreduce`](Self::allreduce) of `buffer`, and returns at once.
+    ///
+    /// Collectives run in the order in which they were called, so an ordinary one first waits for those
+    /// that were started. Other ranks may make the same call in either way. Every started form takes
+    /// its buffers by value, and its [`Pending`] gives them back, followed by any result that the call allocates.
+    ///
+    /// ```
+    /// # rankwise::testing::run(2, |mut world| {
+    /// let pending = world.start_allreduce(vec![1.0f32; 1024], rankwise::Op::Sum);
+    /// // Compute the next layer's gradient here.
+    /// assert_eq!(pending.wait().unwrap()[0], 2.0);
+    /// # });
+    /// ```
+    pub fn start_allreduce<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        buffer: B,
+        op: Op,
+    ) -> Pending<B> {
+        self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
+    }
+
+    /// Starts a [`barrier`](Self::barrier), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_barrier(&mut self) -> Pending<()> {
+        self.start((), |world, ()| Box::pin(world.barrier()))
+    }
+
+    /// Starts a [`broadcast`](Self::broadcast), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_broadcast<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        buffer: B,
+        root: usize,
+    ) -> Pending<B> {
+        self.start(buffer, move |world, buffer| Box::pin(world.broadcast(buffer.as_mut(), root)))
+    }
+
+    /// Starts an [`allgather_into`](Self::allgather_into), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allgather<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        self.start((data, output), move |world, (data, output)| {
+            Box::pin(world.allgather_into(I::as_ref(data), output.as_mut()))
+        })
+    }
+
+    /// Starts an [`allgatherv`](Self::allgatherv), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allgatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
+        &mut self,
+        data: I,
+    ) -> Pending<(I, Gathered<T>)> {
+        self.start((data, Gathered::empty()), move |world, (data, result)| {
+            let data = I::as_ref(data);
+            Box::pin(async move { world.allgatherv(data).await.map(|value| *result = value) })
+        })
+    }
+
+    /// Starts an [`allgatherv_into`](Self::allgatherv_into), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allgatherv_into<T: Element, I, O>(
+        &mut self,
+        data: I,
+        counts: &[usize],
+        output: O,
+    ) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        let counts = counts.to_vec();
+        self.start((data, output), move |world, (data, output)| {
+            let (data, output) = (I::as_ref(data), output.as_mut());
+            Box::pin(async move { world.allgatherv_into(data, &counts, output).await })
+        })
+    }
+
+    /// Starts an [`allgatherv_in_place`](Self::allgatherv_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allgatherv_in_place<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        buffer: B,
+        counts: &[usize],
+    ) -> Pending<B> {
+        let counts = counts.to_vec();
+        self.start(buffer, move |world, buffer| {
+            Box::pin(async move { world.allgatherv_in_place(buffer.as_mut(), &counts).await })
+        })
+    }
+
+    /// Starts a [`reduce`](Self::reduce), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_reduce<T: Element, I, O>(
+        &mut self,
+        data: I,
+        output: O,
+        op: Op,
+        root: usize,
+    ) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        self.start((data, output), move |world, (data, output)| {
+            Box::pin(world.reduce(I::as_ref(data), output.as_mut(), op, root))
+        })
+    }
+
+    /// Starts a [`reduce_scatter`](Self::reduce_scatter), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_reduce_scatter<T: Element, I, O>(&mut self, data: I, output: O, op: Op) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        self.start((data, output), move |world, (data, output)| {
+            Box::pin(world.reduce_scatter(I::as_ref(data), output.as_mut(), op))
+        })
+    }
+
+    /// Starts a [`reduce_scatterv`](Self::reduce_scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_reduce_scatterv<T: Element, I, O>(
+        &mut self,
+        data: I,
+        counts: &[usize],
+        output: O,
+        op: Op,
+    ) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        let counts = counts.to_vec();
+        self.start((data, output), move |world, (data, output)| {
+            let (data, output) = (I::as_ref(data), output.as_mut());
+            Box::pin(async move { world.reduce_scatterv(data, &counts, output, op).await })
+        })
+    }
+
+    /// Starts a [`gather`](Self::gather), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_gather<T: Element, I: AsRef<[T]> + Send + 'static>(
+        &mut self,
+        data: I,
+        root: usize,
+    ) -> Pending<(I, Option<Vec<T>>)> {
+        self.start((data, None), move |world, (data, result)| {
+            let data = I::as_ref(data);
+            Box::pin(async move { world.gather(data, root).await.map(|value| *result = value) })
+        })
+    }
+
+    /// Starts a [`gatherv`](Self::gatherv), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_gatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
+        &mut self,
+        data: I,
+        root: usize,
+    ) -> Pending<(I, Option<Gathered<T>>)> {
+        self.start((data, None), move |world, (data, result)| {
+            let data = I::as_ref(data);
+            Box::pin(async move { world.gatherv(data, root).await.map(|value| *result = value) })
+        })
+    }
+
+    /// Starts a [`scatter`](Self::scatter), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_scatter<T: Element, I, O>(&mut self, data: I, output: O, root: usize) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        self.start((data, output), move |world, (data, output)| {
+            Box::pin(world.scatter(I::as_ref(data), output.as_mut(), root))
+        })
+    }
+
+    /// Starts a [`scatterv`](Self::scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_scatterv<T: Element, I: AsRef<[T]> + Send + 'static>(
+        &mut self,
+        data: I,
+        counts: &[usize],
+        root: usize,
+    ) -> Pending<(I, Vec<T>)> {
+        let counts = counts.to_vec();
+        self.start((data, Vec::new()), move |world, (data, result)| {
+            let data = I::as_ref(data);
+            Box::pin(async move { world.scatterv(data, &counts, root).await.map(|value| *result = value) })
+        })
+    }
+
+    /// Starts an [`alltoall`](Self::alltoall), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_alltoall<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        self.start((data, output), move |world, (data, output)| {
+            Box::pin(world.alltoall(I::as_ref(data), output.as_mut()))
+        })
+    }
+
+    /// Starts an [`alltoallv`](Self::alltoallv), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_alltoallv<T: Element, I: AsRef<[T]> + Send + 'static>(
+        &mut self,
+        data: I,
+        counts: &[usize],
+    ) -> Pending<(I, Gathered<T>)> {
+        let counts = counts.to_vec();
+        self.start((data, Gathered::empty()), move |world, (data, result)| {
+            let data = I::as_ref(data);
+            Box::pin(async move { world.alltoallv(data, &counts).await.map(|value| *result = value) })
+        })
+    }
+
+    /// Starts an [`alltoallv_into`](Self::alltoallv_into), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_alltoallv_into<T: Element, I, O>(
+        &mut self,
+        data: I,
+        counts: &[usize],
+        output: O,
+        output_counts: &[usize],
+    ) -> Pending<(I, O)>
+    where
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        let (counts, output_counts) = (counts.to_vec(), output_counts.to_vec());
+        self.start((data, output), move |world, (data, output)| {
+            let (data, output) = (I::as_ref(data), output.as_mut());
+            Box::pin(async move { world.alltoallv_into(data, &counts, output, &output_counts).await })
+        })
+    }
+
+    /// Starts an [`allreduce_many`](Self::allreduce_many), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allreduce_many<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        tensors: Vec<B>,
+        op: Op,
+    ) -> Pending<Vec<B>> {
+        self.start(tensors, move |world, tensors| Box::pin(world.allreduce_many(tensors, op)))
+    }
+
+    /// Starts a [`broadcast_value`](Self::broadcast_value), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_broadcast_value<V: Serialize + DeserializeOwned + Send + 'static>(
+        &mut self,
+        value: V,
+        root: usize,
+    ) -> Pending<V> {
+        self.start(value, move |world, value| Box::pin(world.broadcast_value(value, root)))
+    }
+
+    /// Starts an [`allgather_value`](Self::allgather_value), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allgather_value<V: Serialize + DeserializeOwned + Send + 'static>(
+        &mut self,
+        value: V,
+    ) -> Pending<(V, Vec<V>)> {
+        self.start((value, Vec::new()), |world, (value, all)| {
+            let shared = world.share(
+                Signature::new(Kind::AllgatherValue),
+                codec::encode_value(value),
+                0..world.size(),
+            );
+            Box::pin(async move { shared.await.map(|values| *all = values) })
+        })
+    }
+
+    /// Starts an [`allreduce_with`](Self::allreduce_with), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allreduce_with<V: Serialize + DeserializeOwned + Send + 'static>(
+        &mut self,
+        value: V,
+        combine: impl FnMut(V, V) -> V + Send + 'static,
+    ) -> Pending<V> {
+        self.start(value, |world, value| {
+            Box::pin(async move {
+                if let Some(combined) = world.combine(codec::encode_value(value), combine).await? {
+                    *value = combined;
+                }
+                Ok(())
+            })
+        })
+    }
+
+    /// Has the engine poll `call`, which makes one collective.
+    pub(super) fn start<B: Send + 'static>(
+        &mut self,
+        buffers: B,
+        call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'static,
+    ) -> Pending<B> {
+        let mut world =
+            Self { comm: self.comm.clone(), engine: self.engine.for_started(), starts: Vec::new() };
+        self.engine.start_collective(buffers, |mut completer| async move {
+            let result = call(&mut world, completer.buffer()).await;
+            completer.finish(result);
+        })
+    }
+}
