@@ -130,7 +130,7 @@ fn start(
         let limit = *dead_after.borrow();
         Some(limit.saturating_add((limit / 5).min(4 * TICK) + TICK))
     });
-    tokio::spawn(async move {
+    tokio::spawn(sys::task(async move {
         let deliver = |message| {
             let _ = arrivals.send(Ok(message));
             ControlFlow::Continue(())
@@ -138,7 +138,7 @@ fn start(
         if let Err(lost) = connection.run(&mut queue, Some(heartbeat), deliver).await {
             let _ = arrivals.send(Err(lost));
         }
-    });
+    }));
     (outgoing, incoming)
 }
 

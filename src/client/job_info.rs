@@ -9,6 +9,7 @@ use crate::{
     Config,
     job::peers::PeerTable,
     store::{Failure, Store, link::Uplink},
+    sys,
 };
 
 /// How often a wait checks whether it should give up.
@@ -40,7 +41,7 @@ impl JobInfo {
                     secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };
-                process.runtime.spawn(uplink.run(store.clone(), requests));
+                process.runtime.spawn(sys::task(uplink.run(store.clone(), requests)));
                 store
             },
         );
@@ -73,7 +74,7 @@ pub(crate) async fn within<T>(
                 left = left.saturating_sub(TICK);
             }
         };
-        timer.spawn_on(count, runtime);
+        timer.spawn_on(sys::task(count), runtime);
         timer.join_next().await
     };
     tokio::select! {

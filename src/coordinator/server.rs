@@ -21,6 +21,7 @@ use crate::{
     job::fault::Ending,
     net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
     store::{Store, link},
+    sys,
     telemetry::{
         now,
         observer::{self, Answer, Question},
@@ -82,16 +83,16 @@ impl Server {
             .first()
             .and_then(|listener| listener.local_addr().ok())
             .map_or_else(String::new, observer::address);
-        tasks.spawn(observer::serve_locally(address.clone(), observers.clone()));
+        tasks.spawn(sys::task(observer::serve_locally(address.clone(), observers.clone())));
         for listener in listeners {
             let listener =
                 TcpListener::from_std(listener).map_err(|cause| Error::io("host the coordinator", cause))?;
-            tasks.spawn(accept(
+            tasks.spawn(sys::task(accept(
                 Acceptor::new(listener, secret.clone()),
                 store.clone(),
                 observers.clone(),
                 events.clone(),
-            ));
+            )));
         }
         let driver = Driver {
             observers: Observers::new(address, rules.size),
@@ -100,7 +101,7 @@ impl Server {
             queues: HashMap::new(),
             notices,
         };
-        tasks.spawn(driver.serve(events.clone(), inbox, questions));
+        tasks.spawn(sys::task(driver.serve(events.clone(), inbox, questions)));
         Ok((Self { events, observers, _tasks: tasks }, notified))
     }
 
@@ -138,10 +139,10 @@ async fn accept(
                 let _ = events.send(Event::Connected(stream.into()));
             }
             Purpose::Store => {
-                tasks.spawn(link::serve(store.clone(), stream.into()));
+                tasks.spawn(sys::task(link::serve(store.clone(), stream.into())));
             }
             Purpose::Observer => {
-                tasks.spawn(observer::serve(stream.into(), observers.clone()));
+                tasks.spawn(sys::task(observer::serve(stream.into(), observers.clone())));
             }
             _ => {}
         }
@@ -172,44 +173,45 @@ impl Driver {
         let mut linger = true;
         while closers.is_empty() || linger && !self.coordinator.is_over() {
             tokio::select! {
-                _ = clock.tick() => {
-                    // Time during which we did not run is not held against anyone.
-                    let before = std::mem::replace(&mut last_tick, Instant::now());
-                    let elapsed = (last_tick - before).min(2 * TICK);
-                    self.coordinator.tick(elapsed);
-                    self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
-                    if self.observers.aggregator.recording {
-                        self.poll();
-                    }
-                }
-                Some((question, reply)) = questions.recv() => {
-                    self.observers.ask(question, reply);
-                    self.poll();
-                }
-                Some(_) = connections.join_next() => {}
-                Some(event) = inbox.recv() => match event {
-                    Event::Connected(connection) => {
-                        connections.spawn(serve_rank(connection, events.clone()));
-                    }
-                    Event::Join(join, reply) => {
-                        let _ = reply.send(self.join(join));
-                    }
-                    Event::Received(rank, ToCoordinator::Stats(times, reading)) => {
-                        self.observers.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
-                    }
-                    Event::Received(rank, message) => self.coordinator.receive(rank, message),
-                    Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
-                    Event::Disconnected(rank) => {
-                        self.queues.remove(&rank);
-                        self.observers.aggregator.mark_ended(rank);
-                        self.coordinator.disconnected(rank);
-                    }
-                    Event::Close { linger: asked, done } => {
-                        linger &= asked;
-                        closers.push(done);
-                    }
-                },
-            }
+                            _ = clock.tick() => {
+                                // Time during which we did not run is not held against anyone.
+                                let before = std::mem::replace(&mut last_tick, Instant::now());
+                                let elapsed = (last_tick - before).min(2 * TICK);
+                                self.coordinator.tick(elapsed);
+                                self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
+                                if self.observers.aggregator.recording {
+                                    self.poll();
+                                }
+                            }
+                            Some((question, reply)) = questions.recv() => {
+                                self.observers.ask(question, reply);
+                                self.poll();
+                            }
+                            Some(_) = connections.join_next() => {}
+                            Some(event) = inbox.recv() => match event {
+                                Event::Connected(connection) => {
+                                    let serve = serve_rank(connection, events.clone());
+            connections.spawn(sys::task(async { serve.await; }));
+                                }
+                                Event::Join(join, reply) => {
+                                    let _ = reply.send(self.join(join));
+                                }
+                                Event::Received(rank, ToCoordinator::Stats(times, reading)) => {
+                                    self.observers.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                                }
+                                Event::Received(rank, message) => self.coordinator.receive(rank, message),
+                                Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
+                                Event::Disconnected(rank) => {
+                                    self.queues.remove(&rank);
+                                    self.observers.aggregator.mark_ended(rank);
+                                    self.coordinator.disconnected(rank);
+                                }
+                                Event::Close { linger: asked, done } => {
+                                    linger &= asked;
+                                    closers.push(done);
+                                }
+                            },
+                        }
             self.act();
         }
         self.coordinator.close();

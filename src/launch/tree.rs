@@ -29,7 +29,7 @@ use crate::{
     Error, Result,
     config::Secret,
     net::{Connection, acceptor::Acceptor, handshake::Purpose, socket},
-    sys::process::DescriptorLimit,
+    sys::{self, process::DescriptorLimit},
     text::seconds,
 };
 
@@ -95,11 +95,11 @@ impl Tree {
                 start: AgentStart { host, parent: parent.clone(), secret: context.secret.expose().into() },
                 finished: tree.finished.subscribe(),
             };
-            tree.branches.spawn(branch.run(arrival, inbox, context.clone()));
+            tree.branches.spawn(sys::task(branch.run(arrival, inbox, context.clone())));
             tree.routes.push((host, commands));
             expected.insert(host, Some(arrived));
         }
-        tree.accepting.spawn(accept(acceptor, expected, setup.network.dead_after));
+        tree.accepting.spawn(sys::task(accept(acceptor, expected, setup.network.dead_after)));
         Ok(tree)
     }
 

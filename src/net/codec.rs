@@ -2,7 +2,17 @@
 
 use std::io;
 
-use bincode::{config::standard, enc::write::Writer, error::EncodeError};
+use bincode::{
+    BorrowDecode,
+    config::standard,
+    de::{
+        Decoder, DecoderImpl,
+        read::{Reader, SliceReader},
+    },
+    enc::write::Writer,
+    error::{DecodeError, EncodeError},
+    serde::BorrowCompat,
+};
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -69,14 +79,23 @@ pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    // bincode allocates what a string's length claims, up to its limit, so a small message gets a small limit.
-    // It charges each integer its full width against the limit, however short it is on the wire.
     check_memory(body).map_err(|problem| io::Error::new(io::ErrorKind::OutOfMemory, problem))?;
-    let decoded = match body.len() {
-        ..=SMALL => bincode::serde::borrow_decode_from_slice(body, standard().with_limit::<{ 8 * SMALL }>()),
-        _ => bincode::serde::borrow_decode_from_slice(body, standard().with_limit::<{ 8 * MAX_MESSAGE }>()),
-    };
-    decoded.map(|(message, _)| message).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+    let limit = 8 * if body.len() <= SMALL { SMALL } else { MAX_MESSAGE };
+    let decoded = decode_within(body, limit).map(|(message, _)| message);
+    decoded.map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+}
+
+/// Also returns whether any bytes are left over.
+///
+/// bincode allocates what a string's length claims, up to `limit`, so few bytes should get a small one. It
+/// charges each integer its full width against that, however short it is on the wire.
+fn decode_within<T: DeserializeOwned>(bytes: &[u8], limit: usize) -> Result<(T, bool), DecodeError> {
+    // bincode's limit is part of its type, so each would compile every decoder again. This one is spent down.
+    const MOST: usize = MAX_VALUE.saturating_mul(16);
+    let mut decoder = DecoderImpl::new(SliceReader::new(bytes), standard().with_limit::<MOST>(), ());
+    decoder.claim_bytes_read(MOST - limit)?;
+    let BorrowCompat(value) = BorrowDecode::borrow_decode(&mut decoder)?;
+    Ok((value, decoder.reader().peek_read(1).is_some()))
 }
 
 /// The largest encoding of a user's value.
@@ -87,18 +106,13 @@ pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
 }
 
 pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    // As in `decode`, the limit bounds what a false length can allocate. An integer costs up to 16 bytes of it.
-    use bincode::serde::borrow_decode_from_slice as decode;
     let failed = |cause| format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>());
     check_memory(bytes).map_err(failed)?;
-    let decoded = match bytes.len() {
-        ..=SMALL => decode(bytes, standard().with_limit::<{ 16 * SMALL }>()),
-        len if len <= MAX_MESSAGE => decode(bytes, standard().with_limit::<{ 16 * MAX_MESSAGE }>()),
-        _ => decode(bytes, standard().with_limit::<{ MAX_VALUE.saturating_mul(16) }>()),
-    };
-    match decoded {
-        Ok((value, len)) if len == bytes.len() => Ok(value),
-        Ok(_) => Err(failed("bytes are left over".into())),
+    let bound = [SMALL, MAX_MESSAGE].into_iter().find(|&bound| bytes.len() <= bound).unwrap_or(MAX_VALUE);
+    // An integer is charged up to 16 bytes.
+    match decode_within(bytes, bound.saturating_mul(16)) {
+        Ok((value, false)) => Ok(value),
+        Ok((_, true)) => Err(failed("bytes are left over".into())),
         Err(cause) => Err(failed(cause.to_string())),
     }
 }

@@ -26,7 +26,7 @@ use crate::{
         socket,
     },
     reduce::{bytes_of, type_of},
-    sys::lock,
+    sys::{self, lock},
     text::{escape, seconds},
 };
 
@@ -115,7 +115,7 @@ impl ClientBuilder {
         })?;
         let (outstanding, max_request) =
             (Arc::<Mutex<Outstanding>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
-        let _reader = JoinSet::from_iter([read_replies(reader, host_lost, outstanding.clone())]);
+        let _reader = JoinSet::from_iter([sys::task(read_replies(reader, host_lost, outstanding.clone()))]);
         let state = ClientState {
             address,
             is_worker: self.worker.is_some(),

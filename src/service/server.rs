@@ -25,7 +25,7 @@ use super::{
 use crate::{
     Config, Element, Error, ErrorKind, Result,
     net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket},
-    sys::lock,
+    sys::{self, lock},
     telemetry::observer::{self, Answer, Question},
     text::{escape, seconds},
 };
@@ -222,7 +222,8 @@ async fn serve(
 ) -> Result<()> {
     let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default());
     let (queries, mut questions) = mpsc::unbounded_channel();
-    let mut observers = JoinSet::from_iter([observer::serve_locally(address.clone(), queries.clone())]);
+    let mut observers =
+        JoinSet::from_iter([sys::task(observer::serve_locally(address.clone(), queries.clone()))]);
     let mut connections = JoinSet::new();
     let mut end = std::pin::pin!(end(&state, fan_in));
     let answer = |(question, reply): (Question, oneshot::Sender<Answer>)| {
@@ -236,7 +237,7 @@ async fn serve(
                     connections.spawn(connection::serve(stream, state.clone()));
                 }
                 Purpose::Observer => {
-                    observers.spawn(observer::serve(stream.into(), queries.clone()));
+                    observers.spawn(sys::task(observer::serve(stream.into(), queries.clone())));
                 }
                 _ => {}
             },

@@ -78,15 +78,15 @@ pub(crate) fn relay(uplink: Uplink, tasks: &mut JoinSet<()>) -> Option<String> {
     let name = format!("rankwise-{}", sys::random_hex().ok()?);
     let mut acceptor = Acceptor::new(UnixListener::bind(format!("\0{name}")).ok()?, uplink.secret.clone());
     let (store, requests) = Store::cache();
-    tasks.spawn(uplink.run(store.clone(), requests));
-    tasks.spawn(async move {
+    tasks.spawn(sys::task(uplink.run(store.clone(), requests)));
+    tasks.spawn(sys::task(async move {
         let mut ranks = JoinSet::new();
         loop {
             if let (socket, Purpose::Store) = acceptor.next().await {
                 while ranks.try_join_next().is_some() {}
-                ranks.spawn(serve(store.clone(), socket.into()));
+                ranks.spawn(sys::task(serve(store.clone(), socket.into())));
             }
         }
-    });
+    }));
     Some(name)
 }

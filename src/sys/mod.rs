@@ -24,6 +24,7 @@ mod block_on;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
+mod task;
 mod watch;
 
 pub(crate) use crate::error::{explain, is_out_of_descriptors};
@@ -35,6 +36,7 @@ pub(crate) use os::{
     reserve, shared_file, stop_pacing, unanswered_for,
 };
 pub(crate) use splice::{MORE, Splicer};
+pub(crate) use task::task;
 pub(crate) use watch::watch;
 
 pub(crate) fn host_name() -> String {

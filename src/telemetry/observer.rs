@@ -121,7 +121,7 @@ pub(crate) async fn serve_locally(address: String, queries: QuerySender) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) if is_ours(&stream) => {
-                connections.spawn(serve(stream.into(), queries.clone()));
+                connections.spawn(sys::task(serve(stream.into(), queries.clone())));
             }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,

@@ -173,7 +173,11 @@ impl Ranks {
         if let Some(fd) = child.stdin.take()
             && let Some(chunks) = self.unread.take()
         {
-            tokio::spawn(forward_input(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
+            tokio::spawn(sys::task(forward_input(
+                pipe::Sender::from_owned_fd(fd.into())?,
+                chunks,
+                events.clone(),
+            )));
         }
         Ok(())
     }

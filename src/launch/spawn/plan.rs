@@ -79,7 +79,7 @@ impl SpawnPlan {
             // If nobody takes the child, dropping it kills the job.
             let child = Child { id, store: store.clone(), record: record.clone(), controls, clock, timeout };
             let _ = hand_over.send(Ok(child));
-            runtime.spawn(reading);
+            runtime.spawn(sys::task(reading));
             let outcome = runtime.block_on(supervise_spawned(&job, layout, recorder));
             record.send_modify(|record| record.outcome = Some(outcome));
             store.close(Failure::Closed("the spawned job has ended".into()));
