@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["testing"],
     &["world", "service", "federated", "inspect"],
     &["launch"],
-    &["engine", "mail"],
+    &["engine"],
     &["client"],
     &["coordinator"],
     &["store", "bootstrap", "telemetry"],
@@ -100,19 +100,22 @@ fn real(root: &str) -> Imports {
 }
 
 #[test]
-#[ignore = "fails: `schedule` imports the layers above it"]
 fn no_folder_imports_one_above_it() {
     let violations = layer_violations(&real("lib.rs"));
     assert!(violations.is_empty(), "{violations:#?}");
 }
 
 #[test]
-#[ignore = "fails: `world` and `transport/shm` have circles"]
-fn no_files_import_each_other_in_a_circle() {
-    for root in ["lib.rs", "bin/rankwise/main.rs"] {
-        let circles = circles(&real(root));
-        assert!(circles.is_empty(), "{circles:#?}");
-    }
+fn no_files_of_the_library_import_each_other_in_a_circle() {
+    let circles = circles(&real("lib.rs"));
+    assert!(circles.is_empty(), "{circles:#?}");
+}
+
+#[test]
+#[ignore = "fails: `main.rs` and `bench/mod.rs` define what their submodules use"]
+fn no_files_of_the_binary_import_each_other_in_a_circle() {
+    let circles = circles(&real("bin/rankwise/main.rs"));
+    assert!(circles.is_empty(), "{circles:#?}");
 }
 
 /// A sound crate, with `addition` at the end of the file `changed`.
