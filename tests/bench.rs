@@ -39,6 +39,15 @@ fn reduce_scatter_and_alltoall_pass_their_own_check() {
 }
 
 #[test]
+fn sendrecv_passes_its_own_check_alone_and_round_a_ring() {
+    assert_eq!(cells(&bench("-n 1 --ops sendrecv --bytes 8 --csv")), ["sendrecv,1,8"]);
+    assert_eq!(
+        cells(&bench("-n 3 --ops sendrecv --bytes 8,400000 --csv")),
+        ["sendrecv,3,8", "sendrecv,3,400000"]
+    );
+}
+
+#[test]
 fn the_async_api_takes_steps_in_half_precision_over_tcp() {
     let output = bench("-n 2 --api async --transport tcp --element bf16 --ops step --bytes 1,4096 --csv");
     assert_eq!(cells(&output), ["step,2,1", "step,2,4096"]);

@@ -112,7 +112,6 @@ fn no_files_of_the_library_import_each_other_in_a_circle() {
 }
 
 #[test]
-#[ignore = "fails: `main.rs` and `bench/mod.rs` define what their submodules use"]
 fn no_files_of_the_binary_import_each_other_in_a_circle() {
     let circles = circles(&real("bin/rankwise/main.rs"));
     assert!(circles.is_empty(), "{circles:#?}");

@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<i32, Box<dyn Error>> {
         .listen(args.listen)
         .timeout(args.timeout)
         .allow_plaintext(args.allow_plaintext)
-        .on_error(|error| _ = crate::complain(error));
+        .on_error(|error| _ = crate::output::complain(error));
     if let (Some(key), Some(certificate), Some(trusted)) =
         (args.server_key, args.server_cert, args.client_cert)
     {
@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<i32, Box<dyn Error>> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let server = Server::start(config)?;
-        crate::print(format!("listening on {}\n", server.address()).as_bytes());
+        crate::output::print(format!("listening on {}\n", server.address()).as_bytes());
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}

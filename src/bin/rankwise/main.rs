@@ -4,14 +4,14 @@ mod bench;
 #[cfg(feature = "federated")]
 mod federated;
 mod inspect;
+mod output;
 mod run;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use output::{complain, print};
 
 /// Launches and measures jobs that use MPI-style collectives.
 #[derive(Parser)]
@@ -65,7 +65,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "federated")]
         Command::Federated(args) => Ok(federated::run(args).unwrap_or_else(|error| complain(&*error).into())),
         #[cfg(not(feature = "federated"))]
-        Command::Federated { .. } => Ok(complain(&io::Error::other(
+        Command::Federated { .. } => Ok(complain(&std::io::Error::other(
             "this build has no federated server; install with `--features federated`",
         ))
         .into()),
@@ -77,21 +77,4 @@ fn main() -> ExitCode {
         }
     };
     ExitCode::from(status.map_or_else(|error| complain(&error), |status| status as u8))
-}
-
-/// Prints `text`, and returns the status. A reader that leaves early is no error.
-fn print(text: &[u8]) -> i32 {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => complain(&error).into(),
-        _ => 0,
-    }
-}
-
-/// Prints `error`, and returns the status: 1 for a host that was lost or never came, else 2.
-fn complain(error: &(dyn std::error::Error + 'static)) -> u8 {
-    let _ = writeln!(io::stderr(), "rankwise: {error}");
-    match error.downcast_ref().map(rankwise::Error::kind) {
-        Some(rankwise::ErrorKind::RankLost | rankwise::ErrorKind::Timeout) => 1,
-        _ => 2,
-    }
 }

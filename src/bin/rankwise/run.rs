@@ -130,7 +130,7 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     }
     let map =
         String::from_iter(job.placement()?.iter().enumerate().map(|(rank, host)| format!("{rank} {host}\n")));
-    Ok(crate::print(map.as_bytes()))
+    Ok(crate::output::print(map.as_bytes()))
 }
 
 /// Splits the words at each `:` that one of a program's own options follows. The first program's

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 
 use rankwise::{Config, World, blocking};
 
-use super::Result;
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Api {

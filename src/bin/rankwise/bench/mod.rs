@@ -1,69 +1,24 @@
 //! `rankwise bench`: times the public API by the method in `benches/peers/README.md`.
 
 mod api;
+mod args;
 mod report;
 mod workload;
 
 use std::time::Instant;
 
-use clap::ValueEnum;
 use rankwise::half::{bf16, f16};
 use rankwise::{Config, Op};
 
-use api::{AnyWorld, Api, call};
+use api::{AnyWorld, Result, call};
+pub use args::Args;
+use args::{ElementName, Transport};
 use report::Printer;
 use workload::{Float, Operation, Workload};
 
 const BATCHES: usize = 5;
 const BATCH_SECONDS: f64 = 0.03;
 const MAX_CALLS: u32 = 100_000;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-/// What to time.
-#[derive(clap::Args)]
-pub struct Args {
-    /// Ranks to start. Under a launcher, the launcher decides
-    #[arg(short = 'n', long, default_value_t = 2, value_name = "N")]
-    ranks: usize,
-    /// How ranks exchange data [default: as RANKWISE_TRANSPORT says]
-    #[arg(long)]
-    transport: Option<Transport>,
-    /// Operations to time
-    #[arg(
-        long,
-        value_delimiter = ',',
-        value_name = "A,B",
-        default_value = "allreduce,broadcast,barrier,allgather,allgatherv"
-    )]
-    ops: Vec<Operation>,
-    /// Sizes of the whole buffer
-    #[arg(long, value_delimiter = ',', value_name = "X,Y", default_value = "8,1024,32768,1048576,26214400")]
-    bytes: Vec<usize>,
-    /// The type of the elements
-    #[arg(long, default_value = "f32")]
-    element: ElementName,
-    /// Which of the library's two worlds to call
-    #[arg(long, default_value = "blocking")]
-    api: Api,
-    /// Print op,ranks,bytes,us instead of a table
-    #[arg(long)]
-    csv: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Transport {
-    Auto,
-    Shm,
-    Tcp,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum ElementName {
-    F32,
-    F16,
-    Bf16,
-}
 
 /// Starts the ranks, unless this is one already, and runs the sweep in each.
 pub fn run(args: &Args) -> Result<()> {
@@ -125,9 +80,4 @@ async fn batch<T: Float>(world: &mut AnyWorld, workload: &mut Workload<T>, calls
     }
     let took = start.elapsed().as_secs_f64();
     Ok(call!(world, allreduce_one(took, Op::Max))?)
-}
-
-/// How the command line spells `value`.
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -2,8 +2,9 @@
 
 use std::io::{self, Write};
 
+use super::args::Args;
 use super::workload::Operation;
-use super::{Args, name};
+use crate::output::name;
 
 pub struct Printer {
     csv: bool,

@@ -6,8 +6,8 @@ use rankwise::half::{bf16, f16};
 use rankwise::{Element, Op};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::api::{AnyWorld, call};
-use super::{Result, name};
+use super::api::{AnyWorld, Result, call};
+use crate::output::name;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -26,6 +26,8 @@ pub enum Operation {
     ReduceScatter,
     /// An equal block from each rank to each
     Alltoall,
+    /// The whole buffer to the next rank, round a ring
+    Sendrecv,
     /// Fill the buffer, compute for 200 µs (300 on one rank), allreduce it and then one number
     Step,
 }
@@ -38,7 +40,7 @@ impl Operation {
         match self {
             Self::Allreduce => Some(2.0 * others),
             Self::Allgather | Self::Allgatherv | Self::ReduceScatter | Self::Alltoall => Some(others),
-            Self::Broadcast => Some(if ranks > 1 { 1.0 } else { 0.0 }),
+            Self::Broadcast | Self::Sendrecv => Some(if ranks > 1 { 1.0 } else { 0.0 }),
             Self::Barrier | Self::Step => None,
         }
     }
@@ -97,6 +99,7 @@ impl<T: Float> Workload<T> {
             Operation::Allgather | Operation::Allgatherv => (counts[rank], counts.iter().sum()),
             Operation::ReduceScatter => (counts[rank] * ranks, counts[rank]),
             Operation::Alltoall => (counts[rank] * ranks, counts[rank] * ranks),
+            Operation::Sendrecv => (len, len),
             Operation::Barrier => (0, 0),
         };
         let buffer = |len| -> Result<Vec<T>> {
@@ -122,6 +125,11 @@ impl<T: Float> Workload<T> {
             Operation::Allgatherv => call!(world, allgatherv_into(data, counts, out)),
             Operation::ReduceScatter => call!(world, reduce_scatter(data, out, Op::Sum)),
             Operation::Alltoall => call!(world, alltoall(data, out)),
+            Operation::Sendrecv => {
+                let next = if self.rank + 1 == self.ranks { 0 } else { self.rank + 1 };
+                let previous = self.rank.checked_sub(1).unwrap_or(self.ranks - 1);
+                call!(world, send_recv(data, next, out, previous, 0))
+            }
             Operation::Step => {
                 data.fill(T::of(self.rank + 1));
                 compute(Duration::from_micros(if turn == self.rank { 300 } else { 200 }));
@@ -155,6 +163,9 @@ impl<T: Float> Workload<T> {
             Operation::Allgather | Operation::Allgatherv => {
                 let block = |rank: usize| (0..self.counts[rank]).map(move |at| sample(rank, at));
                 first_difference(&self.out, (0..ranks).flat_map(block))
+            }
+            Operation::Sendrecv => {
+                first_difference(&self.out, (0..).map(|at| sample((rank + ranks - 1) % ranks, at)))
             }
             Operation::Barrier => None,
         };
