@@ -63,7 +63,9 @@ impl Model {
 
     /// Computes as much, and then makes one allreduce.
     fn flat(&mut self, world: &mut World, steps: f64) -> Result<()> {
-        self.tensors.iter().for_each(|(_, len)| compute((*len as f64 * steps) as usize));
+        for (_, len) in self.tensors.iter() {
+            compute((*len as f64 * steps) as usize);
+        }
         world.allreduce(&mut self.flat, Op::Mean)
     }
 }
@@ -97,7 +99,7 @@ fn main() -> Result<()> {
         Ok(())
     })?;
 
-    // Every round times all five, so that a machine's slow spell touches them alike.
+    // Every round times all five, so that noise on the machine affects them alike.
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         let flat = time(&mut world, |world| model.flat(world, 0.0))?;

@@ -50,7 +50,9 @@ fn rank(dir: &str, victim: usize) -> Result<()> {
     }
     let resumed = world.allreduce_one(resumed.as_secs_f64(), Op::Max)?;
     let began = Instant::now();
-    (0..CALLS).try_for_each(|_| world.allreduce(&mut gradient, Op::Sum))?;
+    for _ in 0..CALLS {
+        world.allreduce(&mut gradient, Op::Sum)?;
+    }
     if world.rank() == 0 {
         fs::write(format!("{dir}/call"), (began.elapsed() / CALLS).as_secs_f64().to_string())?;
         fs::write(format!("{dir}/resumed"), resumed.to_string())?;

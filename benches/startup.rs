@@ -25,7 +25,7 @@ fn rank() -> Result<()> {
     Ok(world.close()?)
 }
 
-/// Runs `command` to a good end, and returns its milliseconds.
+/// Runs `command`, which must succeed, and returns how many milliseconds it took.
 fn time(command: &mut Command) -> Result<f64> {
     let began = Instant::now();
     match command.stdin(Stdio::null()).status() {

@@ -27,7 +27,9 @@ async fn serve(mut world: World) -> rankwise::Result<()> {
     // An empty gradient only fetches the weights.
     let push = move |rate: f32, gradient: Vec<f32>| {
         let mut weights = shared.lock().expect("no push panics");
-        weights.iter_mut().zip(gradient).for_each(|(weight, slope)| *weight -= rate * slope);
+        for (weight, slope) in weights.iter_mut().zip(gradient) {
+            *weight -= rate * slope;
+        }
         std::future::ready(Ok(((), weights.clone())))
     };
     let host = if world.local_size() == world.size() { "localhost" } else { world.host() }.to_owned();

@@ -1,6 +1,6 @@
 //! What the training examples share: handwritten digits, a small network, and seeded randomness.
 //!
-//! Nothing here knows of ranks. `README.md` in this folder credits the data.
+//! Nothing here uses rankwise. `README.md` in this folder credits the data.
 
 pub mod model;
 

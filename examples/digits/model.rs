@@ -71,7 +71,7 @@ pub fn activate(sums: [f32; HIDDEN]) -> [f32; HIDDEN] {
     sums.map(|sum| sum.max(0.0))
 }
 
-/// The loss of `scores` for an image of `digit`, and its slope along each score.
+/// The loss of `scores` for an image of `digit`, and its derivative with respect to each score.
 pub fn cross_entropy(scores: [f32; DIGITS], digit: u8) -> (f32, [f32; DIGITS]) {
     let highest = scores.into_iter().fold(f32::MIN, f32::max);
     let odds = scores.map(|score| (score - highest).exp());
@@ -81,7 +81,7 @@ pub fn cross_entropy(scores: [f32; DIGITS], digit: u8) -> (f32, [f32; DIGITS]) {
     (total.ln() + highest - scores[usize::from(digit)], slopes)
 }
 
-/// Carries the slopes back through the output layer and the activation.
+/// Backpropagates those derivatives, the slopes, through the output layer and the activation.
 pub fn backward(upper: &[f32], hidden: &[f32; HIDDEN], score_slopes: &[f32; DIGITS]) -> [f32; HIDDEN] {
     std::array::from_fn(|unit| {
         let row = &upper[unit * DIGITS..][..DIGITS];
@@ -93,7 +93,7 @@ pub fn backward(upper: &[f32], hidden: &[f32; HIDDEN], score_slopes: &[f32; DIGI
     })
 }
 
-/// Adds one sample's part to a layer's gradient, given the slopes along its outputs.
+/// Adds one sample's part to a layer's gradient, given the derivatives with respect to its outputs.
 pub fn add_gradient(layer_gradient: &mut [f32], inputs: &[f32], slopes: &[f32]) {
     for (row, &input) in layer_gradient.chunks_exact_mut(slopes.len()).zip(inputs.iter().chain(&[1.0])) {
         add_scaled(row, slopes, input);
@@ -103,7 +103,9 @@ pub fn add_gradient(layer_gradient: &mut [f32], inputs: &[f32], slopes: &[f32]) 
 fn add_scaled(sums: &mut [f32], values: &[f32], scale: f32) {
     // About half of the pixels and of the hidden units are zero.
     if scale != 0.0 {
-        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += scale * value;
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Control messages, through their decoder into the meeting point.
+//! Control messages, through their decoder into the coordinator.
 
 #![no_main]
 
