@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     client::comm::Tell,
-    job::fault::{Death, Fault},
     sys::{self, lock},
     transport::{Progress, Want},
 };
@@ -130,7 +129,7 @@ impl Driver {
         });
         match catch_unwind(advance) {
             Ok(moved) => Ok(if moved? { Progress::Moved } else { Progress::Stuck }),
-            Err(_) => Err(self.fail_after_panic()),
+            Err(_) => Err(self.engine().fail_after_panic()),
         }
     }
 
@@ -140,16 +139,16 @@ impl Driver {
         if let Some(cpu) = first.cpu.take().filter(|_| mode == Mode::Background) {
             sys::move_to(cpu);
         }
-        let lent = engine.lent.clone();
-        *lock(&lent) = self.0.take();
+        let cell = engine.cell.clone();
+        *lock(&cell) = self.0.take();
         let polled = catch_unwind(AssertUnwindSafe(|| {
             first.call.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         }));
         let unfinished = matches!(polled, Ok(Poll::Pending)).then_some(first);
-        self.0 = lock(&lent).take();
+        self.0 = lock(&cell).take();
         let engine = self.engine();
         match unfinished {
-            _ if polled.is_err() => Err(self.fail_after_panic()),
+            _ if polled.is_err() => Err(engine.fail_after_panic()),
             _ if engine.endpoint.comm.error.get().is_some() => Err(engine.abandon()),
             Some(first) => {
                 engine.started.push_front(first);
@@ -157,17 +156,6 @@ impl Driver {
             }
             None => Ok(true),
         }
-    }
-
-    #[cold]
-    fn fail_after_panic(&mut self) -> Failed {
-        let engine = self.engine();
-        engine.fail(
-            Tell::Job,
-            0,
-            Fault::Died { rank: engine.endpoint.comm.job_rank(), how: Death::Panicked },
-            "",
-        )
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
     progress::ProgressThread,
     queue::{Queue, Started, StartedCollective},
     ready::OftenReady,
-    state::{Caller, Engine, Failed, Lent},
+    state::{Caller, Engine, EngineCell, Failed},
     wait::Mode,
     work::Work,
 };
@@ -49,7 +49,7 @@ pub(crate) struct Handle {
     driver: Mutex<Driver>,
     selector: Arc<Selector>,
     queue: Arc<Queue>,
-    lent: Arc<Lent>,
+    cell: Arc<EngineCell>,
     callbacks: Arc<Callbacks>,
     thread: Option<ProgressThread>,
     /// The call whose future is pending. If there is one when the next begins, that future was forgotten.
@@ -77,10 +77,10 @@ impl Handle {
                 engine.endpoint.dial(Lane::Collectives, peer);
             }
         }
-        let (queue, lent) = (engine.queue.clone(), engine.lent.clone());
+        let (queue, cell) = (engine.queue.clone(), engine.cell.clone());
         let (callbacks, thread, suspended, span) = Default::default();
         let driver = Mutex::new(Driver(Some(engine)));
-        Ok(Self { mode, comm, driver, selector, queue, lent, callbacks, thread, suspended, span, calls: 0 })
+        Ok(Self { mode, comm, driver, selector, queue, cell, callbacks, thread, suspended, span, calls: 0 })
     }
 
     /// The handle on which a started collective makes its call.
@@ -91,7 +91,7 @@ impl Handle {
             driver: Mutex::default(),
             selector: self.selector.clone(),
             queue: self.queue.clone(),
-            lent: self.lent.clone(),
+            cell: self.cell.clone(),
             callbacks: self.callbacks.clone(),
             thread: None,
             suspended: None,
@@ -229,18 +229,8 @@ impl Handle {
         self.acquire();
         self.calls = self.calls.wrapping_add(1);
         let (signature, halt) = (exchange.signature, self.yield_if_due());
-        if let Some(verdict) = self.comm.inbox.message_verdict() {
-            return Err(self.fail_with(Tell::Nobody, verdict, Some(signature)));
-        }
         let span = tracing::level_enabled!(tracing::Level::DEBUG).then(|| signature.span(self.comm.rank));
-        let engine = self.engine();
-        engine.caller = Caller::Messages;
-        let mut post = || {
-            engine.take_queue()?;
-            let posted = engine.messages.begin(&mut engine.endpoint, exchange);
-            posted.map_err(|fault| engine.fail(Tell::World, 0, fault, &signature.title()))
-        };
-        let halt = if post().is_ok() { halt } else { Some(Halt::Failed) };
+        let halt = if self.engine().post(exchange).is_ok() { halt } else { Some(Halt::Failed) };
         let drive = |this: &mut Self| {
             let _entered = span.as_ref().map(Span::enter);
             this.drive(Goal::Messages(&mut *exchange))
@@ -261,6 +251,11 @@ impl Handle {
                 self.resume(Signature::new(Kind::Start), None, |this| this.drive(Goal::AllStarted)).await;
         }
         if !self.comm.fork.in_child() {
+            if outcome.is_err() {
+                // The progress thread may not have seen the error yet.
+                self.acquire();
+                self.engine().abandon();
+            }
             self.callbacks.finish().await;
         }
         outcome
@@ -317,6 +312,15 @@ impl Handle {
             self.cancel();
         }
         self.comm.check()
+    }
+
+    /// Fails `call`, a send or a receive that is about to begin, if a verdict has come that breaks messages.
+    #[inline]
+    pub fn check_messages(&mut self, call: Signature) -> Result<()> {
+        match self.comm.inbox.message_verdict() {
+            Some(verdict) => Err(self.fail_with(Tell::Nobody, verdict, Some(call))),
+            None => Ok(()),
+        }
     }
 
     /// Fails the collective that has begun, for an argument of this rank's.
@@ -382,6 +386,7 @@ impl Handle {
         let mut halt = halt.unwrap_or_else(|| drive(guard.0));
         while matches!(halt, Halt::Yield | Halt::Sleep) {
             guard.0.suspended = Some(call);
+            guard.0.engine().suspended = Some(call);
             guard.0.suspend(halt).await;
             guard.0.acquire();
             guard.0.suspended = None;
@@ -409,7 +414,7 @@ impl Handle {
                 return Poll::Ready(());
             }
             if self.mode == Mode::Started {
-                *lock(&self.lent) = here(&mut self.driver).0.take();
+                *lock(&self.cell) = here(&mut self.driver).0.take();
                 return Poll::Pending;
             }
             self.engine().sleeper = Some(context.waker().clone());
@@ -435,7 +440,7 @@ impl Handle {
                 driver.0 = thread.take_back();
                 driver.engine().sleeper = None;
             }
-            None => driver.0 = lock(&self.lent).take(),
+            None => driver.0 = lock(&self.cell).take(),
         }
     }
 
@@ -477,7 +482,7 @@ impl Drop for Handle {
         }
         if self.mode == Mode::Started {
             if let Some(engine) = here(&mut self.driver).0.take() {
-                *lock(&self.lent) = Some(engine);
+                *lock(&self.cell) = Some(engine);
             }
             return;
         }

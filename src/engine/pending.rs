@@ -16,8 +16,10 @@ use super::callbacks::Callbacks;
 use crate::{
     Error, ErrorKind, Result,
     client::comm::Comm,
-    sys::{block_on, lock},
+    sys::{ForkGuard, block_on, lock},
 };
+
+const FORKED: &str = "this call belongs to the parent process; a forked child cannot wait for it";
 
 /// A call that goes on while the caller does something else. `.await` it or [`wait`](Self::wait) for it, in
 /// any order, to get its buffer back.
@@ -27,6 +29,7 @@ use crate::{
 pub struct Pending<B> {
     shared: Arc<Shared<B>>,
     callbacks: Arc<Callbacks>,
+    fork: ForkGuard,
 }
 
 struct Shared<B> {
@@ -75,7 +78,12 @@ impl<B> Pending<B> {
     }
 
     /// Waits for the call, and returns its buffer even if it has failed. What an output then holds is unspecified.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, where the parent's call never ends.
     pub async fn with_buffer(self) -> (B, Result<()>) {
+        assert!(!self.fork.in_child(), "{FORKED}");
         poll_fn(|context| self.poll_outcome(context)).await
     }
 
@@ -88,7 +96,7 @@ impl<B> Pending<B> {
     ///
     /// A world's callbacks run one at a time on a thread of their own, so they hold up no call, and may start
     /// calls and wait for them. `close` waits for those that are due. If the system refuses that thread, this
-    /// waits and runs the callback itself.
+    /// waits and runs the callback itself. A callback counts as waiting, so a send or receive that has one can time out.
     ///
     /// ```
     /// # rankwise::testing::run(2, |mut world| {
@@ -136,13 +144,16 @@ impl<B> Future for Pending<B> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
+        if self.fork.in_child() {
+            return Poll::Ready(Err(Error::new(ErrorKind::InvalidArgument, FORKED)));
+        }
         self.poll_outcome(context).map(|(buffer, result)| result.map(|()| buffer))
     }
 }
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        if matches!(*lock(&self.shared.state), State::Running(_)) {
+        if !self.fork.in_child() && matches!(*lock(&self.shared.state), State::Running(_)) {
             self.shared.awaited.store(false, Ordering::Relaxed);
         }
     }
@@ -165,7 +176,8 @@ impl<B> Completer<B> {
     pub(super) fn new(buffer: B, comm: Arc<Comm>, callbacks: Arc<Callbacks>) -> (Self, Pending<B>) {
         let state = Mutex::new(State::Running(None));
         let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default() });
-        (Self { buffer: Some(buffer), shared: shared.clone(), comm }, Pending { shared, callbacks })
+        let pending = Pending { shared: shared.clone(), callbacks, fork: ForkGuard::new() };
+        (Self { buffer: Some(buffer), shared, comm }, pending)
     }
 
     pub fn buffer(&mut self) -> &mut B {

@@ -3,6 +3,7 @@
 use std::{
     collections::VecDeque,
     os::fd::AsFd,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex, atomic::Ordering},
     task::Waker,
     time::Instant,
@@ -20,7 +21,8 @@ use crate::{
     Error,
     client::comm::{Comm, Tell},
     coordinator::protocol::{AwaitedBy, MessageCounts, ToCoordinator},
-    job::fault::Fault,
+    job::fault::{Death, Fault},
+    signature::Signature,
     sys::{self, Bell},
     text::seconds,
     transport::{LinkError, Progress, frame::Header, links::BrokenLink},
@@ -40,7 +42,7 @@ pub(super) enum Caller {
 }
 
 /// Where the engine lies while the loop polls a started collective, which takes it from there.
-pub(super) type Lent = Mutex<Option<Box<Engine>>>;
+pub(super) type EngineCell = Mutex<Option<Box<Engine>>>;
 
 pub(super) struct Engine {
     pub endpoint: Endpoint,
@@ -49,10 +51,12 @@ pub(super) struct Engine {
     pub queue: Arc<Queue>,
     /// Taken from the queue. Only the first has begun.
     pub started: VecDeque<StartedCollective>,
-    pub lent: Arc<Lent>,
+    pub cell: Arc<EngineCell>,
     /// Whether the started collective that is being polled has moved.
     pub started_moved: bool,
     pub caller: Caller,
+    /// The call whose future has last returned `Pending`.
+    pub suspended: Option<Signature>,
     /// An async caller, for whom the progress thread is to [`sleep`](Self::sleep).
     pub sleeper: Option<Waker>,
     pub backoff: Backoff,
@@ -69,9 +73,10 @@ impl Engine {
             messages: Messages::default(),
             queue: Arc::default(),
             started: VecDeque::new(),
-            lent: Arc::default(),
+            cell: Arc::default(),
             started_moved: false,
             caller: Caller::Nothing,
+            suspended: None,
             sleeper: None,
             backoff: Backoff::new(comm.load.is_gt()),
             reported_counts: MessageCounts::default(),
@@ -114,6 +119,19 @@ impl Engine {
         Ok(any)
     }
 
+    /// Posts the caller's exchange, after the requests that were started before it.
+    #[inline]
+    pub fn post(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Failed> {
+        self.caller = Caller::Messages;
+        // Posting may fill the buffer of a started receive.
+        let post = AssertUnwindSafe(|| {
+            self.take_queue()?;
+            let posted = self.messages.begin(&mut self.endpoint, exchange);
+            posted.map_err(|fault| self.fail(Tell::World, 0, fault, &exchange.signature.title()))
+        });
+        catch_unwind(post).unwrap_or_else(|_| Err(self.fail_after_panic()))
+    }
+
     #[inline(always)]
     pub fn advance_collective(&mut self, run: &mut Run<'_>) -> Result<Progress, Failed> {
         match self.collectives.advance(&mut self.endpoint, run) {
@@ -145,10 +163,11 @@ impl Engine {
 
     /// Reports what has been stuck for long, and fails on a verdict. It comes before every sleep.
     ///
-    /// While the caller's future is not being polled (`absent`), the reports that it made stay as they are.
+    /// While the caller's future is not being polled (`absent`), the reports that it made stay as they are, unless
+    /// somebody waits for a started message.
     pub fn check(&mut self, exchange: Option<&Exchange<'_>>, absent: bool) -> Result<(), Failed> {
         self.find_dead_links()?;
-        let in_messages = self.caller == Caller::Messages;
+        let in_messages = self.caller == Caller::Messages && !(absent && self.messages.is_awaited());
         let due = self.collectives.watchdog.is_due() || self.messages.watchdog.is_due();
         if due && !(absent && in_messages) {
             self.report_counts(exchange);
@@ -190,7 +209,11 @@ impl Engine {
     fn check_messages(&mut self, exchange: Option<&Exchange<'_>>, absent: bool) -> Result<(), Failed> {
         let waiting = match exchange {
             Some(exchange) => Waiting::Caller(exchange),
-            None if absent => return Ok(()),
+            None if absent => {
+                let Some(verdict) = self.endpoint.comm.inbox.message_verdict() else { return Ok(()) };
+                let call = self.suspended.map_or_else(String::new, |call| call.title());
+                return Err(self.fail(Tell::Nobody, 0, verdict, &call));
+            }
             None if self.caller == Caller::AllStarted => Waiting::ForAll,
             None => Waiting::Pendings,
         };
@@ -248,6 +271,13 @@ impl Engine {
         let why = format!("cannot {attempt}: {}", sys::explain(cause));
         let fault = Fault::Unable { rank: self.endpoint.comm.job_rank(), why };
         self.fail(Tell::World, self.collectives.finished + 1, fault, "")
+    }
+
+    /// Fails the job, because a started request has panicked in the user's `AsMut`, `Drop` or `serde` code.
+    #[cold]
+    pub fn fail_after_panic(&mut self) -> Failed {
+        let fault = Fault::Died { rank: self.endpoint.comm.job_rank(), how: Death::Panicked };
+        self.fail(Tell::Job, 0, fault, "")
     }
 
     /// Fails the world, and every request with it.

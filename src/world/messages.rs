@@ -95,7 +95,7 @@ impl World {
         let (call, envelope) =
             (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_peers(call, Some(to), None).is_ok() {
+        if self.check_message(call, Some(to), None).is_ok() {
             self.engine.start(Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) });
         }
         pending
@@ -122,21 +122,22 @@ impl World {
     ) -> Pending<B> {
         let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_peers(pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
+        if self.check_message(pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
             self.engine.start(Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) });
         }
         pending
     }
 
     async fn exchange(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
-        self.check_peers(exchange.signature, exchange.receiver(), exchange.sender())?;
+        self.check_message(exchange.signature, exchange.receiver(), exchange.sender())?;
         self.engine.exchange(exchange).await
     }
 
-    fn check_peers(&mut self, call: Signature, to: Option<usize>, from: Option<usize>) -> Result<()> {
+    fn check_message(&mut self, call: Signature, to: Option<usize>, from: Option<usize>) -> Result<()> {
         self.engine.check()?;
         let check =
             |role, peer: Option<usize>| peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()));
-        check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(call, why))
+        check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(call, why))?;
+        self.engine.check_messages(call)
     }
 }

@@ -9,8 +9,8 @@ use crate::{
     model::{assert_same, data},
 };
 
-/// Elements of `u64` in a message that is beyond the allowance.
-const LARGE: usize = 150_001;
+/// Elements of `u64` in a message that is beyond the eager limit.
+pub const LARGE: usize = 150_001;
 
 #[test]
 fn a_ring_of_send_recv_works_at_any_length() {
@@ -57,7 +57,7 @@ fn order_holds_per_tag_and_tags_are_received_in_any_order() {
 }
 
 #[test]
-fn both_ranks_can_send_their_whole_allowance_first_again_and_again() {
+fn both_ranks_can_send_their_whole_eager_limit_first_again_and_again() {
     on_ranks(&[2], |mut world| {
         let (peer, len) = (1 - world.rank(), (256 << 10) / 8 - 8);
         let (ours, theirs, mut got) =

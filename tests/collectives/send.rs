@@ -38,6 +38,13 @@ async fn every_call() -> Result<()> {
     world.recv(output, 0, 0).await?;
     world.send_recv(input, 0, output, 0, 0).await?;
     world.start_send([1], 0, 0).await?;
+    world.start_recv([0], 0, 0).await?;
+    world.send(input, 0, 0).await?;
+    world.recv_any(output, 0).await?;
+    world.send(input, 0, 0).await?;
+    world.recv_vec::<f32>(0, 0).await?;
+    world.start_broadcast_value(Cell::new(1), 0).await?;
+    world.start_allgather_value(Cell::new(1)).with_buffer().await.1?;
     let pending: Pending<[i32; 1]> = world.start_allreduce([1], Op::Sum);
     pending.await?;
 

@@ -10,5 +10,6 @@ mod harness;
 mod mistakes;
 mod resources;
 mod soak;
+mod started;
 mod strangers;
 mod waiting;

@@ -25,7 +25,8 @@ pub(super) struct Outgoing {
     /// Messages that are clear to send, with their serials, and how much of the first has gone.
     cleared: VecDeque<(u64, Message)>,
     written: usize,
-    /// A frame of `cleared` is half written.
+    /// The first of `frames` is half written, or a frame of `cleared` is.
+    mid_frame: bool,
     mid_segment: bool,
     /// Whether the caller's own message is among all these.
     pub has_callers: bool,
@@ -54,6 +55,7 @@ impl Default for Outgoing {
             frames,
             cleared,
             written: 0,
+            mid_frame: false,
             mid_segment: false,
             has_callers: false,
             sent: 0,
@@ -151,6 +153,7 @@ impl Outgoing {
     /// Forgets the answers, which is all that there is to write.
     pub fn drop_answers(&mut self) {
         self.frames.clear();
+        self.mid_frame = false;
     }
 
     /// Writes up to a frame, and returns whether anything moved. The caller's message waits until `callers` has its data.
@@ -161,7 +164,8 @@ impl Outgoing {
         link: usize,
         callers: Option<&[u8]>,
     ) -> Result<bool, BrokenLink> {
-        let Some(frame) = self.frames.front_mut().filter(|_| !self.mid_segment) else {
+        let is_free = !self.mid_segment && (callers.is_some() || self.pass_callers());
+        let Some(frame) = self.frames.front_mut().filter(|_| is_free) else {
             return self.write_segment(links, link, callers);
         };
         let (header, bytes) = match frame {
@@ -173,12 +177,26 @@ impl Outgoing {
             }
         };
         let progress = links.send(link, &header, bytes, &mut Payload::default())?;
+        self.mid_frame = progress == Progress::Moved || progress == Progress::Stuck && self.mid_frame;
         if progress == Progress::Done
             && let Some(Frame::Eager(_, message)) = self.frames.pop_front()
         {
             self.finish(message);
         }
         Ok(progress != Progress::Stuck)
+    }
+
+    /// Lets other frames overtake the caller's eager message, whose data is not here. It is the newest, so
+    /// messages keep their order. Returns whether the first of `frames` has the next turn.
+    #[inline]
+    fn pass_callers(&mut self) -> bool {
+        if self.mid_frame
+            || !matches!(self.frames.front(), Some(Frame::Eager(_, Message { started: None, .. })))
+        {
+            return true;
+        }
+        self.frames.rotate_left(1);
+        self.frames.len() > 1
     }
 
     fn write_segment(

@@ -6,7 +6,7 @@ use super::{
     envelope::{Envelope, MAX_WAITING, Pattern},
     incoming::{Context, Incoming, ReceiveError},
     outgoing::{Message, Outgoing},
-    request::{Exchange, RecvBuffer, SendBuffer},
+    request::{Exchange, RecvBuffer, SendBuffer, Unfinished},
 };
 use crate::{
     client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
@@ -49,11 +49,23 @@ impl Messages {
         self.active().any(|(_, peer)| peer.incoming.has_receives() || peer.outgoing.has_messages())
     }
 
+    /// Whether somebody waits for the `Pending` of a started one.
+    pub fn is_awaited(&self) -> bool {
+        self.unfinished().any(|(_, request)| request.awaited == Some(true))
+    }
+
+    /// Each with its peer. A caller's receive that has not matched is not among them.
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = (usize, Unfinished)> {
+        self.active().flat_map(|(rank, peer)| {
+            peer.outgoing.unfinished().chain(peer.incoming.unfinished()).map(move |request| (rank, request))
+        })
+    }
+
     pub fn is_transferring(&self) -> bool {
         self.active().any(|(_, peer)| peer.incoming.is_transferring() || peer.outgoing.has_frames())
     }
 
-    pub(super) fn active(&self) -> impl Iterator<Item = (usize, &Peer)> {
+    fn active(&self) -> impl Iterator<Item = (usize, &Peer)> {
         self.active.iter().filter_map(|&rank| Some((rank, self.peers[rank].as_deref()?)))
     }
 
@@ -202,20 +214,22 @@ impl Messages {
         Ok(moved)
     }
 
-    /// Matches the caller's receive with an unexpected message, or else activates the peers that may send one.
+    /// Activates the peers that the caller's receive reads from, and returns whether it has just matched an unexpected
+    /// message.
     #[inline]
-    fn listen(&mut self, endpoint: &Endpoint, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
-        let matched = self.match_caller(&endpoint.comm, exchange)?;
-        match exchange.recv.as_ref().filter(|recv| !recv.done).map(|recv| recv.from) {
-            None => {}
-            Some(Some(from)) => _ = self.activate(from),
-            Some(None) => {
-                for rank in (0..endpoint.comm.size())
-                    .filter(|&rank| endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)))
-                {
+    fn listen(&mut self, endpoint: &mut Endpoint, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
+        // Even if a message is here already: a rank that always has one must not keep the others unread.
+        if exchange.takes_any() && exchange.sender().is_none() {
+            endpoint.install_links();
+            for rank in 0..endpoint.comm.size() {
+                if endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)) {
                     self.activate(rank);
                 }
             }
+        }
+        let matched = self.match_caller(&endpoint.comm, exchange)?;
+        if let Some(from) = exchange.sender().filter(|&from| exchange.listens_to(from)) {
+            self.activate(from);
         }
         Ok(matched)
     }

@@ -63,9 +63,7 @@ impl Messages {
     }
 
     fn stall(&self, comm: &Comm, waiting: Waiting<'_, '_>, collectives: u64) -> Stall {
-        let mut requests = Vec::from_iter(self.active().flat_map(|(rank, peer)| {
-            peer.outgoing.unfinished().chain(peer.incoming.unfinished()).map(move |request| (rank, request))
-        }));
+        let mut requests = Vec::from_iter(self.unfinished());
         let awaited_by = match waiting {
             Waiting::Caller(exchange) => {
                 requests.retain(|(_, request)| request.awaited.is_none());
