@@ -41,7 +41,9 @@ impl Backlog {
         if state.bytes.is_empty() {
             return rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count);
         }
-        let count = state.bytes.read(into).map_err(|_| Errno::IO)?;
+        // A short read would send the engine to sleep on the socket, with bytes still here.
+        let count = into.len().min(state.bytes.len());
+        state.bytes.read_exact(&mut into[..count]).map_err(|_| Errno::IO)?;
         if state.bytes.is_empty() {
             state.bytes = VecDeque::new();
         }
@@ -74,5 +76,23 @@ impl Backlog {
         let (count, _) = rustix::net::recv(socket, &mut chunk, RecvFlags::empty())?;
         state.bytes.extend(&chunk[..count]);
         Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn one_read_takes_bytes_from_both_ends_of_the_queue() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut bytes = VecDeque::from([2, 3]);
+        bytes.push_front(1);
+        assert!(!bytes.as_slices().1.is_empty());
+        let (backlog, mut into) = (Backlog(Mutex::new(State { bytes, in_use: false })), [0; 4]);
+        assert_eq!((backlog.read(&socket, &mut into), into), (Ok(3), [1, 2, 3, 0]));
     }
 }
