@@ -205,3 +205,26 @@ fn rings_wrap_and_fill_without_deadlock() {
     check(6, hosts_of::<4>, None, &[200_003]);
     check(19, |_, config| config, None, &[9001]);
 }
+
+#[test]
+fn whole_eager_limit_passes_tiny_socket_buffers_while_the_receiver_makes_no_call() {
+    for (count, len) in [(4096, 0), (1, (256 << 10) - 64), (128, 1984)] {
+        let message = |number: usize| Vec::from_iter((0..len).map(|at| ((number + at) % 251) as u8));
+        let (dropped, is_dropped) = mpsc::channel();
+        let is_dropped = std::sync::Mutex::new(is_dropped);
+        run_tuned(2, narrow_tcp, None, |mut world| {
+            if world.rank() == 0 {
+                (0..count).for_each(|number| world.send(&message(number), 1, number as u32).unwrap());
+                drop(world);
+                return dropped.send(()).unwrap();
+            }
+            is_dropped.lock().unwrap().recv_timeout(Duration::from_secs(120)).expect("a send has waited");
+            for number in (0..count).rev() {
+                assert!(
+                    world.recv_vec::<u8>(0, number as u32).unwrap() == message(number),
+                    "{number} of {count}"
+                );
+            }
+        });
+    }
+}
