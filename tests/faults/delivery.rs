@@ -184,31 +184,42 @@ fn tags_that_are_received_in_reverse_take_linear_work() {
     const MANY: u32 = 26_000;
     let part = part(|me| {
         let mut world = join(me)?;
-        // The processor time of both ranks. Few of the messages fit the eager limit.
+        // The processor time of all ranks. Between two, few of the messages fit the eager limit.
         let mut cost = |tags: u32| {
             let before = os::cpu_time();
-            for tag in 0..tags {
-                if me.rank == 0 {
-                    drop(world.start_send([tag; 256], 1, tag));
-                } else {
-                    let (tag, mut got) = (tags - 1 - tag, [0; 256]);
-                    world.recv(&mut got, 0, tag)?;
-                    assert_eq!(got, [tag; 256]);
+            if world.size() == 1 {
+                // With no link in the way, matching is most of the work.
+                (0..tags).for_each(|tag| drop(world.start_send([tag], 0, tag)));
+                for tag in (0..tags).rev() {
+                    assert_eq!(world.recv_vec::<u32>(0, tag)?, [tag]);
+                }
+            } else if me.rank == 0 {
+                (0..tags).for_each(|tag| drop(world.start_send([tag; 256], 1, tag)));
+            } else {
+                // This one reads past all the others. They are started, since a round trip for each would
+                // measure the scheduler.
+                world.recv(&mut [0u32; 256], 0, tags - 1)?;
+                let rest = (0..tags - 1).rev().map(|tag| (tag, world.start_recv(vec![0; 256], 0, tag)));
+                for (tag, pending) in Vec::from_iter(rest) {
+                    assert!(pending.wait()? == [tag; 256]);
                 }
             }
             world.barrier()?;
             world.allreduce_one((os::cpu_time() - before).as_secs_f64(), Op::Sum)
         };
-        // Linear work gives 16, and quadratic work up to 256. A busy machine can spoil one measurement.
+        // Linear work gives 16, and quadratic work up to 256. A busy machine can spoil a measurement.
         let mut ratios = Vec::new();
-        while ratios.last().is_none_or(|&ratio| ratio > 64.0) {
-            assert!(ratios.len() < 3, "16 times the tags took {ratios:.0?} times the work");
+        while ratios.last().is_none_or(|&ratio| ratio > 48.0) {
+            assert!(ratios.len() < 5, "16 times the tags took {ratios:.0?} times the work");
             ratios.push(cost(MANY)? / cost(MANY / 16)?);
         }
+        me.say("ratios", format_args!("{ratios:.0?}"));
         world.close()
     });
-    for setup in Setup::by_hand() {
-        part.job(setup, 2).start().succeeds();
+    for (setup, size) in [(Setup::BY_HAND, 1)].into_iter().chain(cross(Setup::by_hand(), &[2])) {
+        let mut job = part.job(setup, size).start();
+        job.succeeds();
+        println!("{setup:?}, {size} ranks: {}", job.heard(0, "ratios").text);
     }
 }
 
