@@ -4,11 +4,12 @@
 use std::{fmt::Display, io, path::Path};
 
 use serde::Serialize;
-use tokio::{task::JoinSet, time::timeout};
+use tokio::time::timeout;
 
 use crate::{
     Config, Error, ErrorKind, Result,
     net::{handshake::Purpose, socket},
+    sys::Tasks,
     telemetry::{
         observer::{self, Answer, LocalTarget, Question, TIMEOUT},
         profile::TraceFile,
@@ -85,8 +86,16 @@ fn ask_one(target: Option<&str>, question: Question) -> Result<Answer> {
 }
 
 fn ask(targets: Vec<Target>, question: Question) -> Result<Vec<Result<Answer>>> {
-    let asking =
-        async { JoinSet::from_iter(targets.into_iter().map(|target| target.ask(question))).join_all().await };
+    let asking = async {
+        let (mut tasks, mut answers) = (Tasks::new(), Vec::new());
+        for target in targets {
+            tasks.spawn(target.ask(question));
+        }
+        while let Some(answer) = tasks.join_next().await {
+            answers.push(answer.expect("asking does not panic"));
+        }
+        answers
+    };
     Ok(crate::sys::runtime()?.block_on(asking))
 }
 

@@ -22,7 +22,7 @@ use crate::{
     },
     net::handshake::LinkId,
     signature::digest,
-    sys::{ForkGuard, lock},
+    sys::{self, ForkGuard, lock},
     telemetry::stats::CallStats,
     transport::{links::Link, shm::Layout},
 };
@@ -239,12 +239,9 @@ impl Comm {
         let WorldId { generation, number: world } = self.key.id;
         let id =
             LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
-        process.runtime.spawn(dialling::dial(
-            process.share(),
-            self.inbox.clone(),
-            id,
-            self.info(peer).clone(),
-            layout,
-        ));
+        sys::spawn_on(
+            &process.runtime,
+            dialling::dial(process.share(), self.inbox.clone(), id, self.info(peer).clone(), layout),
+        );
     }
 }

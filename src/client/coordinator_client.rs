@@ -12,7 +12,6 @@ use std::{
 use bytes::Bytes;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
     time::{MissedTickBehavior, sleep, timeout},
 };
 
@@ -38,7 +37,8 @@ use crate::{
         connection::{Lost, Outgoing},
         heartbeat::Heartbeat,
     },
-    sys, telemetry,
+    sys::{self, Tasks},
+    telemetry,
     text::{escape, seconds},
 };
 
@@ -130,7 +130,7 @@ fn start(
         let limit = *dead_after.borrow();
         Some(limit.saturating_add((limit / 5).min(4 * TICK) + TICK))
     });
-    tokio::spawn(sys::task(async move {
+    sys::spawn(async move {
         let deliver = |message| {
             let _ = arrivals.send(Ok(message));
             ControlFlow::Continue(())
@@ -138,7 +138,7 @@ fn start(
         if let Err(lost) = connection.run(&mut queue, Some(heartbeat), deliver).await {
             let _ = arrivals.send(Err(lost));
         }
-    }));
+    });
     (outgoing, incoming)
 }
 
@@ -172,7 +172,7 @@ impl Client {
     async fn serve(mut self, mut acceptors: Acceptors, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut clock = tokio::time::interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut links = JoinSet::new();
+        let mut links = Tasks::new();
         let lingering = loop {
             tokio::select! {
                 Some(received) = self.incoming.recv(), if self.outgoing.is_some() => match received {

@@ -119,7 +119,7 @@ pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpo
                 let mut link = tcp_link(&process, stream)?;
                 if lane == Lane::Incoming {
                     let inbox = Arc::downgrade(&inbox);
-                    tokio::spawn(link.keep_backlog(move || {
+                    sys::spawn(link.keep_backlog(move || {
                         if let Some(inbox) = inbox.upgrade() {
                             inbox.ring_bell();
                         }

@@ -60,8 +60,7 @@ impl ProcessHandle {
             coordinator_client::run(config, identity, info, channel, reply);
             drop(running);
         };
-        let spawned = thread::Builder::new().name("rankwise".into()).spawn(run);
-        spawned.map_err(|cause| Error::io("start a thread", cause))?;
+        sys::spawn_thread("rankwise", Box::new(run)).map_err(|cause| Error::io("start a thread", cause))?;
 
         let (stopped, linger) = (Mutex::new(stopped), AtomicBool::new(false));
         let thread = Arc::new(ControlThread { commands, stopped, hosts_coordinator, linger });

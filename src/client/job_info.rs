@@ -2,14 +2,14 @@
 
 use std::{future::Future, sync::Arc, time::Duration};
 
-use tokio::{runtime::Handle, task::JoinSet, time::sleep};
+use tokio::{runtime::Handle, time::sleep};
 
 use super::process::Process;
 use crate::{
     Config,
     job::peers::PeerTable,
     store::{Failure, Store, link::Uplink},
-    sys,
+    sys::{self, Tasks},
 };
 
 /// How often a wait checks whether it should give up.
@@ -41,7 +41,7 @@ impl JobInfo {
                     secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };
-                process.runtime.spawn(sys::task(uplink.run(store.clone(), requests)));
+                sys::spawn_on(&process.runtime, uplink.run(store.clone(), requests));
                 store
             },
         );
@@ -66,7 +66,7 @@ pub(crate) async fn within<T>(
     work: impl Future<Output = T>,
 ) -> Option<T> {
     let expiry = async {
-        let mut timer = JoinSet::new();
+        let mut timer = Tasks::new();
         let count = async move {
             let mut left = limit;
             while !left.is_zero() && !give_up() {
@@ -74,7 +74,7 @@ pub(crate) async fn within<T>(
                 left = left.saturating_sub(TICK);
             }
         };
-        timer.spawn_on(sys::task(count), runtime);
+        timer.spawn_on(count, runtime);
         timer.join_next().await
     };
     tokio::select! {

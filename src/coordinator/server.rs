@@ -5,7 +5,6 @@ use std::{collections::HashMap, ops::ControlFlow, time::Duration};
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
-    task::JoinSet,
     time::{Instant, MissedTickBehavior},
 };
 
@@ -21,7 +20,7 @@ use crate::{
     job::fault::Ending,
     net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
     store::{Store, link},
-    sys,
+    sys::Tasks,
     telemetry::{
         now,
         observer::{self, Answer, Question},
@@ -34,7 +33,7 @@ const TICK: Duration = Duration::from_millis(100);
 pub(crate) struct Server {
     events: mpsc::UnboundedSender<Event>,
     observers: observer::QuerySender,
-    _tasks: JoinSet<()>,
+    _tasks: Tasks,
 }
 
 enum Event {
@@ -77,22 +76,22 @@ impl Server {
     ) -> Result<(Self, mpsc::UnboundedReceiver<Notice>)> {
         let (events, inbox) = mpsc::unbounded_channel();
         let (notices, notified) = mpsc::unbounded_channel();
-        let mut tasks = JoinSet::new();
+        let mut tasks = Tasks::new();
         let (observers, questions) = mpsc::unbounded_channel();
         let address = listeners
             .first()
             .and_then(|listener| listener.local_addr().ok())
             .map_or_else(String::new, observer::address);
-        tasks.spawn(sys::task(observer::serve_locally(address.clone(), observers.clone())));
+        tasks.spawn(observer::serve_locally(address.clone(), observers.clone()));
         for listener in listeners {
             let listener =
                 TcpListener::from_std(listener).map_err(|cause| Error::io("host the coordinator", cause))?;
-            tasks.spawn(sys::task(accept(
+            tasks.spawn(accept(
                 Acceptor::new(listener, secret.clone()),
                 store.clone(),
                 observers.clone(),
                 events.clone(),
-            )));
+            ));
         }
         let driver = Driver {
             observers: Observers::new(address, rules.size),
@@ -101,7 +100,7 @@ impl Server {
             queues: HashMap::new(),
             notices,
         };
-        tasks.spawn(sys::task(driver.serve(events.clone(), inbox, questions)));
+        tasks.spawn(driver.serve(events.clone(), inbox, questions));
         Ok((Self { events, observers, _tasks: tasks }, notified))
     }
 
@@ -130,19 +129,19 @@ async fn accept(
     observers: observer::QuerySender,
     events: mpsc::UnboundedSender<Event>,
 ) {
-    let mut tasks = JoinSet::new();
+    let mut tasks = Tasks::new();
     loop {
         let (stream, purpose) = acceptor.next().await;
-        while tasks.try_join_next().is_some() {}
+        tasks.reap();
         match purpose {
             Purpose::Coordinator => {
                 let _ = events.send(Event::Connected(stream.into()));
             }
             Purpose::Store => {
-                tasks.spawn(sys::task(link::serve(store.clone(), stream.into())));
+                tasks.spawn(link::serve(store.clone(), stream.into()));
             }
             Purpose::Observer => {
-                tasks.spawn(sys::task(observer::serve(stream.into(), observers.clone())));
+                tasks.spawn(observer::serve(stream.into(), observers.clone()));
             }
             _ => {}
         }
@@ -165,7 +164,7 @@ impl Driver {
         mut inbox: mpsc::UnboundedReceiver<Event>,
         mut questions: mpsc::UnboundedReceiver<(Question, oneshot::Sender<Answer>)>,
     ) {
-        let mut connections = JoinSet::new();
+        let mut connections = Tasks::new();
         let mut clock = tokio::time::interval(TICK);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_tick = Instant::now();
@@ -191,7 +190,7 @@ impl Driver {
                             Some(event) = inbox.recv() => match event {
                                 Event::Connected(connection) => {
                                     let serve = serve_rank(connection, events.clone());
-            connections.spawn(sys::task(async { serve.await; }));
+            connections.spawn(async { serve.await; });
                                 }
                                 Event::Join(join, reply) => {
                                     let _ = reply.send(self.join(join));

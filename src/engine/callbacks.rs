@@ -4,12 +4,11 @@ use std::{
     cell::Cell,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Mutex, mpsc},
-    thread,
 };
 
 use tokio::sync::oneshot;
 
-use crate::sys::lock;
+use crate::sys::{lock, spawn_thread};
 
 type Callback = Box<dyn FnOnce() + Send>;
 
@@ -27,13 +26,14 @@ impl Callbacks {
             return Ok(sender.clone());
         }
         let (new, callbacks) = mpsc::channel::<Callback>();
-        thread::Builder::new().name("rankwise-call".into()).spawn(|| {
+        let run = || {
             IN_CALLBACK.set(true);
             for callback in callbacks {
                 // The panic hook has reported it, and later callbacks are still due.
                 let _ = catch_unwind(AssertUnwindSafe(callback));
             }
-        })?;
+        };
+        spawn_thread("rankwise-call", Box::new(run))?;
         Ok(sender.insert(new).clone())
     }
 

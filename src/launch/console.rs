@@ -13,7 +13,6 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
         mpsc::{self, RecvTimeoutError},
     },
-    thread,
     time::{Duration, Instant},
 };
 
@@ -29,7 +28,7 @@ use super::{
     lines::{Merger, Origin},
     protocol::{Source, Stream},
 };
-use crate::{Error, Result, text::escape};
+use crate::{Error, Result, sys, text::escape};
 
 /// From the writer threads, or from the parent of a spawned job, to the supervisor. The channel closes when all is written.
 pub(super) enum Feedback {
@@ -67,9 +66,8 @@ impl Console {
             let max_wait = Duration::from_secs(if target.as_fd().is_terminal() { 1 } else { 5 });
             let merger = Merger::new(job.tag_output, max_wait);
             let (logs, feedback) = (logs.clone(), feedback.clone());
-            thread::Builder::new()
-                .name("output".into())
-                .spawn(move || write_out(target.as_fd(), &chunks, merger, (*logs).as_ref(), &feedback))
+            let write = move || write_out(target.as_fd(), &chunks, merger, (*logs).as_ref(), &feedback);
+            sys::spawn_thread("output", Box::new(write))
                 .map_err(|cause| Error::io("start a thread", cause))?;
             writers.push(sender);
         }

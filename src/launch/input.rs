@@ -14,7 +14,7 @@ use rustix::{
 };
 
 use super::protocol::CHUNK;
-use crate::sys::process;
+use crate::sys::{self, process};
 
 /// No event tells a process that it has the terminal again.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
@@ -30,7 +30,7 @@ pub(super) fn in_background() -> bool {
 /// the returned channel.
 pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::Sender<()>> {
     let (taken, acknowledgements) = mpsc::channel();
-    thread::Builder::new().name("input".into()).spawn(move || {
+    let read = move || {
         process::block_signals();
         let (input, mut chunk) = (io::stdin(), vec![0; CHUNK]);
         loop {
@@ -46,6 +46,7 @@ pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::S
                 Ok(_) | Err(_) => return send(Bytes::new()),
             }
         }
-    })?;
+    };
+    sys::spawn_thread("input", Box::new(read))?;
     Ok(taken)
 }

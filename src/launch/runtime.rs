@@ -10,9 +10,15 @@ use crate::{Error, Result, sys};
 pub(super) fn run_on_own_thread<F: Future<Output = Result<i32>>>(
     work: impl FnOnce() -> F + Send,
 ) -> Result<i32> {
+    with_own_runtime(Box::new(|runtime| runtime.block_on(work())))
+}
+
+type Work<'a> = Box<dyn FnOnce(&sys::Runtime) -> Result<i32> + Send + 'a>;
+
+fn with_own_runtime(work: Work<'_>) -> Result<i32> {
     let run = || {
         let runtime = sys::runtime()?;
-        let status = runtime.block_on(work());
+        let status = work(&runtime);
         // A name look-up that hangs must not delay the exit.
         runtime.shutdown_background();
         status

@@ -2,19 +2,18 @@
 
 use std::{io, process::Command};
 
-use tokio::task::JoinSet;
-
 use super::{pmi::server as pmi, protocol::Start, tree::Context};
 use crate::{
     net::socket::split_address,
     store::link::{self, Uplink},
+    sys::Tasks,
 };
 
 pub(super) struct Services {
     pub pmi: pmi::Server,
     /// The name of the cache's socket.
     cache: Option<String>,
-    _tasks: JoinSet<()>,
+    _tasks: Tasks,
 }
 
 impl Services {
@@ -22,7 +21,7 @@ impl Services {
         let addresses = start.coordinator.split(',').filter_map(|address| split_address(address).ok());
         let coordinator = addresses.map(|(host, port)| (host.to_owned(), port)).collect();
         let uplink = Uplink { agent: None, coordinator, secret: context.secret.clone(), loss: None };
-        let mut tasks = JoinSet::new();
+        let mut tasks = Tasks::new();
         let cache = link::relay(uplink, &mut tasks);
         Ok(Self { pmi: pmi::Server::new(start.pmi.clone(), context.events.clone())?, cache, _tasks: tasks })
     }

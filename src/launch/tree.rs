@@ -15,7 +15,6 @@ use tokio::{
         mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
         oneshot, watch,
     },
-    task::JoinSet,
     time::timeout,
 };
 
@@ -29,7 +28,7 @@ use crate::{
     Error, Result,
     config::Secret,
     net::{Connection, acceptor::Acceptor, handshake::Purpose, socket},
-    sys::{self, process::DescriptorLimit},
+    sys::{Tasks, process::DescriptorLimit},
     text::seconds,
 };
 
@@ -54,9 +53,9 @@ pub(super) struct Context {
 pub(super) struct Tree {
     /// The first host of each branch, ascending, and its queue of commands.
     routes: Vec<(usize, UnboundedSender<AddressedCommand>)>,
-    branches: JoinSet<()>,
+    branches: Tasks,
     /// The task that accepts agents. It ends with the tree.
-    accepting: JoinSet<()>,
+    accepting: Tasks,
     finished: watch::Sender<bool>,
 }
 
@@ -95,11 +94,11 @@ impl Tree {
                 start: AgentStart { host, parent: parent.clone(), secret: context.secret.expose().into() },
                 finished: tree.finished.subscribe(),
             };
-            tree.branches.spawn(sys::task(branch.run(arrival, inbox, context.clone())));
+            tree.branches.spawn(branch.run(arrival, inbox, context.clone()));
             tree.routes.push((host, commands));
             expected.insert(host, Some(arrived));
         }
-        tree.accepting.spawn(sys::task(accept(acceptor, expected, setup.network.dead_after)));
+        tree.accepting.spawn(accept(acceptor, expected, setup.network.dead_after));
         Ok(tree)
     }
 
@@ -150,7 +149,7 @@ async fn accept(
     dead_after: Option<Duration>,
 ) {
     // An agent dials all our addresses at once, and sends `Hello` on the one connection that it keeps.
-    let mut dialled = JoinSet::new();
+    let mut dialled = Tasks::new();
     loop {
         let (mut connection, index) = tokio::select! {
             (stream, purpose) = acceptor.next() => {
@@ -197,7 +196,7 @@ impl Branch {
         let (host, below, network) = (setup.host, setup.below.len(), setup.network.clone());
         let lose = |problem| _ = context.events.send(Event::Lost { host, below, problem });
 
-        let mut ssh = JoinSet::new();
+        let mut ssh = Tasks::new();
         if let Some(login) = login {
             ssh.spawn(ssh::run(network.clone(), login, start, context.limit));
         }

@@ -6,12 +6,14 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream, UnixListener, UnixStream},
     sync::oneshot,
-    task::JoinSet,
     time::{Instant, sleep_until},
 };
 
 use super::handshake::{self, Purpose};
-use crate::{config::Secret, sys};
+use crate::{
+    config::Secret,
+    sys::{self, Tasks},
+};
 
 /// Handshakes in progress at once. Beyond it, the oldest is dropped.
 const MAX_HANDSHAKES: usize = 128;
@@ -46,7 +48,7 @@ impl Listener for UnixListener {
 pub(crate) struct Acceptor<L: Listener = TcpListener> {
     listener: L,
     secret: Secret,
-    handshakes: JoinSet<Option<(L::Stream, Purpose)>>,
+    handshakes: Tasks<Option<(L::Stream, Purpose)>>,
     /// When each unfinished handshake began, oldest first. Dropping its sender ends it.
     waiting: VecDeque<(Instant, oneshot::Sender<()>)>,
     /// After a failed `accept`, when to try again.
@@ -55,7 +57,7 @@ pub(crate) struct Acceptor<L: Listener = TcpListener> {
 
 impl<L: Listener> Acceptor<L> {
     pub fn new(listener: L, secret: Secret) -> Self {
-        Self { listener, secret, handshakes: JoinSet::new(), waiting: VecDeque::new(), resume: None }
+        Self { listener, secret, handshakes: Tasks::new(), waiting: VecDeque::new(), resume: None }
     }
 
     /// The next authenticated connection. Cancel safe.

@@ -9,10 +9,10 @@ use std::{
 };
 
 use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
-use tokio::{net::TcpStream, task::JoinSet};
+use tokio::net::TcpStream;
 
 use super::handshake::{self, Purpose, Refusal};
-use crate::{Error, Result, config::Secret, text::escape};
+use crate::{Error, Result, config::Secret, sys::Tasks, text::escape};
 
 /// Every interface, IPv4 and IPv6.
 pub(crate) const ANYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
@@ -123,7 +123,7 @@ pub(crate) async fn dial_any(
     purpose: Purpose,
 ) -> Result<TcpStream, Refusal> {
     const REDIAL: Duration = Duration::from_millis(100);
-    let mut lookups = JoinSet::new();
+    let mut lookups = Tasks::new();
     for host in hosts.iter().cloned() {
         lookups.spawn(async { tokio::net::lookup_host(host).await.map(Vec::from_iter) });
     }
@@ -140,7 +140,7 @@ pub(crate) async fn dial_any(
             (addr, attempt.await)
         }
     };
-    let (mut dials, mut redials) = (JoinSet::new(), JoinSet::new());
+    let (mut dials, mut redials) = (Tasks::new(), Tasks::new());
     let mut worst = Refusal::Io(io::Error::other("the name has no address"));
     while !lookups.is_empty() || !dials.is_empty() {
         let (addr, dialled) = tokio::select! {

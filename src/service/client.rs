@@ -8,7 +8,7 @@ use std::{
 };
 
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::{sync::oneshot, task::JoinSet, time::timeout};
+use tokio::{sync::oneshot, time::timeout};
 
 use super::{
     handler::Failure,
@@ -26,7 +26,7 @@ use crate::{
         socket,
     },
     reduce::{bytes_of, type_of},
-    sys::{self, lock},
+    sys::{Tasks, lock},
     text::{escape, seconds},
 };
 
@@ -55,7 +55,7 @@ struct ClientState {
     max_request: usize,
     writer: tokio::sync::Mutex<Writer>,
     outstanding: Arc<Mutex<Outstanding>>,
-    _reader: JoinSet<()>,
+    _reader: Tasks,
 }
 
 type Response = (Head, Body);
@@ -115,7 +115,7 @@ impl ClientBuilder {
         })?;
         let (outstanding, max_request) =
             (Arc::<Mutex<Outstanding>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
-        let _reader = JoinSet::from_iter([sys::task(read_replies(reader, host_lost, outstanding.clone()))]);
+        let _reader = Tasks::of(read_replies(reader, host_lost, outstanding.clone()));
         let state = ClientState {
             address,
             is_worker: self.worker.is_some(),

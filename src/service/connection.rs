@@ -10,7 +10,6 @@ use std::{
 use tokio::{
     net::TcpStream,
     sync::{Semaphore, watch},
-    task::JoinSet,
     time::timeout,
 };
 
@@ -26,7 +25,7 @@ use crate::{
         connection::{Reader, Writer},
         socket,
     },
-    sys::lock,
+    sys::{Tasks, lock},
     text,
 };
 
@@ -70,7 +69,7 @@ pub(super) async fn serve(stream: TcpStream, server: Arc<ServerState>) -> io::Re
     }
     let peer = Arc::new(Peer { server, writer: writer.into(), worker: hello.name });
     peer.update(|workers, name| workers.connected(name, ip));
-    let mut calls = JoinSet::new();
+    let mut calls = Tasks::new();
     let hung_up = tokio::select! {
         _ = peer.listen(&mut reader, &mut calls) => true,
         _ = host_lost => true,
@@ -100,7 +99,7 @@ impl Peer {
     }
 
     /// Starts a task for each call, until the connection ends.
-    async fn listen(self: &Arc<Self>, reader: &mut Reader, calls: &mut JoinSet<()>) -> io::Result<()> {
+    async fn listen(self: &Arc<Self>, reader: &mut Reader, calls: &mut Tasks) -> io::Result<()> {
         let limit = self.server.max_request;
         Message { word: limit as u64, ..Message::empty(REPLY, 0) }.write(&self.writer).await?;
         let room = Arc::new(Semaphore::new(IN_FLIGHT));
@@ -126,7 +125,7 @@ impl Peer {
                 )
                 .await?;
             let peer = self.clone();
-            while calls.try_join_next().is_some() {}
+            calls.reap();
             calls.spawn(async move {
                 peer.answer(head, tensor).await;
                 drop(permit);

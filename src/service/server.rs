@@ -12,7 +12,6 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
     time::sleep,
 };
 
@@ -25,7 +24,7 @@ use super::{
 use crate::{
     Config, Element, Error, ErrorKind, Result,
     net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket},
-    sys::{self, lock},
+    sys::{Tasks, lock},
     telemetry::observer::{self, Answer, Question},
     text::{escape, seconds},
 };
@@ -46,7 +45,7 @@ pub struct Server {
 pub struct Running {
     address: SocketAddr,
     stopping: watch::Sender<bool>,
-    task: JoinSet<Result<()>>,
+    task: Tasks<Result<()>>,
 }
 
 impl Server {
@@ -148,8 +147,7 @@ impl Server {
             calls,
             stopping: stopping.clone(),
         };
-        let task =
-            JoinSet::from_iter([serve(listener, observer::address(address), Arc::new(state), self.fan_in)]);
+        let task = Tasks::of(serve(listener, observer::address(address), Arc::new(state), self.fan_in));
         Ok(Running { address, stopping, task })
     }
 }
@@ -222,9 +220,8 @@ async fn serve(
 ) -> Result<()> {
     let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default());
     let (queries, mut questions) = mpsc::unbounded_channel();
-    let mut observers =
-        JoinSet::from_iter([sys::task(observer::serve_locally(address.clone(), queries.clone()))]);
-    let mut connections = JoinSet::new();
+    let mut observers = Tasks::of(observer::serve_locally(address.clone(), queries.clone()));
+    let mut connections = Tasks::new();
     let mut end = std::pin::pin!(end(&state, fan_in));
     let answer = |(question, reply): (Question, oneshot::Sender<Answer>)| {
         let _ = reply.send(lock(&state.calls).answer(question, &address));
@@ -237,7 +234,7 @@ async fn serve(
                     connections.spawn(connection::serve(stream, state.clone()));
                 }
                 Purpose::Observer => {
-                    observers.spawn(sys::task(observer::serve(stream.into(), queries.clone())));
+                    observers.spawn(observer::serve(stream.into(), queries.clone()));
                 }
                 _ => {}
             },

@@ -3,7 +3,7 @@
 
 use std::{io, ops::ControlFlow};
 
-use tokio::{net::UnixListener, task::JoinSet};
+use tokio::net::UnixListener;
 
 use super::{Failure, Requests, Store};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         retry::{dial_local, retry},
         socket,
     },
-    sys,
+    sys::{self, Tasks},
 };
 
 /// The connection from a cache to the origin.
@@ -74,19 +74,19 @@ pub(crate) async fn serve(store: Store, connection: Connection) {
 
 /// Runs the cache of one host's ranks in `tasks`, and returns the name of its socket. Where there are no
 /// abstract sockets there is none, and ranks ask the origin.
-pub(crate) fn relay(uplink: Uplink, tasks: &mut JoinSet<()>) -> Option<String> {
+pub(crate) fn relay(uplink: Uplink, tasks: &mut Tasks) -> Option<String> {
     let name = format!("rankwise-{}", sys::random_hex().ok()?);
     let mut acceptor = Acceptor::new(UnixListener::bind(format!("\0{name}")).ok()?, uplink.secret.clone());
     let (store, requests) = Store::cache();
-    tasks.spawn(sys::task(uplink.run(store.clone(), requests)));
-    tasks.spawn(sys::task(async move {
-        let mut ranks = JoinSet::new();
+    tasks.spawn(uplink.run(store.clone(), requests));
+    tasks.spawn(async move {
+        let mut ranks = Tasks::new();
         loop {
             if let (socket, Purpose::Store) = acceptor.next().await {
-                while ranks.try_join_next().is_some() {}
-                ranks.spawn(sys::task(serve(store.clone(), socket.into())));
+                ranks.reap();
+                ranks.spawn(serve(store.clone(), socket.into()));
             }
         }
-    }));
+    });
     Some(name)
 }

@@ -36,7 +36,7 @@ pub(crate) use os::{
     reserve, shared_file, stop_pacing, unanswered_for,
 };
 pub(crate) use splice::{MORE, Splicer};
-pub(crate) use task::task;
+pub(crate) use task::{RUNTIME_DESCRIPTORS, Runtime, Tasks, runtime, spawn, spawn_on, spawn_thread};
 pub(crate) use watch::watch;
 
 pub(crate) fn host_name() -> String {
@@ -53,15 +53,6 @@ pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
 pub(crate) fn random_hex() -> Result<String> {
     let bits = random().map_err(|cause| Error::io("get random bytes", cause))?;
     Ok(format!("{:032x}", u128::from_le_bytes(bits)))
-}
-
-/// The descriptors of a [`runtime`]: a poller, a waker, a socket pair for signals, and two copies.
-pub(crate) const RUNTIME_DESCRIPTORS: usize = 6;
-
-/// A runtime for one thread of ours.
-pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
-    let built = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    built.map_err(|cause| Error::io("start a runtime", cause))
 }
 
 /// Locks state that stays whole when a holder panics.

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use tokio::{
     net::{UnixListener, UnixStream},
     sync::{mpsc, oneshot},
-    task::JoinSet,
     time::timeout,
 };
 
@@ -19,7 +18,7 @@ use super::{
 };
 use crate::{
     net::{Connection, handshake::VERSION},
-    sys,
+    sys::{self, Tasks},
 };
 
 /// How long either side waits for the other.
@@ -117,16 +116,16 @@ pub(crate) async fn serve_locally(address: String, queries: QuerySender) {
     let Ok(listener) = UnixListener::bind(format!("\0{}{}-{address}", prefix(), std::process::id())) else {
         return;
     };
-    let mut connections = JoinSet::new();
+    let mut connections = Tasks::new();
     loop {
         match listener.accept().await {
             Ok((stream, _)) if is_ours(&stream) => {
-                connections.spawn(sys::task(serve(stream.into(), queries.clone())));
+                connections.spawn(serve(stream.into(), queries.clone()));
             }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
-        while connections.try_join_next().is_some() {}
+        connections.reap();
     }
 }
 

@@ -15,13 +15,12 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
     sync::{mpsc::UnboundedSender, watch},
-    task::JoinSet,
 };
 
 use super::messages::{Batch, JobDescription, MAX_KEY, MAX_VALUE, PmiRequest};
 use crate::{
     launch::protocol::Event,
-    sys::{lock, process},
+    sys::{Tasks, lock, process},
 };
 
 const MAX_LINE: u64 = 4096;
@@ -33,7 +32,7 @@ pub(in crate::launch) struct Server {
     host: Arc<HostState>,
     /// Keeps a low descriptor number for every rank's socket.
     slot: OwnedFd,
-    connections: JoinSet<Option<()>>,
+    connections: Tasks<Option<()>>,
 }
 
 struct HostState {
@@ -55,7 +54,7 @@ impl Server {
         Ok(Self {
             host: Arc::new(host),
             slot: std::fs::File::open("/dev/null")?.into(),
-            connections: JoinSet::new(),
+            connections: Tasks::new(),
         })
     }
 

@@ -13,7 +13,6 @@ use tokio::{
         mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
         watch,
     },
-    task::JoinSet,
 };
 
 use self::{
@@ -29,7 +28,7 @@ use crate::{
     Error, Result,
     job::fault::Ending,
     sys::{
-        self,
+        self, Tasks,
         process::{self, Exit, ProcessGuard},
     },
 };
@@ -58,7 +57,7 @@ pub(super) struct Ranks {
     queue: Option<StartQueue>,
     ranks: BTreeMap<usize, RankProcess>,
     /// A task for each open stream, which ends with its rank's number.
-    outputs: JoinSet<usize>,
+    outputs: Tasks<usize>,
     /// Tells those tasks that no writer is left to wait for.
     cleared: watch::Sender<bool>,
     input: Option<UnboundedSender<Bytes>>,
@@ -78,7 +77,7 @@ impl Ranks {
             guard: None,
             queue: None,
             ranks: BTreeMap::new(),
-            outputs: JoinSet::new(),
+            outputs: Tasks::new(),
             cleared: watch::Sender::new(false),
             input: Some(input),
             unread: Some(unread),
@@ -173,11 +172,7 @@ impl Ranks {
         if let Some(fd) = child.stdin.take()
             && let Some(chunks) = self.unread.take()
         {
-            tokio::spawn(sys::task(forward_input(
-                pipe::Sender::from_owned_fd(fd.into())?,
-                chunks,
-                events.clone(),
-            )));
+            sys::spawn(forward_input(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
         }
         Ok(())
     }

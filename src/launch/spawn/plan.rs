@@ -1,11 +1,6 @@
 //! Checking a job that a rank spawns, and starting its supervisor.
 
-use std::thread;
-
-use tokio::{
-    sync::{mpsc::unbounded_channel, oneshot, watch},
-    task::JoinSet,
-};
+use tokio::sync::{mpsc::unbounded_channel, oneshot, watch};
 
 use super::{
     child::Child,
@@ -20,7 +15,7 @@ use crate::{
         supervisor::attempts::supervise_spawned,
     },
     store::{Failure, Name, Operation, Pairs, Reply, Request, Requests, Store},
-    sys,
+    sys::{self, Tasks},
 };
 
 /// A job that has been checked and placed, and can be started.
@@ -79,13 +74,13 @@ impl SpawnPlan {
             // If nobody takes the child, dropping it kills the job.
             let child = Child { id, store: store.clone(), record: record.clone(), controls, clock, timeout };
             let _ = hand_over.send(Ok(child));
-            runtime.spawn(sys::task(reading));
+            sys::spawn_on(runtime.handle(), reading);
             let outcome = runtime.block_on(supervise_spawned(&job, layout, recorder));
             record.send_modify(|record| record.outcome = Some(outcome));
             store.close(Failure::Closed("the spawned job has ended".into()));
             runtime.shutdown_background();
         };
-        let thread = thread::Builder::new().name("spawned job".into()).spawn(supervise);
+        let thread = sys::spawn_thread("spawned job", Box::new(supervise));
         thread.map_err(|cause| Error::io("start a thread", cause))?;
         let child = handed
             .await
@@ -96,9 +91,9 @@ impl SpawnPlan {
 
 /// Fetches what the `child` store lacks from its parent's.
 async fn read_parent(parent: Store, child: Store, mut requests: Requests) {
-    let mut reads = JoinSet::new();
+    let mut reads = Tasks::new();
     while let Some(Request(id, Operation::Get(name))) = requests.recv().await {
-        while reads.try_join_next().is_some() {}
+        reads.reap();
         let (parent, child) = (parent.clone(), child.clone());
         reads.spawn(async move {
             let found = parent.ask(Operation::Get(Name { in_parent: false, ..name.clone() })).await;
