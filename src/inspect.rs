@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use crate::{
     Config, Error, ErrorKind, Result,
     net::{handshake::Purpose, socket},
+    ordered::sort_by_key,
     sys::Tasks,
     telemetry::{
         observer::{self, Answer, LocalTarget, Question, TIMEOUT},
@@ -34,7 +35,7 @@ pub fn status(target: Option<&str>) -> Result<Vec<impl Serialize + Display + use
             _ => {}
         }
     }
-    all.sort_by_key(|status| status.pid);
+    sort_by_key(&mut all, |status| status.pid);
     Ok(all)
 }
 

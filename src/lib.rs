@@ -41,6 +41,7 @@ pub mod inspect;
 mod job;
 pub mod launch;
 mod net;
+mod ordered;
 mod reduce;
 mod schedule;
 pub mod service;

@@ -26,10 +26,16 @@ pub(crate) const MAX_LISTED: usize = 8;
 /// "a", "a and b", "a, b and c"; a long list ends in "and 40 more".
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     let mut items = items.into_iter();
-    let mut words: Vec<String> = items.by_ref().take(MAX_LISTED).map(|item| item.to_string()).collect();
+    let mut words = Vec::new();
+    for item in items.by_ref().take(MAX_LISTED) {
+        words.push(item.to_string());
+    }
     // Counting would compute each of the items.
     let (least, most) = items.size_hint();
-    let more = if most == Some(least) { least } else { items.count() };
+    finish_list(words, if most == Some(least) { least } else { items.count() })
+}
+
+fn finish_list(mut words: Vec<String>, more: usize) -> String {
     if more > 0 {
         words.push(format!("{more} more"));
     }

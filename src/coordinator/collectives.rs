@@ -7,14 +7,17 @@ use super::{
     stall::{Finding, Members, Stall, diagnose},
     work::step,
 };
-use crate::job::{
-    WARN_AFTER,
-    fault::{Callers, Fault},
+use crate::{
+    job::{
+        WARN_AFTER,
+        fault::{Callers, Fault},
+    },
+    ordered::Map,
 };
 
 #[derive(Default)]
 pub(super) struct CollectiveWaits {
-    pub waits: BTreeMap<usize, Wait>,
+    pub waits: Map<usize, Wait>,
     /// The last call that was warned of.
     warned: u64,
 }
@@ -53,7 +56,7 @@ pub(super) fn first_impossible_call(members: &[usize], left: &BTreeMap<usize, u6
 struct StuckCall<'a> {
     number: u64,
     /// The waits in later calls too.
-    all: &'a BTreeMap<usize, Wait>,
+    all: &'a Map<usize, Wait>,
     members: &'a Members<'a>,
     left: Option<(u64, Fault)>,
 }

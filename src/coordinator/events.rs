@@ -1,6 +1,6 @@
 //! What the coordinator does with each report, exit and tick.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use super::{
     group::Group,
@@ -16,6 +16,7 @@ use crate::{
         fault::{Blocked, Death, Ending, Fault},
         peers::RankNames,
     },
+    ordered::Map,
 };
 
 /// How many of one rank's [`ToCoordinator::NotFormed`] are kept. Each matters only until the other members' reports
@@ -115,7 +116,7 @@ impl Coordinator {
     fn all_blocked(&self) -> Option<Vec<Blocked>> {
         let limit = self.rules.deadlock_after?;
         let waits = self.groups.values().flat_map(Group::waits);
-        let waits = BTreeMap::from_iter(
+        let waits = Map::from_iter(
             waits.filter(|(_, wait)| wait.awaited_by != AwaitedBy::Nobody && wait.waited >= limit),
         );
         let blocked = |rank| waits.get(&rank).map(|wait| wait.blocked(rank, wait.on.clone()));
@@ -239,11 +240,15 @@ impl Coordinator {
 
     /// `rank` will never join its world of this `id`.
     fn fail_forming(&mut self, rank: usize, id: WorldId, fault: Fault) {
-        let mut formed = self.groups.range(WorldKey { id, first: 0 }..=WorldKey { id, first: usize::MAX });
-        if let Some((&world, _)) = formed.find(|(_, group)| group.members().contains(&rank)) {
+        let formed = self
+            .groups
+            .iter_from(WorldKey { id, first: 0 })
+            .take_while(|(world, _)| world.id == id)
+            .find(|(_, group)| group.members().contains(&rank));
+        if let Some((&world, _)) = formed {
             self.fail_without(rank, world, fault);
         } else if !self.failed && id.generation == self.generation {
-            let failures = self.not_formed.entry(rank).or_default();
+            let failures = self.not_formed.get_or_default(rank);
             if failures.len() == MAX_NOT_FORMED {
                 failures.pop_front();
             }

@@ -95,8 +95,8 @@ impl Group {
 
     pub fn judge(&mut self, presence: &[Presence], supervised: bool) -> Vec<Finding> {
         // A process can end before it has withdrawn a wait.
-        self.collectives.waits.retain(|&rank, _| presence[rank].is_listening());
-        self.messages.waits.retain(|&rank, _| presence[rank].is_listening());
+        self.collectives.waits.retain(|rank| presence[rank].is_listening());
+        self.messages.waits.retain(|rank| presence[rank].is_listening());
         if self.collectives.waits.is_empty() && self.messages.waits.is_empty() {
             return Vec::new();
         }

@@ -3,7 +3,7 @@
 //! A report can be stale, and a message can be in flight, so no length of time proves that a wait is hopeless.
 //! [`MessageCounts`] that agree at both ends of a link do.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{
     deadlock::{Edges, cycles},
@@ -13,14 +13,15 @@ use super::{
 };
 use crate::{
     job::{WARN_AFTER, fault::Fault},
+    ordered::Map,
     text::MAX_LISTED,
 };
 
 #[derive(Default)]
 pub(super) struct MessageWaits {
     /// `needs_call` is sorted.
-    pub waits: BTreeMap<usize, (Wait, MessageWait)>,
-    pub counts: BTreeMap<usize, MessageCounts>,
+    pub waits: Map<usize, (Wait, MessageWait)>,
+    pub counts: Map<usize, MessageCounts>,
     /// The ranks that have been warned of their present wait.
     warned: BTreeSet<usize>,
 }
@@ -30,7 +31,7 @@ impl MessageWaits {
         self.warned.remove(&rank);
         self.waits.remove(&rank);
         if let Some((wait, mut message)) = wait {
-            message.needs_call.sort_unstable();
+            message.needs_call.sort();
             self.waits.insert(rank, (wait, message));
         }
     }
@@ -39,7 +40,7 @@ impl MessageWaits {
     pub fn judge(
         &mut self,
         members: &Members<'_>,
-        collectives: &BTreeMap<usize, Wait>,
+        collectives: &Map<usize, Wait>,
         changed: bool,
     ) -> Vec<Finding> {
         let stuck = StuckMessages { waits: &self.waits, counts: &self.counts, members, collectives, changed };
@@ -58,10 +59,10 @@ impl MessageWaits {
 }
 
 struct StuckMessages<'a> {
-    waits: &'a BTreeMap<usize, (Wait, MessageWait)>,
-    counts: &'a BTreeMap<usize, MessageCounts>,
+    waits: &'a Map<usize, (Wait, MessageWait)>,
+    counts: &'a Map<usize, MessageCounts>,
     members: &'a Members<'a>,
-    collectives: &'a BTreeMap<usize, Wait>,
+    collectives: &'a Map<usize, Wait>,
     changed: bool,
 }
 
@@ -125,14 +126,14 @@ impl StuckMessages<'_> {
     }
 
     /// The ranks whose callers are blocked, and what each cannot go on without.
-    fn wait_for_graph(&self) -> BTreeMap<Node, Edges<Node>> {
+    fn wait_for_graph(&self) -> Map<Node, Edges<Node>> {
         let blocked = || self.waits.iter().filter(|(_, (wait, _))| wait.awaited_by == AwaitedBy::Caller);
-        let mut graph = BTreeMap::new();
+        let mut graph = Map::default();
         for (&rank, wait) in self.collectives.iter().filter(|(_, wait)| wait.awaited_by == AwaitedBy::Caller)
         {
             let call = Node::Collective(wait.call.number);
             graph.insert(Node::Rank(rank), Edges { on: vec![call], any: false });
-            graph.entry(call).or_insert_with(|| {
+            graph.get_or_insert_with(call, || {
                 let absent = blocked().filter(|(_, (_, message))| message.collectives < wait.call.number);
                 Edges { on: absent.map(|(&peer, _)| Node::Rank(peer)).collect(), any: false }
             });
@@ -177,7 +178,7 @@ impl Stall for StuckMessages<'_> {
         let graph = self.wait_for_graph();
         let cycle = cycles(&graph);
         let rank_of = |node: &Node| match node {
-            Node::Rank(rank) if cycle.contains(node) => Some(*rank),
+            Node::Rank(rank) if cycle.binary_search(node).is_ok() => Some(*rank),
             _ => None,
         };
         let blocked = cycle.iter().filter_map(rank_of).enumerate().map(|(at, rank)| {

@@ -1,7 +1,7 @@
 //! The coordinator's state, and how it announces a verdict.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -19,6 +19,7 @@ use crate::{
         fault::{Death, Fault},
         peers::{PeerTable, RankNames},
     },
+    ordered::Map,
     store::Failure,
 };
 
@@ -80,9 +81,9 @@ pub(crate) struct Coordinator {
     pub(super) refusal: Option<Details>,
     /// Whether every world is broken.
     pub(super) failed: bool,
-    pub(super) groups: BTreeMap<WorldKey, Group>,
+    pub(super) groups: Map<WorldKey, Group>,
     /// By rank, oldest first: the worlds that it has failed to join, and that no other member has formed yet.
-    pub(super) not_formed: BTreeMap<usize, VecDeque<(WorldId, Fault)>>,
+    pub(super) not_formed: Map<usize, VecDeque<(WorldId, Fault)>>,
     pub(super) since_beat: Duration,
     pub(super) throttle: Throttle,
     actions: Vec<Action>,
@@ -101,8 +102,8 @@ impl Coordinator {
             anyone_joined: false,
             refusal: None,
             failed: false,
-            groups: BTreeMap::new(),
-            not_formed: BTreeMap::new(),
+            groups: Map::default(),
+            not_formed: Map::default(),
             since_beat: Duration::ZERO,
             throttle: Throttle::default(),
             actions: Vec::new(),

@@ -104,7 +104,7 @@ impl Collectives {
             .map(|&(link, _)| link)
             .filter(|&link| endpoint.is_for_collectives(link));
         let mut on = Vec::from_iter(links.map(|link| endpoint.job_rank(link)));
-        on.sort_unstable();
+        on.sort();
         on.dedup();
         Stall {
             call: self.signature,

@@ -12,7 +12,7 @@ use super::{
     protocol::{Network, Route},
     remote, ssh,
 };
-use crate::{Config, Error, Result, config::Secret, net::socket};
+use crate::{Config, Error, Result, config::Secret, net::socket, ordered::sort};
 
 /// How long ssh may take to start an agent.
 const SSH_TIMEOUT: Duration = Duration::from_secs(60);
@@ -87,7 +87,7 @@ impl CoordinatorAddresses {
         let good = |route: &&Route| !route.within_host || !any_remote;
         let mut all =
             Vec::from_iter(self.routes.iter().flatten().filter(good).map(|route| address(route.ip)));
-        all.sort();
+        sort(&mut all);
         all.dedup();
         let own = |route: &Option<Route>| route.as_ref().filter(good).map(|route| address(route.ip));
         self.routes.iter().map(|route| own(route).unwrap_or_else(|| all.join(","))).collect()

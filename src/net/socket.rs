@@ -12,7 +12,7 @@ use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::TcpStream;
 
 use super::handshake::{self, Purpose, Refusal};
-use crate::{Error, Result, config::Secret, sys::Tasks, text::escape};
+use crate::{Error, Result, config::Secret, ordered::sort_by_key, sys::Tasks, text::escape};
 
 /// Every interface, IPv4 and IPv6.
 pub(crate) const ANYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
@@ -71,7 +71,7 @@ pub(crate) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
     let mut all = Vec::from_iter(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())));
     // Such an address means nothing without an interface number, which differs from host to host.
     all.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-    all.sort_by_key(|(_, ip)| ip.is_ipv6());
+    sort_by_key(&mut all, |(_, ip)| ip.is_ipv6());
     Ok(all)
 }
 

@@ -25,6 +25,7 @@ use crate::{
         connection::{Reader, Writer},
         socket,
     },
+    ordered::sort,
     sys::{Tasks, lock},
     text,
 };
@@ -172,7 +173,8 @@ impl Peer {
                     ))
                 }
                 (None, _) => {
-                    let names = std::collections::BTreeSet::from_iter(self.server.handlers.keys());
+                    let mut names = Vec::from_iter(self.server.handlers.keys());
+                    sort(&mut names);
                     Err((
                         ErrorKind::InvalidArgument,
                         format!("there is no such handler; the server has {}", text::list(names)),

@@ -1,13 +1,14 @@
 //! What a server knows of its workers and of its calls in flight. No I/O.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use crate::{
     Error, ErrorKind, Result,
+    ordered::sort_by_key,
     telemetry::{
         Activity, ProcessStats, Record,
         aggregator::Aggregator,
@@ -27,7 +28,7 @@ struct Worker {
 
 /// The workers that have connected, by name.
 #[derive(Default)]
-pub(super) struct Workers(BTreeMap<String, Worker>);
+pub(super) struct Workers(HashMap<String, Worker>);
 
 impl Workers {
     pub fn connected(&mut self, name: &str, ip: String) {
@@ -56,8 +57,10 @@ impl Workers {
     }
 
     pub fn outcome(&self) -> Result<()> {
-        let lost = self.0.iter().filter(|(_, worker)| worker.connections == 0 && !worker.stopped);
-        match list(lost.map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.ip))) {
+        let mut lost =
+            Vec::from_iter(self.0.iter().filter(|(_, worker)| worker.connections == 0 && !worker.stopped));
+        sort_by_key(&mut lost, |&(name, _)| name);
+        match list(lost.iter().map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.ip))) {
             lost if lost.is_empty() => Ok(()),
             lost => Err(Error::new(ErrorKind::RankLost, format!("{lost} hung up without saying stop"))),
         }

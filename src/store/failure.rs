@@ -52,7 +52,7 @@ impl Failure {
             }
         };
         let mut ranks = Vec::from_iter(ranks.into_iter().filter_map(|rank| name(rank).1));
-        ranks.sort_unstable();
+        ranks.sort();
         Error::blaming(kind, ranks, message)
     }
 }

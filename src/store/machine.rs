@@ -1,15 +1,11 @@
 //! The store's origin or a cache of it: a state machine with no I/O and no clock.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    mem::take,
-    time::Duration,
-};
+use std::{collections::HashMap, mem::take, time::Duration};
 
 use bytes::Bytes;
 
 use super::{Arrival, Failure, Name, Operation, Reply, Request};
-use crate::job::WorldKey;
+use crate::{job::WorldKey, ordered::Map};
 
 /// The most that a job may put, counting [`OVERHEAD`] for each pair.
 const MAX_TOTAL: usize = 256 << 20;
@@ -43,14 +39,14 @@ pub(super) struct Machine {
     /// What has been forwarded, by our number for it.
     forwarded: HashMap<u64, (ReplyTo, Operation)>,
     last_forwarded: u64,
-    fences: BTreeMap<WorldKey, Fence>,
+    fences: Map<WorldKey, Fence>,
     closed: Option<Failure>,
     actions: Vec<Action>,
 }
 
 struct Fence {
     members: Vec<usize>,
-    arrived: BTreeMap<usize, FenceWait>,
+    arrived: Map<usize, FenceWait>,
 }
 
 struct FenceWait {
@@ -137,9 +133,9 @@ impl Machine {
         {
             self.fail_gets(&name, &failure);
         }
-        for (world, mut fence) in take(&mut self.fences) {
+        for (world, mut fence) in take(&mut self.fences).into_entries() {
             if let Some(failure) = fence.age(elapsed, &failure_of) {
-                self.fail_fence(fence, &failure);
+                self.fail_fence(&fence, &failure);
             } else {
                 self.fences.insert(world, fence);
             }
@@ -155,8 +151,8 @@ impl Machine {
         for name in Vec::from_iter(self.pending_gets.keys().cloned()) {
             self.fail_gets(&name, &failure);
         }
-        for fence in take(&mut self.fences).into_values() {
-            self.fail_fence(fence, &failure);
+        for (_, fence) in take(&mut self.fences).into_entries() {
+            self.fail_fence(&fence, &failure);
         }
     }
 
@@ -199,7 +195,7 @@ impl Machine {
         }
         let mut fence = self.fences.remove(&world).unwrap_or_else(|| Fence {
             members: members.unwrap_or_else(|| (0..size).collect()),
-            arrived: BTreeMap::new(),
+            arrived: Map::default(),
         });
         if let Some(earlier) =
             fence.arrived.insert(rank, FenceWait { reply_to, collect, timeout, waited: None })
@@ -209,14 +205,14 @@ impl Machine {
         if fence.arrived.len() < fence.members.len() {
             self.fences.insert(world, fence);
         } else {
-            for wait in fence.arrived.into_values() {
+            for wait in fence.arrived.values() {
                 self.succeed(wait.reply_to, wait.collect);
             }
         }
     }
 
-    fn fail_fence(&mut self, fence: Fence, failure: &Failure) {
-        for wait in fence.arrived.into_values() {
+    fn fail_fence(&mut self, fence: &Fence, failure: &Failure) {
+        for wait in fence.arrived.values() {
             self.answer(wait.reply_to, Err(failure.clone()));
         }
     }

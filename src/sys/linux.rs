@@ -122,9 +122,10 @@ pub fn abstract_sockets() -> Vec<String> {
         [_, _, _, LISTENING, _, _, _, name] => name.strip_prefix('@').map(str::to_owned),
         _ => None,
     };
-    std::collections::BTreeSet::from_iter(String::from_utf8_lossy(&table).lines().filter_map(name))
-        .into_iter()
-        .collect()
+    let mut names = Vec::from_iter(String::from_utf8_lossy(&table).lines().filter_map(name));
+    crate::ordered::sort(&mut names);
+    names.dedup();
+    names
 }
 
 /// The CPUs that this thread may run on, if the system says.

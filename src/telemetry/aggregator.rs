@@ -1,13 +1,12 @@
 //! Merges the statistics of a job's ranks, and aligns their clocks. No I/O.
 
-use std::collections::BTreeMap;
-
 use super::{
     ProcessStats,
     observer::{Answer, Question},
     profile::{Profile, Row},
     status::{RankStatus, Status},
 };
+use crate::ordered::Map;
 
 /// The most records in one recording. Later calls are only counted.
 const RECORDS: usize = 1_000_000;
@@ -15,7 +14,7 @@ const RECORDS: usize = 1_000_000;
 #[derive(Default)]
 pub(crate) struct Aggregator {
     pub recording: bool,
-    ranks: BTreeMap<usize, Entry>,
+    ranks: Map<usize, Entry>,
     records: usize,
 }
 
@@ -37,7 +36,7 @@ impl Aggregator {
     }
 
     pub fn mark_ended(&mut self, rank: usize) {
-        self.ranks.entry(rank).or_default().ended = true;
+        self.ranks.get_or_default(rank).ended = true;
     }
 
     /// Takes in a rank's statistics. `times` are when we polled, when it answered by its own clock, and when that arrived.

@@ -1,7 +1,7 @@
 //! A recording: as a Chrome trace, which Perfetto opens, and as a summary.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     fmt,
     fs::File,
     io::{self, BufWriter, Write},
@@ -11,7 +11,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Record, status::amount};
-use crate::{Error, Result, text::escape};
+use crate::{
+    Error, Result,
+    ordered::{Map, sort_by, sort_by_key},
+    text::escape,
+};
 
 #[derive(Default)]
 pub(crate) struct Profile(pub Vec<Row>);
@@ -57,7 +61,7 @@ impl Profile {
             writeln!(out, "{separator}")?;
             write!(out, r#"{{"ph":"M","name":"process_name","pid":{rank},"args":{{"name":{name}}}}}"#)?;
             separator = ",";
-            records.sort_by_key(|record| record.start);
+            sort_by_key(records, |record| record.start);
             // Calls that overlap need lanes of their own. These are the times at which each is free.
             let mut lanes: Vec<u64> = Vec::new();
             for record in records {
@@ -84,16 +88,15 @@ impl Profile {
         for (rank, record) in self.records().filter(|(_, record)| record.number > 0) {
             arrivals.entry((record.world, record.number)).or_default().push((record.start, rank));
         }
-        let mut blame: BTreeMap<usize, (u64, f64)> = BTreeMap::new();
+        let mut blame: Map<usize, (u64, f64)> = Map::default();
         for arrivals in arrivals.values().filter(|arrivals| arrivals.len() > 1) {
             let Some(&(last, rank)) = arrivals.iter().max() else { continue };
-            let (times, waited) = blame.entry(rank).or_default();
+            let (times, waited) = blame.get_or_default(rank);
             *times += 1;
             *waited += arrivals.iter().map(|(start, _)| (last - start) as f64 / 1e9).sum::<f64>();
         }
-        let mut worst =
-            Vec::from_iter(blame.into_iter().map(|(rank, (times, waited))| (rank, times, waited)));
-        worst.sort_by(|one, other| other.2.total_cmp(&one.2));
+        let mut worst = Vec::from_iter(blame.iter().map(|(&rank, &(times, waited))| (rank, times, waited)));
+        sort_by(&mut worst, |one, other| other.2.total_cmp(&one.2));
         worst
     }
 }
@@ -119,9 +122,9 @@ impl Record {
 /// The summary. Calls and times are summed over the ranks.
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut kinds: BTreeMap<&str, (u64, f64, f64)> = BTreeMap::new();
+        let mut kinds: Map<&str, (u64, f64, f64)> = Map::default();
         for (_, record) in self.records() {
-            let (calls, seconds, bytes) = kinds.entry(&record.name).or_default();
+            let (calls, seconds, bytes) = kinds.get_or_default(&record.name);
             (*calls, *seconds, *bytes) =
                 (*calls + 1, *seconds + record.seconds(), *bytes + record.bytes as f64);
         }
@@ -130,7 +133,7 @@ impl fmt::Display for Profile {
             "{:18}{:>10}{:>12}{:>13}{:>11}{:>13}",
             "call", "count", "time", "each", "bytes", "bandwidth"
         )?;
-        for (name, (calls, seconds, bytes)) in kinds {
+        for (name, &(calls, seconds, bytes)) in kinds.iter() {
             let (each, rate) = (seconds * 1e6 / calls as f64, amount(bytes / seconds.max(1e-9)));
             writeln!(
                 f,

@@ -14,6 +14,7 @@ use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
     engine::{Note, Work},
     net::codec,
+    ordered::{Map, sort},
     reduce::{Reducer, type_of},
     schedule::{Collective, Widths},
     signature::{Kind, Signature, digest},
@@ -119,7 +120,7 @@ impl<T: Element> Buckets<T> {
     fn check_all_marked(&self) -> Checked {
         let mut names =
             Vec::from_iter(self.tensors.iter().filter(|(_, tensor)| !tensor.ready).map(|(name, _)| name));
-        names.sort_unstable();
+        sort(&mut names);
         match list(names.iter().map(|name| format!("\"{name}\""))) {
             names if names.is_empty() => Ok(()),
             names => Err(format!(
@@ -263,7 +264,7 @@ fn digest_of<'a>(tensors: impl Iterator<Item = (&'a str, usize)>) -> u64 {
 
 /// How our tensors differ from rank 0's, if they do.
 fn differences(ours: &BTreeMap<&str, usize>, theirs: &[(String, usize)]) -> Option<String> {
-    let theirs = BTreeMap::from_iter(theirs.iter().map(|(name, len)| (&name[..], *len)));
+    let theirs = Map::from_iter(theirs.iter().map(|(name, len)| (&name[..], *len)));
     let changed = ours.iter().filter_map(|(name, len)| match theirs.get(name) {
         Some(other) if other == len => None,
         Some(other) => Some(format!("\"{name}\" of length {len} (rank 0 has {other})")),

@@ -3,6 +3,7 @@
 use super::{World, collectives::gather};
 use crate::{
     Result,
+    ordered::sort_by_key,
     schedule::Blocks,
     signature::{Kind, Signature},
 };
@@ -38,7 +39,7 @@ impl World {
         let mut choices = vec![0; 2 * self.size()];
         self.engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
         let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
-        ranks.sort_by_key(|rank| choices[2 * rank + 1]);
+        sort_by_key(&mut ranks, |rank| choices[2 * rank + 1]);
         let comm = self.comm.subgroup(reservation, &ranks);
         comm.and_then(|comm| Self::new(comm, None, self.engine.mode))
             .map_err(|error| self.fail_for_lack(error.to_string()))

@@ -25,7 +25,7 @@ const LAYERS: &[&[&str]] = &[
     &["job"],
     &["schedule"],
     &["transport", "net"],
-    &["reduce", "sys", "config", "error", "signature", "text"],
+    &["reduce", "sys", "config", "error", "ordered", "signature", "text"],
 ];
 
 /// Pairs that the layers would allow: a plan knows nothing of how its bytes travel.

@@ -1,6 +1,6 @@
 //! What the coordinator is told of messages that do not move.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use super::{
     peers::Messages,
@@ -15,6 +15,7 @@ use crate::{
     coordinator::protocol::{AwaitedBy, MessageCounts, MessageWait},
     engine::endpoint::Endpoint,
     job::fault::{Blocked, Fault},
+    ordered::Map,
     signature::{Kind, Signature},
     transport::{LinkError, frame::Header},
 };
@@ -88,9 +89,9 @@ impl Messages {
             }
             Waiting::Pendings => AwaitedBy::Nobody,
         };
-        let mut peers = BTreeMap::<usize, bool>::new();
+        let mut peers = Map::<usize, bool>::default();
         for (rank, request) in &requests {
-            *peers.entry(comm.members[*rank]).or_default() |= request.needs_call;
+            *peers.get_or_default(comm.members[*rank]) |= request.needs_call;
         }
         let first = requests
             .iter()
@@ -107,7 +108,7 @@ impl Messages {
             call,
             note: first.map_or_else(String::new, |(_, request)| format!("tag {}", request.tag)),
             all_arrived: false,
-            on: peers.into_keys().collect(),
+            on: peers.keys().copied().collect(),
             awaited_by,
             messages: Some(MessageWait { collectives, needs_call, any }),
         }

@@ -3,7 +3,7 @@
 mod command;
 mod streams;
 
-use std::{collections::BTreeMap, io, os::fd::OwnedFd, process::Command, sync::Arc};
+use std::{io, os::fd::OwnedFd, process::Command, sync::Arc};
 
 use bytes::Bytes;
 use tokio::{
@@ -27,6 +27,7 @@ use super::{
 use crate::{
     Error, Result,
     job::fault::Ending,
+    ordered::Map,
     sys::{
         self, Tasks,
         process::{self, Exit, ProcessGuard},
@@ -55,7 +56,7 @@ pub(super) struct Ranks {
     pub services: Option<Services>,
     guard: Option<ProcessGuard>,
     queue: Option<StartQueue>,
-    ranks: BTreeMap<usize, RankProcess>,
+    ranks: Map<usize, RankProcess>,
     /// A task for each open stream, which ends with its rank's number.
     outputs: Tasks<usize>,
     /// Tells those tasks that no writer is left to wait for.
@@ -76,7 +77,7 @@ impl Ranks {
             services: None,
             guard: None,
             queue: None,
-            ranks: BTreeMap::new(),
+            ranks: Map::default(),
             outputs: Tasks::new(),
             cleared: watch::Sender::new(false),
             input: Some(input),
@@ -183,7 +184,7 @@ impl Ranks {
 
     /// Reports the ranks that have ended.
     pub fn look_for_exits(&mut self) {
-        for (&number, rank) in &mut self.ranks {
+        for (&number, rank) in self.ranks.iter_mut() {
             if let ProcessState::Running = rank.state {
                 rank.state = match process::exit_of(rank.pid) {
                     Some(Exit::Status(status)) => ProcessState::Exited(Ending::Status(status)),

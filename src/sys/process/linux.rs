@@ -117,6 +117,6 @@ pub(crate) fn domains(level: &str) -> io::Result<Vec<Vec<usize>>> {
         groups.entry(key).or_default().push(cpu);
     }
     let mut groups = Vec::from_iter(groups.into_iter().map(|((socket, _), cpus)| (socket, cpus)));
-    groups.sort();
+    crate::ordered::sort(&mut groups);
     Ok(groups.into_iter().map(|(_, cpus)| cpus).collect())
 }
