@@ -182,6 +182,8 @@ fn started_receive_times_out_once_somebody_waits_for_it() {
 #[test]
 fn tags_that_are_received_in_reverse_take_linear_work() {
     const MANY: u32 = 26_000;
+    /// For 16 times the tags, linear work grows 16 times and quadratic work up to 256.
+    const LINEAR: f64 = 48.0;
     let part = part(|me| {
         let mut world = join(me)?;
         // The processor time of all ranks. Between two, few of the messages fit the eager limit.
@@ -207,19 +209,21 @@ fn tags_that_are_received_in_reverse_take_linear_work() {
             world.barrier()?;
             world.allreduce_one((os::cpu_time() - before).as_secs_f64(), Op::Sum)
         };
-        // Linear work gives 16, and quadratic work up to 256. A busy machine can spoil a measurement.
-        let mut ratios = Vec::new();
-        while ratios.last().is_none_or(|&ratio| ratio > 48.0) {
-            assert!(ratios.len() < 5, "16 times the tags took {ratios:.0?} times the work");
-            ratios.push(cost(MANY)? / cost(MANY / 16)?);
+        // A busy machine can spoil a measurement.
+        let mut best = f64::INFINITY;
+        for _ in 0..4 {
+            if best > LINEAR {
+                best = best.min(cost(MANY)? / cost(MANY / 16)?);
+            }
         }
-        me.say("ratios", format_args!("{ratios:.0?}"));
+        me.say("ratio", best);
         world.close()
     });
     for (setup, size) in [(Setup::BY_HAND, 1)].into_iter().chain(cross(Setup::by_hand(), &[2])) {
         let mut job = part.job(setup, size).start();
         job.succeeds();
-        println!("{setup:?}, {size} ranks: {}", job.heard(0, "ratios").text);
+        let ratio: f64 = job.heard(0, "ratio").text.parse().unwrap();
+        assert!(ratio <= LINEAR, "16 times the tags took {ratio:.0} times the work");
     }
 }
 
