@@ -190,17 +190,27 @@ impl Config {
         expected: &str,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Option<T> {
-        let value = env::var_os(name).filter(|value| !value.is_empty())?;
-        let problem = match value.to_str().map(str::trim) {
-            Some("") => return None,
-            Some(text) => match parse(text) {
-                Some(parsed) => return Some(parsed),
-                None => format!("{name} is `{}`, but it must be {expected}", escape(text)),
-            },
-            None => format!("{name} is not valid UTF-8"),
+        let text = self.text_of(name)?;
+        let parsed = parse(&text);
+        if parsed.is_none() {
+            self.reject(name, &format!("is `{}`, but it must be {expected}", escape(&text)));
+        }
+        parsed
+    }
+
+    #[inline(never)]
+    fn text_of(&mut self, name: &'static str) -> Option<String> {
+        let value = env::var_os(name)?;
+        let Some(text) = value.to_str().map(str::trim) else {
+            self.reject(name, "is not valid UTF-8");
+            return None;
         };
-        self.unreadable.push((name, Error::config(problem)));
-        None
+        (!text.is_empty()).then(|| text.into())
+    }
+
+    #[cold]
+    fn reject(&mut self, name: &'static str, problem: &str) {
+        self.unreadable.push((name, Error::config(format!("{name} {problem}"))));
     }
 }
 

@@ -21,8 +21,8 @@ pub(super) async fn run<In: DeserializeOwned>(
     connection: Connection,
     dead_after: Option<Duration>,
     suspended: watch::Receiver<bool>,
-    mut outgoing: UnboundedReceiver<impl Serialize>,
-    deliver: impl FnMut(In) -> ControlFlow<()>,
+    mut outgoing: UnboundedReceiver<impl Serialize + Send + 'static>,
+    deliver: impl FnMut(In) -> ControlFlow<()> + Send,
 ) -> Result<(), String> {
     let interval =
         dead_after.map_or(Duration::from_secs(60), |limit| (limit / BEATS).min(Duration::from_secs(86_400)));

@@ -7,11 +7,11 @@ use bincode::{
     config::standard,
     de::{
         Decoder, DecoderImpl,
-        read::{Reader, SliceReader},
+        read::{BorrowReader, Reader, SliceReader},
     },
     enc::write::Writer,
     error::{DecodeError, EncodeError},
-    serde::BorrowCompat,
+    serde::{BorrowCompat, encode_into_writer},
 };
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -55,10 +55,37 @@ impl Writer for Bounded {
     }
 }
 
-/// Appends at most `limit` bytes to `prefix`. An error is the rest of a sentence about `value`.
-fn encode_within(prefix: Vec<u8>, value: &impl Serialize, limit: usize) -> Result<Vec<u8>, String> {
+/// A writer or reader that costs a call for each integer. Control messages have hundreds of fields, and inlining
+/// bincode's fast paths into each would slow the build more than it speeds a job.
+struct OutOfLine<T>(T);
+
+impl Writer for OutOfLine<&mut Bounded> {
+    #[inline(never)]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        self.0.write(bytes)
+    }
+}
+
+/// With no `peek_read`, bincode leaves its fast paths out.
+impl Reader for OutOfLine<SliceReader<'_>> {
+    #[inline(never)]
+    fn read(&mut self, bytes: &mut [u8]) -> Result<(), DecodeError> {
+        self.0.read(bytes)
+    }
+}
+
+impl<'a> BorrowReader<'a> for OutOfLine<SliceReader<'a>> {
+    fn take_bytes(&mut self, length: usize) -> Result<&'a [u8], DecodeError> {
+        self.0.take_bytes(length)
+    }
+}
+
+type Encode<'a> = &'a dyn Fn(&mut Bounded) -> Result<(), EncodeError>;
+
+/// Appends at most `limit` bytes to `prefix`. An error is the rest of a sentence about what was to be encoded.
+fn encode_within(prefix: Vec<u8>, encode: Encode<'_>, limit: usize) -> Result<Vec<u8>, String> {
     let mut output = Bounded { limit: prefix.len() + limit, bytes: prefix };
-    match bincode::serde::encode_into_writer(value, &mut output, standard()) {
+    match encode(&mut output) {
         Ok(()) => Ok(output.bytes),
         Err(EncodeError::UnexpectedEnd) => {
             Err(format!("takes too many bytes: it is over the limit of {limit}"))
@@ -70,7 +97,11 @@ fn encode_within(prefix: Vec<u8>, value: &impl Serialize, limit: usize) -> Resul
 
 /// `message` as a frame.
 pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
-    let mut bytes = encode_within(EMPTY_FRAME.into(), message, MAX_MESSAGE).map_err(|problem| {
+    frame(&|output| encode_into_writer(message, OutOfLine(output), standard()))
+}
+
+fn frame(encode: Encode<'_>) -> io::Result<Bytes> {
+    let mut bytes = encode_within(EMPTY_FRAME.into(), encode, MAX_MESSAGE).map_err(|problem| {
         io::Error::new(io::ErrorKind::InvalidData, format!("a control message {problem}"))
     })?;
     let (header, body) = bytes.split_at_mut(EMPTY_FRAME.len());
@@ -81,7 +112,7 @@ pub(crate) fn encode(message: &impl Serialize) -> io::Result<Bytes> {
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     check_memory(body).map_err(|problem| io::Error::new(io::ErrorKind::OutOfMemory, problem))?;
     let limit = 8 * if body.len() <= SMALL { SMALL } else { MAX_MESSAGE };
-    let decoded = decode_within(body, limit).map(|(message, _)| message);
+    let decoded = decode_within(OutOfLine(SliceReader::new(body)), limit).map(|(message, _)| message);
     decoded.map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
 }
 
@@ -89,20 +120,27 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
 ///
 /// bincode allocates what a string's length claims, up to `limit`, so few bytes should get a small one. It
 /// charges each integer its full width against that, however short it is on the wire.
-fn decode_within<T: DeserializeOwned>(bytes: &[u8], limit: usize) -> Result<(T, bool), DecodeError> {
+fn decode_within<'a, T: DeserializeOwned>(
+    reader: impl BorrowReader<'a>,
+    limit: usize,
+) -> Result<(T, bool), DecodeError> {
     // bincode's limit is part of its type, so each would compile every decoder again. This one is spent down.
     const MOST: usize = MAX_VALUE.saturating_mul(16);
-    let mut decoder = DecoderImpl::new(SliceReader::new(bytes), standard().with_limit::<MOST>(), ());
+    let mut decoder = DecoderImpl::new(reader, standard().with_limit::<MOST>(), ());
     decoder.claim_bytes_read(MOST - limit)?;
     let BorrowCompat(value) = BorrowDecode::borrow_decode(&mut decoder)?;
-    Ok((value, decoder.reader().peek_read(1).is_some()))
+    Ok((value, decoder.reader().take_bytes(1).is_ok()))
 }
 
 /// The largest encoding of a user's value.
 const MAX_VALUE: usize = 1 << 30;
 
+fn encoder(value: &impl Serialize) -> impl Fn(&mut Bounded) -> Result<(), EncodeError> {
+    move |output| encode_into_writer(value, output, standard())
+}
+
 pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
-    encode_within(Vec::new(), value, MAX_VALUE).map_err(|problem| format!("the value {problem}"))
+    encode_within(Vec::new(), &encoder(value), MAX_VALUE).map_err(|problem| format!("the value {problem}"))
 }
 
 pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
@@ -110,7 +148,7 @@ pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Strin
     check_memory(bytes).map_err(failed)?;
     let bound = [SMALL, MAX_MESSAGE].into_iter().find(|&bound| bytes.len() <= bound).unwrap_or(MAX_VALUE);
     // An integer is charged up to 16 bytes.
-    match decode_within(bytes, bound.saturating_mul(16)) {
+    match decode_within(SliceReader::new(bytes), bound.saturating_mul(16)) {
         Ok((value, false)) => Ok(value),
         Ok((_, true)) => Err(failed("bytes are left over".into())),
         Err(cause) => Err(failed(cause.to_string())),
@@ -176,9 +214,13 @@ mod tests {
     #[test]
     fn encoding_stops_at_the_limit_and_never_allocates_past_it() {
         // The length of these takes three bytes.
-        let fits = encode_within(Vec::new(), &vec![1u8; 997], 1000).unwrap();
+        let fits = encode_within(Vec::new(), &encoder(&vec![1u8; 997]), 1000).unwrap();
         assert_eq!((fits.len(), fits.capacity()), (1000, 1000));
-        assert!(encode_within(Vec::new(), &vec![1u8; 998], 1000).unwrap_err().ends_with("limit of 1000"));
+        assert!(
+            encode_within(Vec::new(), &encoder(&vec![1u8; 998]), 1000)
+                .unwrap_err()
+                .ends_with("limit of 1000")
+        );
 
         struct Endless;
         impl Serialize for Endless {
@@ -186,7 +228,7 @@ mod tests {
                 serializer.collect_seq(0..usize::MAX)
             }
         }
-        assert!(encode_within(Vec::new(), &Endless, 1000).unwrap_err().ends_with("limit of 1000"));
+        assert!(encode_within(Vec::new(), &encoder(&Endless), 1000).unwrap_err().ends_with("limit of 1000"));
     }
 
     #[test]

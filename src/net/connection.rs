@@ -5,9 +5,11 @@
 //! two halves, so that tensors go between the socket and the caller's memory with no copy.
 
 use std::{
+    future::poll_fn,
     io::{self, IoSlice},
     ops::ControlFlow,
     pin::pin,
+    task::{Context, Poll},
 };
 
 use bytes::{Buf, Bytes};
@@ -61,6 +63,26 @@ impl Outgoing for Encoded {
     }
 }
 
+/// A channel of any type of message, so that the pump is compiled once.
+trait Queue: Send {
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Queued>>;
+
+    fn try_next(&mut self) -> Option<Queued>;
+}
+
+type Queued = Box<dyn Outgoing + Send>;
+type Deliver<'a> = &'a mut (dyn FnMut(&[u8]) -> io::Result<ControlFlow<()>> + Send);
+
+impl<T: Outgoing + Send + 'static> Queue for UnboundedReceiver<T> {
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Queued>> {
+        self.poll_recv(context).map(|message| Some(Box::new(message?) as Queued))
+    }
+
+    fn try_next(&mut self) -> Option<Queued> {
+        Some(Box::new(self.try_recv().ok()?))
+    }
+}
+
 impl Connection {
     fn new(
         reader: impl AsyncRead + Send + Sync + Unpin + 'static,
@@ -90,9 +112,18 @@ impl Connection {
     /// `outgoing` has closed and all of it is written.
     pub async fn run<In: DeserializeOwned>(
         self,
-        outgoing: &mut UnboundedReceiver<impl Outgoing>,
+        outgoing: &mut UnboundedReceiver<impl Outgoing + Send + 'static>,
         heartbeat: Option<Heartbeat>,
-        mut deliver: impl FnMut(In) -> ControlFlow<()>,
+        mut deliver: impl FnMut(In) -> ControlFlow<()> + Send,
+    ) -> Result<(), Lost> {
+        self.pump(outgoing, heartbeat, &mut |body| codec::decode(body).map(&mut deliver)).await
+    }
+
+    async fn pump(
+        self,
+        outgoing: &mut dyn Queue,
+        heartbeat: Option<Heartbeat>,
+        deliver: Deliver<'_>,
     ) -> Result<(), Lost> {
         let Self { mut reader, mut writer } = self;
         let heartbeat = heartbeat.as_ref();
@@ -102,7 +133,7 @@ impl Connection {
                 if let Some(heartbeat) = heartbeat {
                     heartbeat.reset();
                 }
-                if !body.is_empty() && deliver(codec::decode(&body)?).is_break() {
+                if !body.is_empty() && deliver(&body)?.is_break() {
                     return Ok(());
                 }
             }
@@ -177,15 +208,11 @@ impl Writer {
     }
 
     /// Writes `outgoing` until it closes. The only error is a message that cannot be encoded.
-    async fn send_all(
-        &mut self,
-        outgoing: &mut UnboundedReceiver<impl Outgoing>,
-        heartbeat: Option<&Heartbeat>,
-    ) -> io::Result<()> {
+    async fn send_all(&mut self, outgoing: &mut dyn Queue, heartbeat: Option<&Heartbeat>) -> io::Result<()> {
         loop {
             let mut next = tokio::select! {
                 biased;
-                message = outgoing.recv() => match message {
+                message = poll_fn(|context| outgoing.poll_next(context)) => match message {
                     None => return Ok(()),
                     message => message,
                 },
@@ -197,7 +224,7 @@ impl Writer {
                 len += frame.len();
                 frames.push(frame);
                 batch.push(message);
-                next = if len < BATCH { outgoing.try_recv().ok() } else { None };
+                next = if len < BATCH { outgoing.try_next() } else { None };
             }
             if frames.is_empty() {
                 frames.push(Bytes::from_static(&codec::EMPTY_FRAME));

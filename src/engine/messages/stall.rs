@@ -64,7 +64,11 @@ impl Messages {
     }
 
     fn stall(&self, comm: &Comm, waiting: Waiting<'_, '_>, collectives: u64) -> Stall {
-        let mut requests = Vec::from_iter(self.unfinished());
+        // `collect` would compile this long chain of iterators several times over.
+        let mut requests = Vec::new();
+        for request in self.unfinished() {
+            requests.push(request);
+        }
         let awaited_by = match waiting {
             Waiting::Caller(exchange) => {
                 requests.retain(|(_, request)| request.awaited.is_none());
