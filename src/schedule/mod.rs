@@ -4,16 +4,24 @@
 //! [`step`]. The [`selector`] chooses one for each [`Collective`], and returns it as a [`plan`].
 
 mod alltoall;
+mod broadcast;
+mod bruck;
+mod chain;
 mod collective;
 mod direct;
+mod hierarchical;
+mod hosts;
+mod piggyback;
 pub(crate) mod plan;
 mod radix;
 mod reduce_scatter;
 mod ring;
 mod route;
+mod scatter_allgather;
 pub(crate) mod selector;
 mod signature_exchange;
 pub(crate) mod step;
+mod subtrees;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tree;

@@ -9,10 +9,15 @@
 
 use super::{
     alltoall::Alltoall,
+    bruck::Bruck,
+    chain::Chain,
     direct::DirectGather,
+    hierarchical::Hierarchical,
+    piggyback::Piggybacked,
     radix::RadixK,
     reduce_scatter::ReduceScatter,
     ring::RingGather,
+    scatter_allgather::ScatterAllgather,
     signature_exchange::SignatureExchange,
     step::{Algorithm, Buffer, Span, Step, others},
 };
@@ -36,6 +41,12 @@ pub(super) enum Body<'a> {
     RingGather(RingGather<'a>),
     ReduceScatter(ReduceScatter<'a>),
     Alltoall(Alltoall<'a>),
+    Bruck(Bruck),
+    Chain(Chain<'a>),
+    ScatterAllgather(ScatterAllgather<'a>),
+    Hierarchical(Hierarchical<'a>),
+    /// Its first steps are the signature exchange.
+    Piggybacked(Piggybacked<'a>),
 }
 
 impl Body<'_> {
@@ -47,6 +58,11 @@ impl Body<'_> {
             Self::RingGather(body) => body,
             Self::ReduceScatter(body) => body,
             Self::Alltoall(body) => body,
+            Self::Bruck(body) => body,
+            Self::Chain(body) => body,
+            Self::ScatterAllgather(body) => body,
+            Self::Hierarchical(body) => body,
+            Self::Piggybacked(body) => body,
         }
     }
 }
@@ -66,7 +82,7 @@ impl<'a> Plan<'a> {
         zero_copy: bool,
         bypass_cache: bool,
     ) -> Self {
-        let (start, algorithm) = (body_start(&exchange), body.algorithm());
+        let (start, algorithm) = (body_start(&exchange, &body), body.algorithm());
         let barrier = (start + algorithm.steps()).max(1);
         let steps = barrier + if zero_copy { 2 * exchange.pass() } else { 0 };
         let (window, scratch) = (start + algorithm.window(), algorithm.scratch());
@@ -102,14 +118,16 @@ impl<'a> Plan<'a> {
 
     #[inline(never)]
     fn write_with_body(&self, body: &Body<'_>, index: usize, step: &mut Step) {
-        let start = body_start(&self.exchange);
+        let start = body_start(&self.exchange, body);
         if !(start..self.barrier).contains(&index) {
             return self.exchange.plan(index.checked_sub(self.barrier).unwrap_or(index), step);
         }
-        body.algorithm().plan(index - start, step);
         step.after = if index < self.window { 0 } else { start + index + 1 - self.window };
+        body.algorithm().plan(index - start, step);
+        step.after = step.after.min(index);
         let (rank, size) = (self.exchange.rank, self.exchange.tree.size());
-        if index == 0 && step.sends.len() + step.receives.len() < 2 * (size - 1) {
+        if index == 0 && self.exchange.pass() == 1 && step.sends.len() + step.receives.len() < 2 * (size - 1)
+        {
             // Empty frames make the body's first step a signature exchange: everyone to everyone.
             for peer in others(rank, size) {
                 if !step.sends.iter().any(|send| send.peer == peer) {
@@ -125,6 +143,6 @@ impl<'a> Plan<'a> {
 
 /// A signature exchange of one step shares that step with the body.
 #[inline]
-fn body_start(exchange: &SignatureExchange<'_>) -> usize {
-    if exchange.pass() > 1 { exchange.pass() } else { 0 }
+fn body_start(exchange: &SignatureExchange<'_>, body: &Body<'_>) -> usize {
+    if exchange.pass() > 1 && !matches!(body, Body::Piggybacked(_)) { exchange.pass() } else { 0 }
 }

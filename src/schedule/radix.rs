@@ -24,12 +24,9 @@ use std::ops::Range;
 use super::{
     Blocks, Widths,
     route::{Route, Transfer},
-    step::{Algorithm, Buffer, Source, Span, Step, others},
+    step::{Algorithm, Buffer, MAX_SCRATCH, Source, Span, Step, others, overlap},
 };
 use crate::reduce::Stage;
-
-/// The most scratch that segments in flight may take.
-pub(super) const MAX_SCRATCH: usize = 32 << 20;
 
 pub(crate) struct RadixK<'a> {
     pub route: &'a Route,
@@ -67,11 +64,6 @@ enum Area {
 const AREAS: [Area; 3] = [Area::Partial, Area::Remainder, Area::Passing];
 
 type Elements = Range<usize>;
-
-fn overlap(one: &Elements, other: &Elements) -> Elements {
-    let start = one.start.max(other.start);
-    start..one.end.min(other.end).max(start)
-}
 
 /// A frame is one range, so `known` stays in if it lies in the middle.
 fn without(elements: Elements, known: &Elements) -> Elements {
@@ -205,6 +197,10 @@ impl Segment<'_> {
         } else if !ours.is_empty() {
             let stage = Stage { first: level == 0, last: level + 1 == route.tree.levels() };
             let (own, into) = (self.partial(ours.clone(), level), self.partial(ours.clone(), level + 1));
+            if parts == 1 && remainder.is_empty() && own == into && !stage.first && !stage.last {
+                // A lone part passes up unchanged, and a socket may still be reading it.
+                return;
+            }
             step.fold((0..parts).map(counterpart), rank, own, into, stage);
             step.sources.extend((!remainder.is_empty()).then(|| Source::Local(self.remainder(ours))));
         }

@@ -1,81 +1,104 @@
-//! Ring allgather and chain broadcast.
+//! Ring allgather, over hosts.
 //!
-//! Each rank passes on to the next what it has received from the one before. A batch of segments makes each hop
-//! together, so the first has arrived by the time the last has left. With one block, as in a broadcast, the ring
-//! is a pipelined chain from the root.
-//! Cost: `p − 1` steps per segment, or in a chain for the first and then one each; each rank sends every
-//! block but one, over one link. Any `p` from 2.
+//! The ranks of a host take turns as its proxy. In each turn the proxies form a ring, in which each passes on a
+//! segment of its own block and then what it has received from the one before. It also shares those segments with
+//! the other ranks of its host. A batch of turns makes each hop together, so the first has arrived by the time the
+//! last has left.
+//!
+//! Cost: `h − 1` steps per turn, and as many within hosts. Each byte enters each host once, and a host sends every
+//! block but those of the next, to that one alone. Any `h` from 2.
 
 use super::{
     Blocks,
-    step::{Algorithm, Buffer, Step},
+    hosts::Hosts,
+    step::{Algorithm, Buffer, Span, Step},
 };
 
 pub(crate) struct RingGather<'a> {
-    pub rank: usize,
-    pub size: usize,
-    pub blocks: Blocks<'a>,
-    pub in_place: bool,
-    pub segment: usize,
-    /// The most segments in a batch.
-    pub batch: usize,
+    hosts: &'a Hosts,
+    rank: usize,
+    host: usize,
+    blocks: Blocks<'a>,
+    in_place: bool,
+    segment: usize,
+    /// The turns in a batch, and the hops of all turns.
+    batch: usize,
+    hops: usize,
 }
 
-impl RingGather<'_> {
-    /// In a broadcast, how many hops we are from the root.
-    fn chain(&self) -> Option<usize> {
-        match self.blocks {
-            Blocks::Only { rank: root, .. } if self.in_place => {
-                Some((self.rank + self.size - root) % self.size)
+impl<'a> RingGather<'a> {
+    pub fn new(
+        hosts: &'a Hosts,
+        rank: usize,
+        blocks: Blocks<'a>,
+        in_place: bool,
+        segment: usize,
+        in_flight: usize,
+    ) -> Self {
+        let turns = blocks.longest().div_ceil(segment) * hosts.sizes().max().unwrap_or(1);
+        let batches = turns.div_ceil((in_flight / segment).max(1)).max(1);
+        let batch = turns.div_ceil(batches).max(1);
+        let hops = batches * batch * (hosts.count() - 1);
+        Self { hosts, rank, host: hosts.of(rank), blocks, in_place, segment, batch, hops }
+    }
+
+    /// The turn that hop number `index` belongs to, and how far its segment has come by then.
+    fn turn_and_distance(&self, index: usize) -> (usize, usize) {
+        let (passes, lap) = (index / self.batch, self.hosts.count() - 1);
+        (passes / lap * self.batch + index % self.batch, passes % lap)
+    }
+
+    fn behind(&self, distance: usize) -> usize {
+        (self.host + self.hosts.count() - distance) % self.hosts.count()
+    }
+
+    /// The segment that `host` adds to the ring in that turn.
+    fn piece(&self, host: usize, turn: usize) -> Span {
+        let block = Buffer::Output.span(self.blocks.of(self.hosts.proxy(host, turn)));
+        block.segment(turn / self.hosts.ranks(host).len(), self.segment)
+    }
+
+    fn hop(&self, index: usize, step: &mut Step) {
+        let (turn, distance) = self.turn_and_distance(index);
+        let proxy = |distance| self.hosts.proxy(self.behind(distance), turn);
+        let mut outgoing = self.piece(self.behind(distance), turn);
+        if proxy(0) == self.rank {
+            if distance == 0 && !self.in_place {
+                let start = outgoing.start - self.blocks.of(self.rank).start;
+                let own = Buffer::Input.span(start..start + outgoing.len);
+                (step.copy, outgoing) = (Some((own, outgoing)), own);
             }
-            _ => None,
+            step.send_any(proxy(self.hosts.count() - 1), outgoing);
+            step.receive_any(proxy(1), self.piece(self.behind(distance + 1), turn));
+        }
+        if distance == 0 {
+            step.share(self.hosts.ranks(self.host), self.rank, proxy(0), outgoing);
         }
     }
 
-    fn segments(&self) -> usize {
-        self.blocks.longest().div_ceil(self.segment)
-    }
-
-    fn batches(&self) -> usize {
-        self.segments().div_ceil(self.batch).max(1)
+    /// Shares what came in hop number `index` within the host.
+    fn share(&self, index: usize, step: &mut Step) {
+        let (turn, distance) = self.turn_and_distance(index);
+        let piece = self.piece(self.behind(distance + 1), turn);
+        step.share(self.hosts.ranks(self.host), self.rank, self.hosts.proxy(self.host, turn), piece);
     }
 }
 
 impl Algorithm for RingGather<'_> {
     fn steps(&self) -> usize {
-        match self.chain() {
-            Some(_) => self.segments() + self.size - 2,
-            None => self.batches() * self.window() * (self.size - 1),
-        }
+        if self.hosts.any_has_several() { 2 * (self.hops + self.batch) } else { self.hops }
     }
 
-    /// In a chain no rank waits for an answer, so the links' own buffers keep it full.
     fn window(&self) -> usize {
-        if self.chain().is_some() { 1 } else { self.segments().div_ceil(self.batches()).max(1) }
+        if self.hosts.any_has_several() { 2 * self.batch } else { self.batch }
     }
 
     fn plan(&self, index: usize, step: &mut Step) {
-        let behind = |distance: usize| (self.rank + self.size - distance) % self.size;
-        if let Some(hops) = self.chain() {
-            // Segment `s` leaves the root in step `s`.
-            let whole = Buffer::Output.span(self.blocks.of(behind(hops)));
-            if index >= hops && hops + 1 < self.size {
-                step.send_any((self.rank + 1) % self.size, whole.segment(index - hops, self.segment));
-            }
-            if index + 1 >= hops && hops > 0 {
-                step.receive_any(behind(1), whole.segment(index + 1 - hops, self.segment));
-            }
-            return;
+        match (index / 2, index % 2) {
+            _ if !self.hosts.any_has_several() => self.hop(index, step),
+            (hop, 0) if hop < self.hops => self.hop(hop, step),
+            (hop, 1) if hop >= self.batch => self.share(hop - self.batch, step),
+            _ => {}
         }
-        let (batch, passes) = (self.window(), index / self.window());
-        let (segment, hops) = (passes / (self.size - 1) * batch + index % batch, passes % (self.size - 1));
-        let piece = |rank| Buffer::Output.span(self.blocks.of(rank)).segment(segment, self.segment);
-        let mut outgoing = piece(behind(hops));
-        if hops == 0 && !self.in_place {
-            outgoing = Buffer::Input.span(0..self.blocks.of(self.rank).len()).segment(segment, self.segment);
-            step.copy = Some((outgoing, piece(self.rank)));
-        }
-        step.send_any((self.rank + 1) % self.size, outgoing);
-        step.receive_any(behind(1), piece(behind(hops + 1)));
     }
 }

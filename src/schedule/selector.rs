@@ -1,16 +1,26 @@
 //! The one place where algorithms are chosen. A choice depends only on what all ranks know alike.
 
+use std::sync::Arc;
+
 use super::{
     Blocks, Collective, Widths,
     alltoall::Alltoall,
+    broadcast::Broadcast,
+    bruck::Bruck,
+    chain::Chain,
     direct::DirectGather,
+    hierarchical::Hierarchical,
+    hosts::Hosts,
+    piggyback::{Cargo, Piggybacked},
     plan::{Body, Plan},
     radix::{Ends, RadixK},
     reduce_scatter::ReduceScatter,
     ring::RingGather,
     route::Route,
+    scatter_allgather::ScatterAllgather,
     signature_exchange::{Piggyback, SignatureExchange},
     step::{CACHE_LINE, STAGING},
+    subtrees::Subtrees,
     tree::Tree,
     tuning::Tuning,
 };
@@ -18,8 +28,10 @@ use super::{
 #[cfg(test)]
 pub(crate) mod coverage;
 
-/// What the frames of a radix-k step may lose to alignment. Its route gives a rank far fewer than 256 of them.
+/// What the frames of a radix-k or hierarchical step may lose to alignment. A rank has far fewer than 256 of them.
 const MOST_PADDING: usize = 256 * CACHE_LINE;
+/// The parts that the signature exchange's top group may have for each host that the tuning allows it.
+const MOST_PARTS_PER_HOST: usize = 4;
 
 #[derive(Clone)]
 pub(crate) struct Selector {
@@ -28,6 +40,14 @@ pub(crate) struct Selector {
     tuning: Tuning,
     exchange: Tree,
     route: Route,
+    /// Within one host, rings and chains treat each rank as a host.
+    hosts: Hosts,
+    /// Whether every host is one group of the radix-k tree, which then moves no more than it must.
+    hosts_are_groups: bool,
+    /// The shortest call that goes by host, and the subtrees for it.
+    by_host_from: usize,
+    subtrees: Option<Arc<Subtrees>>,
+    piggyback_gather: usize,
     /// The longest allreduce that is piggybacked: of most types, and of halves.
     piggyback_allreduce: [usize; 2],
     /// The longest call that sockets copy.
@@ -37,7 +57,7 @@ pub(crate) struct Selector {
     /// The window of an algorithm in which every step sends a segment to every peer.
     direct_window: usize,
     #[cfg(test)]
-    hosts: std::sync::Arc<[Option<u64>]>,
+    ids: Arc<[Option<u64>]>,
 }
 
 impl Selector {
@@ -54,12 +74,19 @@ impl Selector {
             host *= 2;
         }
         let tree = |fan, top| Tree::new(size, host, tuning.host_fan, fan, top);
-        let scatter_segment = (size <= tuning.direct_reduce_ranks && host == 1).then(|| {
+        let runs = if shared { Hosts::singles(size) } else { Hosts::new(hosts) };
+        let parts = size.div_ceil(host);
+        let crosses_once = !shared && runs.count() <= tuning.top && parts <= tuning.top * MOST_PARTS_PER_HOST;
+        let exchange = tree(tuning.fan, if crosses_once { parts } else { tuning.top });
+        // With several parts on each host, piggybacked data crosses the network once for each pair of them.
+        let copies = if crosses_once { parts.div_ceil(runs.count()).pow(2) } else { 1 };
+        let by_host = !shared && runs.count() <= tuning.most_hosts;
+        let is_direct = size <= tuning.direct_reduce_ranks || exchange.levels() == 1;
+        let scatter_segment = (is_direct && host == 1).then(|| {
             let residents = |id: &u64| hosts.iter().flatten().filter(|&other| other == id).count();
             let room = STAGING / hosts.iter().flatten().map(residents).max().unwrap_or(1);
             tuning.segment.min((room / CACHE_LINE).max(1) * CACHE_LINE)
         });
-        let exchange = tree(tuning.fan, tuning.top);
         Self {
             rank,
             size,
@@ -67,15 +94,20 @@ impl Selector {
             piggyback_allreduce: match size {
                 1 => [usize::MAX; 2],
                 2 => [tuning.piggyback_pair, tuning.piggyback_half_pair],
-                _ => [tuning.piggyback_allreduce; 2],
+                _ => [tuning.piggyback_allreduce / copies; 2],
             },
+            piggyback_gather: tuning.piggyback_gather / copies,
+            hosts_are_groups: size == runs.count() * host,
+            by_host_from: if by_host { tuning.host_block.saturating_mul(size).max(1) } else { usize::MAX },
+            subtrees: by_host.then(|| Arc::new(Subtrees::new(&runs))),
+            hosts: runs,
             zero_copy_above: tuning.zero_copy_above.saturating_mul(exchange.levels()),
             exchange,
             route: Route::new(tree(tuning.radix, tuning.top_radix), tuning.relay_ratio),
             scatter_segment,
             direct_window: tuning.in_flight.div_ceil(tuning.segment * (size - 1).max(1)) + 1,
             #[cfg(test)]
-            hosts: hosts.into(),
+            ids: hosts.into(),
         }
     }
 
@@ -96,11 +128,12 @@ impl Selector {
                     segment: evened(segment, len),
                 }))
             }
-            Collective::Allreduce { len, widths } => {
-                self.radix_k(len, widths, Ends { sources: None, destinations: None, in_place: true })
-            }
+            Collective::Allreduce { len, widths } => match self.subtrees_for(len) {
+                Some(subtrees) if !self.hosts_are_groups => self.hierarchical(subtrees, len, widths, None),
+                _ => self.radix_k(len, widths, Ends { sources: None, destinations: None, in_place: true }),
+            },
             Collective::Allgather { blocks, in_place } => match self.total(blocks) {
-                len if len <= tuning.piggyback_gather => {
+                len if len <= self.piggyback_gather => {
                     Plan::piggybacked(self.exchange(Piggyback::Blocks { blocks, in_place }))
                 }
                 len if size <= tuning.direct_ranks => self.with(
@@ -115,39 +148,22 @@ impl Selector {
                     len,
                     len,
                 ),
-                len if size <= tuning.ring_ranks || len / size >= tuning.ring_block => self.with(
-                    Body::RingGather(RingGather {
-                        rank,
-                        size,
-                        blocks,
-                        in_place,
-                        segment,
-                        batch: (tuning.in_flight / segment).max(1),
-                    }),
-                    len,
-                    0,
-                ),
-                _ => self.moving(blocks, None, in_place),
+                len => self.forwarded(blocks, in_place, len),
             },
             Collective::ReduceScatter { blocks, widths } => {
                 match (self.scatter_segment, self.total(blocks)) {
-                    (Some(segment), len) => self.with(
-                        Body::ReduceScatter(ReduceScatter {
-                            rank,
-                            size,
-                            blocks,
-                            segment: evened(segment, blocks.longest()),
-                            window: self.direct_window,
-                        }),
-                        len,
-                        0,
-                    ),
-                    (None, len) => self.radix_k(
-                        len,
-                        widths,
-                        Ends { sources: None, destinations: Some(blocks), in_place: false },
-                    ),
+                    (Some(segment), len) if len < self.by_host_from => {
+                        self.reduce_scatter(blocks, segment, len)
+                    }
+                    (_, len) => self.reduce_scatter_among_many(blocks, widths, len),
                 }
+            }
+            Collective::Alltoall { sends: Blocks::Equal(block), receives: Blocks::Equal(_) }
+                if size > tuning.direct_alltoall_ranks
+                    && self.exchange.levels() > 1
+                    && block <= tuning.bruck_block.min(STAGING / size) =>
+            {
+                self.small_alltoall(block)
             }
             Collective::Alltoall {
                 sends: sends @ Blocks::Equal(sent),
@@ -166,10 +182,10 @@ impl Selector {
                 self.alltoall(at_root, ours, blocks.longest(), self.total(blocks))
             }
             Collective::Gather { blocks, root } => {
-                self.moving(blocks, Some(Blocks::Only { rank: root, len: self.total(blocks) }), false)
+                self.rooted(blocks, Blocks::Only { rank: root, len: self.total(blocks) })
             }
             Collective::Scatter { blocks, root } => {
-                self.moving(Blocks::Only { rank: root, len: self.total(blocks) }, Some(blocks), false)
+                self.rooted(Blocks::Only { rank: root, len: self.total(blocks) }, blocks)
             }
         }
     }
@@ -212,6 +228,99 @@ impl Selector {
         )
     }
 
+    fn small_alltoall(&self, block: usize) -> Plan<'_> {
+        let (rank, size) = (self.rank, self.size);
+        if (block * size).saturating_mul(size) <= self.piggyback_gather {
+            return self.piggybacked(Cargo::Alltoall { block });
+        }
+        // It overwrites what it has sent, so it is never zero-copy.
+        self.with(Body::Bruck(Bruck { rank, size, block, radix: self.tuning.radix }), 0, 0)
+    }
+
+    fn piggybacked<'a>(&'a self, cargo: Cargo<'a>) -> Plan<'a> {
+        self.with(Body::Piggybacked(Piggybacked { exchange: self.exchange(Piggyback::Nothing), cargo }), 0, 0)
+    }
+
+    /// An allgather or a broadcast in which ranks pass on each other's data.
+    fn forwarded<'a>(&'a self, blocks: Blocks<'a>, in_place: bool, len: usize) -> Plan<'a> {
+        let Self { rank, size, ref hosts, ref tuning, .. } = *self;
+        let by_host = len >= self.by_host_from;
+        let suits_ring = size <= tuning.ring_ranks || len / size >= tuning.ring_block;
+        let body = match blocks {
+            Blocks::Only { rank: root, .. } if in_place && (by_host || suits_ring) => {
+                let segment = tuning.segment.min(tuning.broadcast_segment);
+                let lag = (tuning.in_flight.min(len) / segment).max(1);
+                let broadcast = Broadcast { hosts, rank, root, len, segment, lag };
+                if by_host && hosts.count() > tuning.chain_hosts {
+                    Body::ScatterAllgather(ScatterAllgather(broadcast))
+                } else {
+                    Body::Chain(Chain(broadcast))
+                }
+            }
+            _ if suits_ring || by_host && !self.hosts_are_groups => Body::RingGather(RingGather::new(
+                hosts,
+                rank,
+                blocks,
+                in_place,
+                tuning.segment,
+                tuning.in_flight,
+            )),
+            _ => return self.moving(blocks, None, in_place),
+        };
+        self.with(body, len, 0)
+    }
+
+    #[inline(always)]
+    fn reduce_scatter<'a>(&'a self, blocks: Blocks<'a>, segment: usize, len: usize) -> Plan<'a> {
+        let (rank, size, window) = (self.rank, self.size, self.direct_window);
+        let segment = evened(segment, blocks.longest());
+        self.with(Body::ReduceScatter(ReduceScatter { rank, size, blocks, segment, window }), len, 0)
+    }
+
+    /// A reduce-scatter or a reduce among many ranks, or a large one among several hosts.
+    fn reduce_scatter_among_many<'a>(&'a self, blocks: Blocks<'a>, widths: Widths, len: usize) -> Plan<'a> {
+        // Partial results must be fewer bytes than the elements, or else spare a root the inputs of many hosts.
+        let saves = |subtrees: &&Subtrees| {
+            subtrees.ranks.len() * widths.partial < self.size * widths.element
+                || matches!(blocks, Blocks::Only { .. }) && self.hosts.count() > 2
+        };
+        // A piggybacked call is not cut into segments, and its partial results may be twice as wide.
+        let is_small = len <= self.piggyback_allreduce[0].min(STAGING / 4);
+        match (self.subtrees_for(len).filter(saves), self.scatter_segment) {
+            (Some(subtrees), _) => self.hierarchical(subtrees, len, widths, Some(blocks)),
+            (None, Some(segment)) => self.reduce_scatter(blocks, segment, len),
+            _ if is_small => self.piggybacked(Cargo::Reduced { destinations: blocks, widths }),
+            _ => {
+                self.radix_k(len, widths, Ends { sources: None, destinations: Some(blocks), in_place: false })
+            }
+        }
+    }
+
+    #[inline]
+    fn subtrees_for(&self, len: usize) -> Option<&Subtrees> {
+        self.subtrees.as_deref().filter(|_| len >= self.by_host_from)
+    }
+
+    fn hierarchical<'a>(
+        &'a self,
+        subtrees: &'a Subtrees,
+        len: usize,
+        widths: Widths,
+        destinations: Option<Blocks<'a>>,
+    ) -> Plan<'a> {
+        let limits = [self.tuning.segment, STAGING - MOST_PADDING, self.tuning.in_flight];
+        let body = Hierarchical::new(subtrees, self.rank, (len, widths), destinations, limits);
+        self.with(Body::Hierarchical(body), len, 0)
+    }
+
+    /// A gather or a scatter that is not direct.
+    fn rooted<'a>(&'a self, sources: Blocks<'a>, destinations: Blocks<'a>) -> Plan<'a> {
+        if self.total(sources) <= self.piggyback_gather {
+            return self.piggybacked(Cargo::Moved { sources, destinations });
+        }
+        self.moving(sources, Some(destinations), false)
+    }
+
     #[inline]
     fn total(&self, blocks: Blocks<'_>) -> usize {
         blocks.of_all(0..self.size).len()
@@ -220,6 +329,7 @@ impl Selector {
     #[inline]
     fn root_is_direct(&self, blocks: Blocks<'_>) -> bool {
         self.size <= self.tuning.direct_root_ranks
+            || self.exchange.levels() == 1
             || self.total(blocks) / self.size >= self.tuning.direct_root_block
     }
 

@@ -11,6 +11,8 @@ use crate::reduce::Stage;
 /// The shared memory that a step with a fold may fill, with each payload rounded up to a [`CACHE_LINE`].
 pub(crate) const STAGING: usize = 512 << 10;
 pub(crate) const CACHE_LINE: usize = 64;
+/// The most scratch that segments in flight may take.
+pub(super) const MAX_SCRATCH: usize = 32 << 20;
 
 /// One rank's part in a collective.
 pub(crate) trait Algorithm {
@@ -19,7 +21,8 @@ pub(crate) trait Algorithm {
     /// Fills in the sends, receives, copy and fold of step number `index`. `step` is empty.
     fn plan(&self, index: usize, step: &mut Step);
 
-    /// How many consecutive steps are independent of each other. Step `i` depends on those up to `i − window`.
+    /// How many consecutive steps are independent of each other. Step `i` depends on those up to `i − window`,
+    /// unless it asks to [depend on all](Step::depend_on_all).
     fn window(&self) -> usize;
 
     /// The bytes of scratch that the spans reach into.
@@ -168,7 +171,28 @@ impl Step {
                 self.sources.push(Source::Peer(peer));
             }
         }
-        self.fold = Some(Fold { len: own.len, into, stage });
+        self.fold_sources(own.len, into, stage);
+    }
+
+    /// Combines the sources that the step already has, of `len` bytes each.
+    #[inline]
+    pub fn fold_sources(&mut self, len: usize, into: Span, stage: Stage) {
+        self.fold = Some(Fold { len, into, stage });
+    }
+
+    /// `rank`'s part when `holder` gives `span` to the rest of `ranks`.
+    pub fn share(&mut self, ranks: Range<usize>, rank: usize, holder: usize, span: Span) {
+        if rank != holder {
+            return self.receive_any(holder, span);
+        }
+        for peer in others(rank - ranks.start, ranks.len()) {
+            self.send_any(ranks.start + peer, span);
+        }
+    }
+
+    /// Makes a body's step wait for every step before it, whatever the window.
+    pub fn depend_on_all(&mut self) {
+        self.after = usize::MAX;
     }
 }
 
@@ -176,6 +200,12 @@ impl Step {
 #[inline]
 pub(super) fn others(rank: usize, size: usize) -> impl Iterator<Item = usize> {
     (rank + 1..size).chain(0..rank)
+}
+
+/// What two ranges have in common. If that is nothing, it starts where the later one does.
+pub(super) fn overlap(one: &Range<usize>, other: &Range<usize>) -> Range<usize> {
+    let start = one.start.max(other.start);
+    start..one.end.min(other.end).max(start)
 }
 
 /// How many segments of `size` hold `len`. A small call is spared the division.

@@ -7,7 +7,8 @@ pub(crate) struct Tuning {
     pub segment: usize,
     /// How far a rank's sends may run ahead of its receives. It must cover a link's bandwidth times its delay.
     pub in_flight: usize,
-    /// The parts of a group in the signature exchange's tree, a power of two, and of its top group.
+    /// The parts of a group in the signature exchange's tree, a power of two, and of its top group. Among up to `top`
+    /// hosts, the top group takes several parts from each if it must, so that the network is crossed once.
     pub fan: usize,
     pub top: usize,
     /// The same in the tree of the radix-k algorithm.
@@ -17,19 +18,33 @@ pub(crate) struct Tuning {
     pub host_fan: usize,
     /// A group's remainder links straight to full parts with up to this many times its ranks; beyond, by relay.
     pub relay_ratio: usize,
-    /// An allreduce of up to this length is piggybacked on the signature exchange.
+    /// An allreduce of up to this length is piggybacked on the signature exchange, and so is a reduce-scatter or a
+    /// reduce that is not direct.
     pub piggyback_allreduce: usize,
     /// The same between two ranks, where that moves no more bytes but adds every element twice.
     pub piggyback_pair: usize,
     /// And for `f16` and `bf16`, which take longer to add.
     pub piggyback_half_pair: usize,
-    /// An allgather or a broadcast of up to this total length is piggybacked.
+    /// An allgather or a broadcast of up to this total length is piggybacked, and so is a gather, a scatter or an
+    /// alltoall that is not direct. The total of an alltoall is that of all ranks.
     pub piggyback_gather: usize,
     /// Up to this many ranks, larger ones are direct.
     pub direct_ranks: usize,
     /// Otherwise they go round a ring up to this many ranks, or from this length per rank. The rest are radix-k.
     pub ring_ranks: usize,
     pub ring_block: usize,
+    /// Among up to this many hosts, and from this length per rank, a call goes by host, whatever their sizes: in a ring,
+    /// a chain, a scatter and allgather, or a hierarchical reduction.
+    pub most_hosts: usize,
+    pub host_block: usize,
+    /// Up to this many hosts such a broadcast is a chain, which has one flow on each link but takes a delay for each
+    /// host. Beyond, it is a scatter and allgather, which takes two delays. Long links want fewer.
+    pub chain_hosts: usize,
+    /// The segment of both, if it is the smaller. Each further host waits for one.
+    pub broadcast_segment: usize,
+    /// An alltoall is direct up to this many ranks, or beyond this length per block. The rest are piggybacked, or Bruck's.
+    pub direct_alltoall_ranks: usize,
+    pub bruck_block: usize,
     /// Up to this many ranks a reduce-scatter or a reduce is direct, unless hosts can combine first.
     pub direct_reduce_ranks: usize,
     /// A gather or a scatter is direct up to this many ranks, or from this length per rank.
@@ -59,6 +74,12 @@ impl Tuning {
         direct_ranks: 32,
         ring_ranks: 0,
         ring_block: 64 << 10,
+        most_hosts: 0,
+        host_block: 4 << 10,
+        chain_hosts: 8,
+        broadcast_segment: 64 << 10,
+        direct_alltoall_ranks: 32,
+        bruck_block: 256,
         direct_reduce_ranks: 32,
         direct_root_ranks: 32,
         direct_root_block: 16 << 10,
@@ -70,7 +91,7 @@ impl Tuning {
         segment: 256 << 10,
         in_flight: 8 << 20,
         fan: 4,
-        top: 3,
+        top: 8,
         radix: 8,
         top_radix: 16,
         host_fan: 8,
@@ -82,6 +103,12 @@ impl Tuning {
         direct_ranks: 2,
         ring_ranks: 8,
         ring_block: 256 << 10,
+        most_hosts: 32,
+        host_block: 4 << 10,
+        chain_hosts: 8,
+        broadcast_segment: 32 << 10,
+        direct_alltoall_ranks: 32,
+        bruck_block: 256,
         direct_reduce_ranks: 16,
         direct_root_ranks: 16,
         direct_root_block: 16 << 10,
@@ -98,6 +125,8 @@ impl Tuning {
         top: 2,
         piggyback_gather: 480 << 10,
         direct_ranks: 4,
+        most_hosts: 0,
+        broadcast_segment: 480 << 10,
         zero_copy_above: 4 << 20,
         ..Self::NETWORK
     };

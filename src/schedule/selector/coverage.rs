@@ -9,7 +9,7 @@ use std::{
     collections::{BTreeSet, HashSet},
 };
 
-use super::{Blocks, Body, Collective, Ends, Piggyback, Plan, Selector, Tuning};
+use super::{Blocks, Body, Cargo, Collective, Ends, Piggyback, Plan, Selector, Tuning};
 use crate::schedule::step::Step;
 
 /// Tuning with which a dozen ranks and a few dozen bytes reach every entry.
@@ -28,16 +28,22 @@ pub(crate) const NARROW: Tuning = Tuning {
     piggyback_gather: 10,
     direct_ranks: 3,
     ring_ranks: 5,
-    ring_block: 4,
-    direct_reduce_ranks: 3,
-    direct_root_ranks: 3,
+    ring_block: 5,
+    most_hosts: 5,
+    host_block: 4,
+    chain_hosts: 3,
+    broadcast_segment: 6,
+    direct_alltoall_ranks: 5,
+    bruck_block: 2,
+    direct_reduce_ranks: 5,
+    direct_root_ranks: 5,
     direct_root_block: 4,
     zero_copy_above: 12,
     beyond_cache: 30,
 };
 pub(crate) const WIDE: Tuning = Tuning { fan: 4, radix: 4, host_fan: 4, ..NARROW };
 
-const ALGORITHMS: [&str; 13] = [
+const ALGORITHMS: [&str; 22] = [
     "the signature exchange alone",
     "piggybacked allreduce",
     "piggybacked blocks",
@@ -51,9 +57,18 @@ const ALGORITHMS: [&str; 13] = [
     "chain broadcast",
     "direct reduce-scatter",
     "direct alltoall",
+    "Bruck's alltoall",
+    "ring allgather, shared within hosts",
+    "scatter and allgather broadcast",
+    "hierarchical allreduce",
+    "hierarchical reduce-scatter",
+    "hierarchical reduce",
+    "piggybacked gather or scatter",
+    "piggybacked reduce-scatter",
+    "piggybacked alltoall",
 ];
 
-fn algorithm(plan: &Plan<'_>) -> &'static str {
+fn algorithm(selector: &Selector, plan: &Plan<'_>) -> &'static str {
     let name = match &plan.body {
         None => match plan.exchange.piggyback {
             Piggyback::Nothing => "the signature exchange alone",
@@ -68,7 +83,22 @@ fn algorithm(plan: &Plan<'_>) -> &'static str {
             Ends { destinations: Some(_), .. } => "radix-k scatter",
         },
         Some(Body::DirectGather(_)) => "direct allgather",
-        Some(Body::RingGather(body)) if matches!(body.blocks, Blocks::Only { .. }) => "chain broadcast",
+        Some(Body::Chain(_)) => "chain broadcast",
+        Some(Body::ScatterAllgather(_)) => "scatter and allgather broadcast",
+        Some(Body::Bruck(_)) => "Bruck's alltoall",
+        Some(Body::Hierarchical(body)) => match body.destinations {
+            None => "hierarchical allreduce",
+            Some(Blocks::Only { .. }) => "hierarchical reduce",
+            Some(_) => "hierarchical reduce-scatter",
+        },
+        Some(Body::Piggybacked(body)) => match body.cargo {
+            Cargo::Moved { .. } => "piggybacked gather or scatter",
+            Cargo::Reduced { .. } => "piggybacked reduce-scatter",
+            Cargo::Alltoall { .. } => "piggybacked alltoall",
+        },
+        Some(Body::RingGather(_)) if selector.hosts.any_has_several() => {
+            "ring allgather, shared within hosts"
+        }
         Some(Body::RingGather(_)) => "ring allgather",
         Some(Body::ReduceScatter(_)) => "direct reduce-scatter",
         Some(Body::Alltoall(_)) => "direct alltoall",
@@ -104,6 +134,12 @@ fn sides(base: Tuning) -> Vec<(&'static str, Tuning)> {
         direct_ranks from 0,
         ring_ranks from 0,
         ring_block from 0,
+        most_hosts from 0,
+        host_block from 0,
+        chain_hosts from 0,
+        broadcast_segment from base.broadcast_segment / 2,
+        direct_alltoall_ranks from 0,
+        bruck_block from 0,
         direct_reduce_ranks from 0,
         direct_root_ranks from 0,
         direct_root_block from 0,
@@ -141,11 +177,11 @@ thread_local! {
 pub(super) fn note(selector: &Selector, collective: &Collective<'_>) {
     // While it is out, the plans made here go unnoted.
     let Some(mut coverage) = (selector.rank == 0).then(|| WATCHING.take()).flatten() else { return };
-    if coverage.seen.insert(format!("{:?} {:?} {collective:?}", selector.hosts, selector.tuning)) {
-        coverage.reached.insert(algorithm(&selector.plan(collective)));
+    if coverage.seen.insert(format!("{:?} {:?} {collective:?}", selector.ids, selector.tuning)) {
+        coverage.reached.insert(algorithm(selector, &selector.plan(collective)));
         for (side, tuning) in sides(selector.tuning) {
             if !coverage.reached.contains(side)
-                && !agree([selector, &Selector::new(0, &selector.hosts, tuning)], collective)
+                && !agree([selector, &Selector::new(0, &selector.ids, tuning)], collective)
             {
                 coverage.reached.insert(side);
             }

@@ -2,9 +2,8 @@
 
 use crate::schedule::{
     Collective,
-    radix::MAX_SCRATCH,
     selector::Selector,
-    step::{CACHE_LINE, STAGING, Span, Step},
+    step::{CACHE_LINE, MAX_SCRATCH, STAGING, Span, Step},
     tuning::Tuning,
 };
 
@@ -19,32 +18,34 @@ pub struct Costs {
     pub host_receives: usize,
 }
 
-/// Ranks fill hosts of `per_host`.
 pub struct Cluster {
     pub selectors: Vec<Selector>,
-    pub per_host: usize,
+    /// Each rank's host.
+    pub hosts: Vec<usize>,
 }
 
 impl Cluster {
+    /// Ranks fill hosts of `per_host`.
     pub fn new(size: usize, per_host: usize) -> Self {
-        let hosts = Vec::from_iter((0..size).map(|rank| Some((rank / per_host) as u64)));
-        Self {
-            selectors: Selector::new(0, &hosts, Tuning::for_placement(size <= per_host, true))
-                .of_every_rank(),
-            per_host,
-        }
+        let hosts = (0..size).map(|rank| rank / per_host).collect();
+        Self::tuned(hosts, Tuning::for_placement(size <= per_host, true))
+    }
+
+    pub fn tuned(hosts: Vec<usize>, tuning: Tuning) -> Self {
+        let ids = Vec::from_iter(hosts.iter().map(|&host| Some(host as u64)));
+        Self { selectors: Selector::new(0, &ids, tuning).of_every_rank(), hosts }
     }
 
     pub fn costs(&self, collective: Collective<'_>) -> Costs {
-        let (size, host) = (self.selectors.len(), |rank| rank / self.per_host);
+        let (size, host) = (self.selectors.len(), |rank: usize| self.hosts[rank]);
         let (mut costs, mut step, mut busy) = (Costs::default(), Step::default(), Vec::new());
-        let (mut out, mut into) = (vec![0; host(size) + 1], vec![0; host(size) + 1]);
+        let (mut out, mut into) = (vec![0; size], vec![0; size]);
         // For each peer, the last rank that had a link to it.
         let mut linked = vec![usize::MAX; size];
         for (rank, selector) in self.selectors.iter().enumerate() {
             let plan = selector.plan(&collective);
             assert!(
-                plan.scratch <= if size <= self.per_host { 2 << 20 } else { MAX_SCRATCH },
+                plan.scratch <= if host(size - 1) == 0 { 2 << 20 } else { MAX_SCRATCH },
                 "{collective:?} needs {} bytes of scratch",
                 plan.scratch
             );

@@ -117,6 +117,17 @@ fn check_alltoall(selectors: &[Selector], count: impl Fn(usize, usize) -> usize)
     }
 }
 
+fn check_equal_alltoall(selectors: &[Selector], block: usize) {
+    let (size, blocks) = (selectors.len(), Blocks::Equal(block));
+    let input = |rank| Term::buffer(rank, size * block);
+    let mut prover = Prover::new(size, PLAIN, input, |_| vec![Term::UNSET; size * block]);
+    prover.run(selectors, |_| Collective::Alltoall { sends: blocks, receives: blocks });
+    for to in 0..size {
+        let block = |from| blocks.of(to).map(move |at| Term::element(from, at));
+        assert_eq!(prover.output(to), Vec::from_iter((0..size).flat_map(block)), "rank {to} of {size}");
+    }
+}
+
 fn starts(counts: impl IntoIterator<Item = usize>) -> Vec<usize> {
     counts.into_iter().fold(vec![0], |mut starts, count| {
         starts.push(starts[starts.len() - 1] + count);
@@ -208,20 +219,20 @@ fn remainders_within_remainders_are_relayed_in_order() {
 }
 
 #[test]
-#[ignore = "fails: `Segment::divide` folds a lone part onto itself, so it rewrites bytes that it has sent"]
 fn a_relayed_part_of_two_ranks_leaves_what_it_sent_alone() {
-    check_allreduce(&selectors(18, 5, TINY), 49, PLAIN);
+    check_allreduce(&selectors(18, 1, TINY), 49, PLAIN);
 }
 
 #[test]
 fn every_entry_of_the_selector_is_proved() {
     let coverage = Coverage::of(|| {
         for tuning in [TINY, coverage::WIDE] {
-            for (size, per_host) in [(2, 1), (3, 3), (5, 1), (7, 1), (9, 4), (13, 4)] {
+            for (size, per_host) in [(2, 1), (3, 3), (5, 1), (6, 3), (7, 1), (9, 4), (13, 4)] {
                 let selectors = selectors(size, per_host, tuning);
                 [0, 9, 15, 41].into_iter().for_each(|len| check_all(&selectors, len));
                 [9, 41].into_iter().for_each(|len| check_allreduce(&selectors, len, PLAIN));
                 check_alltoall(&selectors, |from, to| from + to);
+                [0, 1, 3].into_iter().for_each(|block| check_equal_alltoall(&selectors, block));
             }
         }
     });
@@ -284,10 +295,7 @@ fn any_placement_gives_the_same_order() {
     for_each_seed(|rng| {
         let (size, per_host, len) = (rng.usize(1..100), rng.usize(1..20), rng.usize(0..90));
         let (selectors, widths) = (selectors(size, per_host, TINY), if rng.bool() { HALF } else { PLAIN });
-        // 18 ranks are `a_relayed_part_of_two_ranks_leaves_what_it_sent_alone`, which fails.
-        if size != 18 {
-            check_allreduce(&selectors, len, widths);
-        }
+        check_allreduce(&selectors, len, widths);
         check_reduce_scatter(&selectors, Blocks::Only { rank: len % size, len: len / 4 }, widths);
     });
 }
@@ -300,6 +308,67 @@ fn any_counts_are_scattered_and_exchanged() {
         check_reduce_scatter(&selectors, Blocks::Equal(counts[0]), PLAIN);
         check_reduce_scatter(&selectors, Blocks::Starts(&starts(counts.clone())), HALF);
         check_alltoall(&selectors, |from, to| counts[(from + 2 * to) % counts.len()]);
+    });
+}
+
+#[test]
+fn small_alltoalls_place_every_block_in_any_radix() {
+    for size in (5..=18).chain([31, 64, 65]) {
+        let radix = [2, 4, 8][size % 3];
+        check_equal_alltoall(&selectors(size, 1 + size % 4, Tuning { radix, ..TINY }), 2);
+    }
+}
+
+/// Up to 7 hosts of up to 7 ranks each. Now and then a host's ranks are not consecutive, or share no memory.
+fn uneven_hosts(rng: &mut Rng, tuning: Tuning) -> Vec<Selector> {
+    let mut ids = Vec::new();
+    for host in 0..rng.u64(2..=7) {
+        let id = match rng.u8(0..10) {
+            0 => None,
+            1 => Some(host.saturating_sub(2)),
+            _ => Some(host),
+        };
+        ids.extend(std::iter::repeat_n(id, rng.usize(1..=7).min(rng.usize(1..=9))));
+    }
+    Selector::new(0, &ids, tuning).of_every_rank()
+}
+
+#[test]
+fn large_calls_keep_the_order_and_the_blocks_on_uneven_hosts() {
+    for_each_seed(|rng| {
+        let (in_flight, chain_hosts) = (rng.usize(0..50), rng.usize(0..7));
+        let selectors =
+            uneven_hosts(rng, Tuning { most_hosts: 9, host_block: 0, in_flight, chain_hosts, ..TINY });
+        let (size, widths) = (selectors.len(), if rng.bool() { HALF } else { PLAIN });
+        let (root, len) = (rng.usize(0..size), rng.usize(11..140));
+        let starts = starts((0..size).map(|_| rng.usize(0..12)));
+        match rng.u8(0..3) {
+            0 => check_allreduce(&selectors, len, widths),
+            1 => {
+                check_reduce_scatter(&selectors, Blocks::Starts(&starts), widths);
+                check_reduce_scatter(&selectors, Blocks::Only { rank: root, len }, widths);
+            }
+            _ => {
+                check_allgather(&selectors, Blocks::Starts(&starts), rng.bool());
+                check_allgather(&selectors, Blocks::Only { rank: root, len }, true);
+            }
+        }
+    });
+}
+
+#[test]
+fn small_calls_are_piggybacked_in_order_on_uneven_hosts() {
+    for_each_seed(|rng| {
+        let small = Tuning { piggyback_allreduce: 1 << 16, piggyback_gather: 1 << 16, most_hosts: 0, ..TINY };
+        let selectors = uneven_hosts(rng, small);
+        let (size, widths) = (selectors.len(), if rng.bool() { HALF } else { PLAIN });
+        let (root, starts) = (rng.usize(0..size), starts((0..size).map(|_| rng.usize(0..3))));
+        match rng.u8(0..4) {
+            0 => check_reduce_scatter(&selectors, Blocks::Starts(&starts), widths),
+            1 => check_reduce_scatter(&selectors, Blocks::Only { rank: root, len: 3 }, widths),
+            2 => check_rooted(&selectors, Blocks::Starts(&starts), root),
+            _ => check_equal_alltoall(&selectors, 2),
+        }
     });
 }
 

@@ -1,12 +1,13 @@
 //! Times real plans on a model of a network, with no clock: each host has one link, of some bandwidth and delay.
 //!
-//! Work within a host is free, and a step starts as soon as those that it depends on are done.
+//! Work within a host is free, and a step starts as soon as those that it depends on are done. Frames keep
+//! their order on each link. Headers are left out, so bounds here are 5% under what a real link is held to.
 
 use super::{
     costs::Cluster,
-    scale::{F32, call},
+    scale::{F32, LOGARITHMIC, call},
 };
-use crate::schedule::{Collective, selector::Selector, step::Step, tuning::Tuning};
+use crate::schedule::{Blocks, Collective, step::Step, tuning::Tuning};
 
 /// Bytes a second each way, and seconds one way.
 #[derive(Clone, Copy, Debug)]
@@ -19,72 +20,203 @@ fn link(megabits: f64, milliseconds: f64) -> Link {
     Link { rate: megabits * 1e6 / 8.0, delay: milliseconds / 1e3 }
 }
 
-/// When the last rank is done.
-fn seconds(Cluster { selectors, per_host }: &Cluster, link: Link, collective: Collective<'_>) -> f64 {
-    let (size, host) = (selectors.len(), |rank: usize| rank / per_host);
-    let plans = Vec::from_iter(selectors.iter().map(|selector| selector.plan(&collective)));
-    // By rank: when its first steps were done, for each number of them. By host: when its link is next free.
-    let mut done = vec![vec![0.0f64]; size];
-    let (mut outgoing, mut incoming) = (vec![0.0f64; size], vec![0.0f64; size]);
-    let mut step = Step::default();
-    for index in 0..plans[0].steps {
-        let mut ends = Vec::from_iter(done.iter().map(|done| done[index]));
-        let mut arrivals = Vec::new();
-        for (rank, plan) in plans.iter().enumerate() {
-            plan.write(index, &mut step);
-            let start = done[rank][step.after.max((index + 1).saturating_sub(plan.window))];
-            for send in &step.sends {
-                if host(send.peer) == host(rank) {
-                    ends[send.peer] = ends[send.peer].max(start);
-                    continue;
+/// Hosts with these numbers of consecutive ranks.
+fn hosts(sizes: &[usize], tuning: Tuning) -> Cluster {
+    let ranks = sizes.iter().enumerate().flat_map(|(host, &size)| std::iter::repeat_n(host, size));
+    Cluster::tuned(ranks.collect(), tuning)
+}
+
+/// The times, in order, at which a host's link is bringing frames in.
+#[derive(Clone, Default)]
+struct Busy(Vec<(f64, f64)>);
+
+impl Busy {
+    /// Gives a frame the first `lasts` seconds that are free from `begins` on, and returns when it has arrived.
+    /// A later step's frame may begin before an earlier step's from another rank.
+    fn book(&mut self, begins: f64, lasts: f64) -> f64 {
+        let first = self.0.partition_point(|&(_, until)| until < begins);
+        let (mut joined, mut next) = ((begins, begins + lasts), first);
+        while let Some(&(from, until)) = self.0.get(next).filter(|&&(from, _)| from < joined.1) {
+            joined = (joined.0.min(from), joined.1 + until - from.max(begins));
+            next += 1;
+        }
+        self.0.splice(first..next, [joined]);
+        joined.1
+    }
+}
+
+/// When the last rank is done with `calls`, which each makes one after the other.
+fn seconds(Cluster { selectors, hosts }: &Cluster, link: Link, calls: &[Collective<'_>]) -> f64 {
+    let size = selectors.len();
+    // By rank: when it is free for its next call. By host: when it is next free to send, and when it receives.
+    let mut free = vec![0.0f64; size];
+    let (mut outgoing, mut incoming) = (vec![0.0f64; size], vec![Busy::default(); size]);
+    // By sender and receiver within a host: when the last frame went.
+    let (mut local, mut step) = (vec![vec![0.0f64; size]; size], Step::default());
+    for collective in calls {
+        let plans = Vec::from_iter(selectors.iter().map(|selector| selector.plan(collective)));
+        // By rank: when its first steps were done, for each number of them.
+        let mut done = Vec::from_iter(free.iter().map(|&free| vec![free]));
+        for index in 0..plans[0].steps {
+            let mut arrivals = Vec::new();
+            for (rank, plan) in plans.iter().enumerate() {
+                plan.write(index, &mut step);
+                let start = done[rank][step.after.max((index + 1).saturating_sub(plan.window))];
+                for send in &step.sends {
+                    if hosts[send.peer] == hosts[rank] {
+                        local[rank][send.peer] = local[rank][send.peer].max(start);
+                        free[send.peer] = free[send.peer].max(local[rank][send.peer]);
+                        continue;
+                    }
+                    let (leaves, lasts) =
+                        (start.max(outgoing[hosts[rank]]), send.from.len as f64 / link.rate);
+                    outgoing[hosts[rank]] = leaves + lasts;
+                    arrivals.push((leaves + link.delay, lasts, send.peer));
                 }
-                let (leaves, lasts) = (start.max(outgoing[host(rank)]), send.from.len as f64 / link.rate);
-                outgoing[host(rank)] = leaves + lasts;
-                arrivals.push((leaves + link.delay, lasts, send.peer));
+            }
+            arrivals.sort_by(|one, other| one.0.total_cmp(&other.0));
+            for (begins, lasts, rank) in arrivals {
+                free[rank] = free[rank].max(incoming[hosts[rank]].book(begins, lasts));
+            }
+            for (done, &free) in done.iter_mut().zip(&free) {
+                done.push(free);
             }
         }
-        arrivals.sort_by(|one, other| one.0.total_cmp(&other.0));
-        for (begins, lasts, rank) in arrivals {
-            incoming[host(rank)] = begins.max(incoming[host(rank)]) + lasts;
-            ends[rank] = ends[rank].max(incoming[host(rank)]);
-        }
-        for (done, end) in done.iter_mut().zip(ends) {
-            done.push(end);
-        }
     }
-    done.iter().map(|done| done[done.len() - 1]).fold(0.0, f64::max)
+    free.into_iter().fold(0.0, f64::max)
 }
 
 /// The call's time over its floor: one delay, and the time for the bytes that the busiest host must move.
 fn floors(cluster: &Cluster, link: Link, name: &str, len: usize) -> f64 {
-    let (collective, len) = call(name, cluster.selectors.len(), len, F32);
-    let away = 1.0 - cluster.per_host as f64 / cluster.selectors.len() as f64;
+    let (collective, len) = call(name, cluster.hosts.len(), len, F32);
+    let size = cluster.hosts.len() as f64;
+    let sizes =
+        Vec::from_iter(cluster.hosts.chunk_by(|one, other| one == other).map(|ranks| ranks.len() as f64));
+    let busiest =
+        |lengths: &dyn Fn(f64) -> f64| sizes.iter().map(|&ranks| lengths(ranks)).fold(0.0, f64::max);
     let lengths = match name {
-        "allreduce" => 2.0 * away,
-        "broadcast" => 1.0,
-        "alltoall" => cluster.per_host as f64 * away,
-        _ => away,
+        "allreduce" => 2.0 - 2.0 / sizes.len() as f64,
+        "broadcast" | "reduce" => 1.0,
+        "alltoall" => busiest(&|ranks| ranks * (1.0 - ranks / size)),
+        _ => busiest(&|ranks| 1.0 - ranks / size),
     };
-    seconds(cluster, link, collective) / (link.delay + len as f64 * lengths / link.rate)
+    seconds(cluster, link, &[collective]) / (link.delay + len as f64 * lengths / link.rate)
+}
+
+/// Each of `names`, with `len` bytes on hosts of these `sizes`, takes from 1 to `most` floors.
+fn check(sizes: &[usize], link: Link, names: &[&str], len: usize, most: f64) {
+    check_tuned(&hosts(sizes, Tuning::NETWORK), link, names, len, most);
+}
+
+fn check_tuned(cluster: &Cluster, link: Link, names: &[&str], len: usize, most: f64) {
+    for name in names {
+        let floors = floors(cluster, link, name, len);
+        let case = format!("{name} of {len} on {:?}, {link:?}: {floors:.3} floors", cluster.hosts);
+        println!("{case}");
+        assert!((1.0..=most).contains(&(floors + 1e-9)), "{case}");
+    }
+}
+
+const LARGE: [&str; 5] = ["allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall"];
+const LENGTHS: [usize; 2] = [8_000_000, 9_876_548];
+
+#[test]
+fn large_calls_keep_short_links_busy() {
+    for len in LENGTHS {
+        check(&[1; 4], link(1000.0, 0.0), &LARGE, len, 1.07);
+        check(&[1; 4], link(1000.0, 1.0), &LARGE, len, 1.07);
+        check(&[1; 8], link(250.0, 0.5), &LARGE, len, 1.07);
+    }
+    for count in [2, 3, 5, 7, 12] {
+        check(&vec![1; count], link(250.0, 0.5), &LARGE, LENGTHS[1], 1.09);
+    }
 }
 
 #[test]
 fn large_calls_keep_long_links_busy() {
-    let cases = [
-        (4, 1, link(500.0, 10.0), 8),
-        (2, 1, link(1000.0, 25.0), 40),
-        (8, 1, link(250.0, 0.5), 8),
-        (4, 1, link(10_000.0, 1.0), 64),
-    ];
-    for (hosts, per_host, link, megabytes) in cases {
-        let cluster = Cluster::new(hosts * per_host, per_host);
-        for name in ["allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall"] {
-            let floors = floors(&cluster, link, name, megabytes * 1_000_000);
-            println!("{name} on {hosts} × {per_host}, {link:?}: {floors:.2} floors");
-            assert!(
-                (1.0..1.25).contains(&(floors + 1e-9)),
-                "{name} on {hosts} × {per_host}, {link:?}: {floors:.2} floors"
-            );
+    for len in LENGTHS {
+        check(&[1; 4], link(500.0, 10.0), &LARGE, len, 1.17);
+        check(&[1; 3], link(500.0, 10.0), &LARGE, len, 1.17);
+    }
+    check(&[1; 2], link(1000.0, 25.0), &LARGE, 40_000_000, 1.14);
+    check(&[1; 4], link(10_000.0, 1.0), &LARGE, 64_000_000, 1.09);
+}
+
+#[test]
+fn each_byte_enters_and_leaves_a_host_once_whatever_its_ranks() {
+    let link = link(1000.0, 0.5);
+    for len in LENGTHS {
+        check(&[4; 2], link, &LARGE, len, 1.05);
+    }
+    for sizes in [&[3; 2][..], &[6; 2], &[12; 2], &[3; 4], &[5, 3], &[1, 7, 2], &[4; 3]] {
+        check(sizes, link, &["allgather", "broadcast"], LENGTHS[1], 1.09);
+    }
+    for sizes in [&[4; 2][..], &[4; 3], &[4, 4, 1], &[4, 2, 2], &[1; 4]] {
+        check(sizes, link, &["allreduce", "reduce_scatter", "reduce"], LENGTHS[1], 1.09);
+    }
+}
+
+/// Each such host has two subtrees, and both values must leave it.
+#[test]
+fn hosts_of_three_six_or_twelve_send_two_partial_sums() {
+    let link = link(500.0, 0.0);
+    check(&[3; 2], link, &["allreduce"], LENGTHS[0], 1.52);
+    for sizes in [&[3; 2][..], &[6; 2], &[12; 2], &[3; 4]] {
+        check(sizes, link, &["allreduce"], LENGTHS[1], 1.57);
+        check(sizes, link, &["reduce_scatter"], LENGTHS[1], 2.1);
+        check(sizes, link, &["reduce"], LENGTHS[1], if sizes.len() == 2 { 1.55 } else { 2.1 });
+    }
+}
+
+#[test]
+fn uneven_blocks_enter_a_host_once() {
+    let (starts, link) = (super::starts((1..=6).map(|share| share * 400_004)), link(1000.0, 0.5));
+    let allgatherv = Collective::Allgather { blocks: Blocks::Starts(&starts), in_place: false };
+    let floor = link.delay + (starts[6] - starts[3]) as f64 / link.rate;
+    let floors = seconds(&hosts(&[3; 2], Tuning::NETWORK), link, &[allgatherv]) / floor;
+    assert!(floors < 1.05, "{floors:.3} floors");
+}
+
+#[test]
+fn broadcasts_from_each_rank_in_turn_keep_the_links_busy() {
+    for (count, link, most) in
+        [(4, link(500.0, 10.0), 1.17), (8, link(250.0, 0.5), 1.07), (4, link(1000.0, 1.0), 1.07)]
+    {
+        let from =
+            |rank| Collective::Allgather { blocks: Blocks::Only { rank, len: LENGTHS[0] }, in_place: true };
+        let seconds = seconds(&Cluster::new(count, 1), link, &Vec::from_iter((0..count).map(from)));
+        let floors = seconds / count as f64 / (link.delay + LENGTHS[0] as f64 / link.rate);
+        println!("broadcasts in turn on {count} hosts, {link:?}: {floors:.3} floors");
+        assert!(floors <= most, "{count} hosts, {link:?}: {floors:.3} floors");
+    }
+}
+
+#[test]
+fn a_scatter_and_allgather_takes_two_delays_however_many_hosts() {
+    for sizes in [&[1; 4][..], &[1; 8], &[3; 4]] {
+        let cluster = hosts(sizes, Tuning { chain_hosts: 0, ..Tuning::NETWORK });
+        check_tuned(&cluster, link(500.0, 10.0), &["broadcast"], LENGTHS[0], 1.12);
+    }
+}
+
+#[test]
+fn small_calls_take_no_more_delays_than_a_barrier() {
+    let link = Link { rate: f64::INFINITY, delay: 1.0 };
+    let few_hosts = [(2, 1), (4, 1), (8, 1), (2, 3), (2, 4), (8, 3), (4, 6), (8, 8)];
+    let cases = few_hosts.map(|case| (case, 1.0)).into_iter().chain([
+        ((9, 1), 3.0),
+        ((21, 1), 3.0),
+        ((20, 4), 3.0),
+        ((40, 1), 5.0),
+    ]);
+    for ((count, per_host), most) in cases {
+        let cluster = Cluster::new(count * per_host, per_host);
+        let delays = |name, len| seconds(&cluster, link, &[call(name, count * per_host, len, F32).0]);
+        assert_eq!(delays("barrier", 0), most, "barrier on {count} × {per_host}");
+        for name in LOGARITHMIC {
+            for len in [8, 1024] {
+                assert!(delays(name, len) <= most, "{name} of {len} on {count} × {per_host}");
+            }
         }
     }
 }
@@ -97,9 +229,7 @@ fn hosts_of_several_ranks_keep_the_link_busy_while_they_combine() {
 
 #[test]
 fn a_plan_that_stops_and_waits_is_caught() {
-    let hosts = Vec::from_iter((0..4).map(Some));
-    let selectors = Selector::new(0, &hosts, Tuning { in_flight: 0, ..Tuning::NETWORK }).of_every_rank();
-    let cluster = Cluster { selectors, per_host: 1 };
+    let cluster = hosts(&[1; 4], Tuning { in_flight: 0, ..Tuning::NETWORK });
     for name in ["allreduce", "allgather", "reduce_scatter", "alltoall"] {
         assert!(floors(&cluster, link(500.0, 10.0), name, 8_000_000) > 1.5, "{name}");
     }

@@ -28,14 +28,23 @@ pub fn call(name: &str, size: usize, len: usize, widths: Widths) -> (Collective<
     }
 }
 
-pub const LOGARITHMIC: [&str; 8] =
-    ["barrier", "allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "gather", "scatter"];
+pub const LOGARITHMIC: [&str; 9] = [
+    "barrier",
+    "allreduce",
+    "broadcast",
+    "reduce",
+    "allgather",
+    "reduce_scatter",
+    "gather",
+    "scatter",
+    "alltoall",
+];
 
 fn check_growth(size: usize, per_host: usize) {
     let (cluster, log) = (Cluster::new(size, per_host), size.ilog2() as usize);
     for name in LOGARITHMIC {
         // The larger length is one segment, and too much to be piggybacked.
-        for len in [8, 192 << 10] {
+        for len in [8, if name == "alltoall" { 64 * size } else { 192 << 10 }] {
             let Costs { steps, links, .. } = cluster.costs(call(name, size, len, F32).0);
             assert!(steps <= 4 * log, "{name} of {len} takes {steps} steps on {size} ranks");
             assert!(links <= 8 * log, "{name} of {len} takes {links} links on {size} ranks");
@@ -44,7 +53,7 @@ fn check_growth(size: usize, per_host: usize) {
 }
 
 #[test]
-fn rounds_and_links_grow_as_the_logarithm_of_the_ranks() {
+fn steps_and_links_grow_as_the_logarithm_of_the_ranks() {
     for (size, per_host) in [(64, 8), (65, 1), (100, 4), (129, 8), (257, 257), (513, 8)] {
         check_growth(size, per_host);
     }
@@ -52,9 +61,18 @@ fn rounds_and_links_grow_as_the_logarithm_of_the_ranks() {
 
 #[test]
 #[ignore = "full tier: needs an optimised build"]
-fn rounds_and_links_grow_as_the_logarithm_of_thousands_of_ranks() {
+fn steps_and_links_grow_as_the_logarithm_of_thousands_of_ranks() {
     for size in [1097, 2049, 3000, 4096] {
         [1, 8].into_iter().for_each(|per_host| check_growth(size, per_host));
+    }
+}
+
+#[test]
+fn a_large_reduction_on_ragged_hosts_keeps_within_its_scratch() {
+    for (size, per_host, len) in [(6, 3, 40 << 20), (35, 7, 12 << 20)] {
+        for name in ["allreduce", "reduce"] {
+            Cluster::new(size, per_host).costs(call(name, size, len, BF16).0);
+        }
     }
 }
 
@@ -74,7 +92,7 @@ fn hosts_combine_first_and_data_enters_a_host_once() {
 
 /// [`Cluster::costs`] has the assertions.
 #[test]
-fn rounds_fit_the_ring_and_scratch_is_bounded_however_many_share_a_host() {
+fn steps_fit_the_ring_and_scratch_is_bounded_however_many_share_a_host() {
     for (size, per_host) in [(2, 2), (8, 8), (10, 8), (16, 15), (32, 32), (33, 33), (34, 17), (66, 64)] {
         let cluster = Cluster::new(size, per_host);
         for name in ["allreduce", "reduce_scatter", "reduce", "allgather"] {

@@ -21,7 +21,7 @@ fn digest_of_plans() -> u64 {
     let (mut words, mut step) = (Vec::from_iter(numbers), Step::default());
     for (size, per_host) in [(2, 2), (5, 5), (3, 1), (8, 4), (9, 3), (21, 1), (40, 40)] {
         let cluster = Cluster::new(size, per_host);
-        for name in LOGARITHMIC.into_iter().chain(["alltoall"]) {
+        for name in LOGARITHMIC {
             for (len, widths) in [(8, F32), (200_000, BF16), (3_000_000, F32)] {
                 for plan in
                     cluster.selectors.iter().map(|selector| selector.plan(&call(name, size, len, widths).0))
