@@ -21,6 +21,7 @@ def make_call(op: str, size: int) -> Callable[[], object] | None:
     share = max(size // 4 // ranks, 1)
     data, part = torch.ones(max(size // 4, 1)), torch.ones(share)
     whole, other = torch.ones(share * ranks), torch.ones(share * ranks)
+    inbox = data.clone()
     roots = itertools.cycle(range(ranks))
 
     def step() -> None:
@@ -31,8 +32,15 @@ def make_call(op: str, size: int) -> Callable[[], object] | None:
         dist.all_reduce(data)
         dist.all_reduce(torch.ones(1))
 
+    def sendrecv() -> None:
+        rank = dist.get_rank()
+        for work in [dist.irecv(inbox, (rank - 1) % ranks), dist.isend(data, (rank + 1) % ranks)]:
+            assert work
+            work.wait()
+
     return {
         "step": step,
+        "sendrecv": sendrecv,
         "allreduce": lambda: dist.all_reduce(data),
         "broadcast": lambda: dist.broadcast(data, next(roots)),
         "barrier": dist.barrier,
