@@ -245,7 +245,7 @@ impl Selector {
     fn forwarded<'a>(&'a self, blocks: Blocks<'a>, in_place: bool, len: usize) -> Plan<'a> {
         let Self { rank, size, ref hosts, ref tuning, .. } = *self;
         let by_host = len >= self.by_host_from;
-        let suits_ring = size <= tuning.ring_ranks || len / size >= tuning.ring_block;
+        let suits_ring = size > 1 && (size <= tuning.ring_ranks || len / size >= tuning.ring_block);
         let body = match blocks {
             Blocks::Only { rank: root, .. } if in_place && (by_host || suits_ring) => {
                 let segment = tuning.segment.min(tuning.broadcast_segment);

@@ -152,7 +152,18 @@ fn each_byte_enters_and_leaves_a_host_once_whatever_its_ranks() {
         check(sizes, link, &["allgather", "broadcast"], LENGTHS[1], 1.09);
     }
     for sizes in [&[4; 2][..], &[4; 3], &[4, 4, 1], &[4, 2, 2], &[1; 4]] {
-        check(sizes, link, &["allreduce", "reduce_scatter", "reduce"], LENGTHS[1], 1.09);
+        check(sizes, link, &["allreduce"], LENGTHS[1], 1.09);
+        // A host with half of the ranks receives its half of the buffer from each of two others.
+        check(sizes, link, &["reduce_scatter"], LENGTHS[1], if sizes == [4, 2, 2] { 1.4 } else { 1.09 });
+        let cluster = hosts(sizes, Tuning::NETWORK);
+        let costs = cluster.costs(call("reduce", cluster.hosts.len(), LENGTHS[0], F32).0);
+        // Owners' ranges differ by an element.
+        assert!(
+            costs.host_sends.max(costs.host_receives) <= LENGTHS[0] + 16,
+            "reduce on {sizes:?}: {costs:?}"
+        );
+        // The result leaves its owners behind the values that they have in flight for each other.
+        check(sizes, link, &["reduce"], LENGTHS[1], if sizes.len() == 2 { 1.05 } else { 1.7 });
     }
 }
 
