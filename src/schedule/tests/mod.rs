@@ -220,7 +220,7 @@ fn remainders_within_remainders_are_relayed_in_order() {
 
 #[test]
 fn a_relayed_part_of_two_ranks_leaves_what_it_sent_alone() {
-    check_allreduce(&selectors(18, 1, TINY), 49, PLAIN);
+    check_allreduce(&selectors(18, 5, Tuning { most_hosts: 0, ..TINY }), 49, PLAIN);
 }
 
 #[test]
