@@ -7,6 +7,9 @@ use crate::{Error, Result, text::escape};
 /// The most ranks that one job may have.
 pub(crate) const MAX_RANKS: usize = 65_536;
 
+/// The most TCP connections that one link may have.
+pub(crate) const MAX_CONNECTIONS: usize = 16;
+
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -62,6 +65,9 @@ pub struct Config {
     pub(crate) cache: Option<String>,
     pub(crate) host: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// The TCP connections of each link, and the bytes in flight across hosts, if the user has chosen them.
+    pub(crate) connections: Option<usize>,
+    pub(crate) window: Option<usize>,
     /// The size of sockets' send buffers. Only tests set it; otherwise the kernel chooses.
     pub(crate) send_buffer: Option<usize>,
     /// Whether another launcher's variables may fill in the rank, the size and the address.
@@ -87,6 +93,13 @@ impl Config {
         config.cache = config.read("RANKWISE_CACHE", "text", |text| Some(text.into()));
         config.host = config.read("RANKWISE_HOST", "a host name", |text| Some(text.into()));
         config.ports = config.read("RANKWISE_PORT_RANGE", "a range such as 5000-5100", parse_ports);
+        let within = |limits: RangeInclusive<usize>| {
+            move |text: &str| text.parse().ok().filter(|number| limits.contains(number))
+        };
+        config.connections =
+            config.read("RANKWISE_CONNECTIONS", "a number from 1 to 16", within(1..=MAX_CONNECTIONS));
+        config.window =
+            config.read("RANKWISE_WINDOW", "a number of bytes, up to 268435456", within(0..=256 << 20));
         if let Some(transport) =
             config.read("RANKWISE_TRANSPORT", "auto, tcp or shm", |text| text.parse().ok())
         {
@@ -118,6 +131,8 @@ impl Config {
             cache: None,
             host: None,
             ports: None,
+            connections: None,
+            window: None,
             send_buffer: None,
             detect_launcher: false,
             unreadable: Vec::new(),

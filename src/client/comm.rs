@@ -225,23 +225,25 @@ impl Comm {
                     tracing::warn!(target: "rankwise", "cannot share memory with rank {peer}, so the link uses TCP");
                 });
             }
-            Some((lane, peer, link))
+            // Messages must fit in their link, and within a host no link is shared.
+            let shares_link = lane == Lane::Collectives && self.info(peer).host_id != self.info(self.rank).host_id;
+            Some((lane, peer, match link {
+                Link::Tcp(tcp) if shares_link => Link::Tcp(tcp.limiting_unsent()),
+                link => link,
+            }))
         })
     }
 
     /// Has the control thread open a link to `peer`, which arrives in the inbox.
     pub fn dial(&self, lane: Lane, peer: usize) {
         let Some(process) = &self.process else { return };
-        let (lane, layout) = match lane {
-            Lane::Collectives => (dialling::COLLECTIVES, Layout::ping_pong(self.local_ranks().count() - 1)),
-            Lane::Outgoing | Lane::Incoming => (dialling::MESSAGES, Layout::Overflow),
-        };
+        let messages = lane != Lane::Collectives;
+        let layout =
+            if messages { Layout::Messages } else { Layout::for_collectives(self.local_ranks().count() - 1) };
         let WorldId { generation, number: world } = self.key.id;
-        let id =
-            LinkId { world, generation, from: self.job_rank() as u32, to: self.members[peer] as u32, lane };
-        sys::spawn_on(
-            &process.runtime,
-            dialling::dial(process.share(), self.inbox.clone(), id, self.info(peer).clone(), layout),
-        );
+        let (from, to) = (self.job_rank() as u32, self.members[peer] as u32);
+        let id = LinkId { world, generation, from, to, messages, connection: 0, connections: 1 };
+        let dial = dialling::dial(process.share(), self.inbox.clone(), id, self.info(peer).clone(), layout);
+        sys::spawn_on(&process.runtime, dial);
     }
 }

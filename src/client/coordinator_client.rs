@@ -156,7 +156,7 @@ impl Client {
         let dead_after = watch::Sender::new(Duration::MAX);
         let (outgoing, incoming) = start(connection, dead_after.subscribe());
         let client = Self {
-            process: Arc::new(Process::new(identity.rank, config, secret, info, address, commands)),
+            process: Arc::new(Process::new(&identity, config, secret, info, address, commands)),
             launched: identity.launched,
             server,
             outgoing: Some(outgoing),

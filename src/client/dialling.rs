@@ -1,9 +1,12 @@
 //! Opening links to other ranks, and answering theirs. It all runs on the control thread, so that a
 //! link never waits for user code.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
-use tokio::net::{TcpStream, UnixStream};
+use tokio::{
+    net::{TcpStream, UnixStream},
+    task::JoinSet,
+};
 
 use super::{
     inbox::{Inbox, Lane},
@@ -11,6 +14,7 @@ use super::{
 };
 use crate::{
     Transport,
+    config::Secret,
     job::{WorldId, fault::Fault, peers::PeerInfo},
     net::retry::{dial_local, retry},
     net::{
@@ -22,13 +26,19 @@ use crate::{
     transport::{
         links::Link,
         shm::{Layout, attach},
+        stripes::Stripes,
         tcp::TcpLink,
     },
 };
 
-/// The `lane` of a [`LinkId`].
-pub(super) const COLLECTIVES: u16 = 0;
-pub(super) const MESSAGES: u16 = 1;
+/// The bytes a second that a link's connections should be able to carry, and what one can have in flight by default.
+const FAST_LINK: f64 = 1.25e9;
+const SOCKET_BUFFER: f64 = (4 << 20) as f64;
+
+/// The most connections of a link in a job of `size` ranks. All of a rank's links together take at most 24 more than one each.
+pub(super) fn most_connections(size: usize) -> usize {
+    (1 + 24 / size.saturating_sub(1).max(1)).min(8)
+}
 
 /// Opens a link to `peer`, and leaves it in `inbox`. If it is through shared memory, that has this `layout`.
 pub(super) async fn dial(
@@ -38,7 +48,7 @@ pub(super) async fn dial(
     peer: PeerInfo,
     layout: Layout,
 ) {
-    let lane = if id.lane == COLLECTIVES { Lane::Collectives } else { Lane::Outgoing };
+    let lane = if id.messages { Lane::Outgoing } else { Lane::Collectives };
     let link = open(&process, &inbox, id, lane, &peer, layout).await;
     inbox.post_link(lane, id.to as usize, link.unwrap_or_else(Link::Failed));
 }
@@ -72,8 +82,44 @@ async fn open(
         addr if addr.ip().is_unspecified() => SocketAddr::new(process.coordinator.ip(), addr.port()),
         addr => addr,
     };
-    let limit = process.config.dead_after.unwrap_or(Duration::MAX);
-    let stream = retry(|| async move {
+    let link = open_tcp(process, id, addr).await;
+    link.map_err(|cause| failure(process, inbox, &format!("connect to {addr}"), &cause))
+}
+
+/// The first connection's round trip decides how many there are.
+async fn open_tcp(process: &Process, id: LinkId, addr: SocketAddr) -> Result<Link, Refusal> {
+    let config = &process.config;
+    let needed =
+        |round_trip: Duration| (round_trip.as_secs_f64() * FAST_LINK / SOCKET_BUFFER).ceil() as usize;
+    let choose = |round_trip| {
+        config.connections.unwrap_or_else(|| needed(round_trip).clamp(1, most_connections(process.job_size)))
+    };
+    let (secret, limit) = (process.secret.clone(), config.dead_after.unwrap_or(Duration::MAX));
+    let (first, id) = connect(addr, secret.clone(), limit, |round_trip| LinkId {
+        connections: choose(round_trip) as u8,
+        ..id
+    })
+    .await?;
+    let mut others = JoinSet::new();
+    for connection in 1..id.connections {
+        others.spawn(connect(addr, secret.clone(), limit, move |_| LinkId { connection, ..id }));
+    }
+    let mut all =
+        others.join_all().await.into_iter().chain([Ok((first, id))]).collect::<Result<Vec<_>, _>>()?;
+    all.sort_by_key(|(_, id)| id.connection);
+    let connections =
+        all.into_iter().map(|(stream, _)| tcp_link(process, stream)).collect::<io::Result<_>>()?;
+    Ok(Link::Tcp(Stripes::new(connections, config.connections.is_some())))
+}
+
+/// Opens one connection, whose id `name` gives from its round trip.
+async fn connect(
+    addr: SocketAddr,
+    secret: Secret,
+    limit: Duration,
+    name: impl Fn(Duration) -> LinkId,
+) -> Result<(TcpStream, LinkId), Refusal> {
+    retry(|| async {
         // Only the connecting has a deadline. The peer's kernel answers it, however busy the peer is.
         let silent = || {
             io::Error::new(
@@ -82,10 +128,10 @@ async fn open(
             )
         };
         let mut stream = tokio::time::timeout(limit, socket::connect(addr)).await.map_err(|_| silent())??;
-        handshake::dial(&mut stream, &process.secret, purpose).await.map(|()| stream)
-    });
-    let link = async { Ok::<_, Refusal>(Link::Tcp(tcp_link(process, stream.await?)?)) };
-    link.await.map_err(|cause| failure(process, inbox, &format!("connect to {addr}"), &cause))
+        let id = name(sys::round_trip(stream.as_fd()));
+        handshake::dial(&mut stream, &secret, Purpose::Link(id)).await.map(|()| (stream, id))
+    })
+    .await
 }
 
 /// Says why `attempt` failed. A lack of descriptors is this rank's fault, and not the link's.
@@ -112,7 +158,7 @@ pub(super) enum Caller {
 pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpose) -> io::Result<()> {
     let Purpose::Link(id) = purpose else { return Ok(()) };
     let Some(inbox) = addressee(&process, id).await else { return Ok(()) };
-    let lane = if id.lane == COLLECTIVES { Lane::Collectives } else { Lane::Incoming };
+    let lane = if id.messages { Lane::Incoming } else { Lane::Collectives };
     let link = async {
         match caller {
             Caller::Tcp(stream) => {
@@ -125,17 +171,19 @@ pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpo
                         }
                     }));
                 }
-                Ok(Link::Tcp(link))
+                let all = inbox.add_connection(id, link);
+                Ok(all.map(|all| Link::Tcp(Stripes::new(all, process.config.connections.is_some()))))
             }
             Caller::Local(socket) => {
                 attach::accept(socket, inbox.ring(lane)?, lane == Lane::Incoming, &process.in_flight)
                     .await
-                    .map(Link::Shm)
+                    .map(|link| Some(Link::Shm(link)))
             }
         }
     };
     match link.await {
-        Ok(link) => inbox.post_link(lane, id.from as usize, link),
+        Ok(Some(link)) => inbox.post_link(lane, id.from as usize, link),
+        Ok(None) => {}
         Err(cause) if sys::is_out_of_descriptors(&cause) => return Err(cause),
         Err(cause) => tracing::debug!(target: "rankwise", "cannot answer rank {}: {cause}", id.from),
     }

@@ -13,7 +13,7 @@ use std::{
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    coordinator_client,
+    coordinator_client, dialling, joining,
     process::{Command, FLUSH, Membership, Process, control_thread_stopped, subscriber},
 };
 use crate::{
@@ -48,7 +48,7 @@ impl ProcessHandle {
     pub async fn join(config: &Config) -> Result<Option<(Self, Membership)>> {
         let mut config = config.clone();
         let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
-        sys::require_descriptors(descriptors(&identity))?;
+        sys::require_descriptors(descriptors(&identity, &config))?;
 
         let (commands, queue) = mpsc::unbounded_channel();
         let (reply, joined) = oneshot::channel();
@@ -113,7 +113,7 @@ impl Drop for ControlThread {
 }
 
 /// The descriptors that a rank needs to start, and the most that the collectives of its first world can take.
-fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
+fn descriptors(identity: &Identity, config: &Config) -> RangeInclusive<usize> {
     /// Connections to the coordinator and the store, two listeners, a shared-memory ring and a wake-up socket.
     const STANDING: usize = 6;
     /// For a large call over TCP.
@@ -125,5 +125,10 @@ fn descriptors(identity: &Identity) -> RangeInclusive<usize> {
     // Descriptors in flight leave room for `accept` too, which needs a free one even when nobody is connecting.
     let own = sys::RUNTIME_DESCRIPTORS + STANDING + PIPE + attach::PASSING + coordinator;
     let links = identity.size - 1;
-    own + links.min(FIRST_LINKS)..=own + links
+    let connections = match config.connections {
+        Some(connections) => connections,
+        None if joining::loopback(identity).is_some() => 1,
+        None => dialling::most_connections(identity.size),
+    };
+    own + links.min(FIRST_LINKS)..=own + links * connections
 }

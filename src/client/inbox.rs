@@ -1,6 +1,7 @@
 //! Where the control thread leaves new links and verdicts for a world.
 
 use std::{
+    collections::{BTreeMap, HashMap},
     io,
     sync::{
         Arc, Mutex, Weak,
@@ -10,10 +11,12 @@ use std::{
 
 use crate::{
     job::fault::Fault,
+    net::handshake::LinkId,
     sys::{Bell, lock},
     transport::{
         links::Link,
         shm::{RING, memory::RingFile},
+        tcp::TcpLink,
     },
 };
 
@@ -39,6 +42,8 @@ struct State {
     message_fault: Option<Fault>,
     /// Each with its peer's job rank.
     links: Vec<(Lane, usize, Link)>,
+    /// The connections of links that still lack some, by peer and by whether they are for messages.
+    incomplete: HashMap<(u32, bool), BTreeMap<u8, TcpLink>>,
     ring: Option<Arc<RingFile>>,
     bell: Weak<Bell>,
 }
@@ -90,13 +95,24 @@ impl Inbox {
         lock(&self.state).fault.clone()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn message_verdict(&self) -> Option<Fault> {
         if self.broken_from.load(Ordering::Acquire) == u64::MAX {
             None
         } else {
             lock(&self.state).message_fault.clone()
         }
+    }
+
+    /// Keeps a connection that a peer has opened. Returns all those of its link, in order, once they are here.
+    pub fn add_connection(&self, id: LinkId, connection: TcpLink) -> Option<Vec<TcpLink>> {
+        let (mut state, key) = (lock(&self.state), (id.from, id.messages));
+        let connections = state.incomplete.entry(key).or_default();
+        connections.insert(id.connection, connection);
+        if connections.len() < id.connections.into() {
+            return None;
+        }
+        state.incomplete.remove(&key).map(|connections| connections.into_values().collect())
     }
 
     pub fn post_link(&self, lane: Lane, peer: usize, link: Link) {

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
     time::Duration,
 };
 
@@ -60,7 +61,7 @@ impl Acceptors {
 }
 
 /// The loopback address of a job that stays on one host.
-fn loopback(identity: &Identity) -> Option<IpAddr> {
+pub(super) fn loopback(identity: &Identity) -> Option<IpAddr> {
     let all: Option<Vec<IpAddr>> =
         identity.addresses.iter().map(|(host, _)| socket::spelled_loopback(host)).collect();
     all?.first().copied()
@@ -128,6 +129,7 @@ pub(super) async fn reach_coordinator(
             Err(_) => {}
             Ok(Ok(stream)) => {
                 let acceptors = listen_for_ranks(config, identity, secret, &stream, info)?;
+                info.round_trip = sys::round_trip(stream.as_fd());
                 let (rank, size, timeout) = (identity.rank, identity.size, config.timeout);
                 let answer = async {
                     let (address, mut connection) = (stream.peer_addr().ok()?, Connection::from(stream));
@@ -189,7 +191,7 @@ fn listen_for_ranks(
     if config.transport != Transport::Tcp {
         // An abstract name leaves no file, and only processes in this network namespace can reach it.
         let name = format!("\0rankwise-{}", sys::random_hex()?);
-        match MailboxMemory::create(Layout::PingPong(0)).and_then(|_| UnixListener::bind(&name)) {
+        match MailboxMemory::create(Layout::Collectives(0)).and_then(|_| UnixListener::bind(&name)) {
             Ok(listener) => (local, info.local) = (Some(Acceptor::new(listener, secret.clone())), Some(name)),
             Err(cause) if config.transport == Transport::Shm => {
                 return Err(Error::io("use shared memory", cause));

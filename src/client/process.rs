@@ -18,6 +18,7 @@ use tokio::{
 use super::inbox::Inbox;
 use crate::{
     Config, Error, ErrorKind, Result,
+    bootstrap::identity::Identity,
     config::Secret,
     coordinator::protocol::ToCoordinator,
     job::{
@@ -36,6 +37,7 @@ pub(super) const FLUSH: Duration = Duration::from_secs(2);
 pub(crate) struct Process {
     /// This process's rank in the job.
     pub rank: usize,
+    pub(super) job_size: usize,
     pub config: Config,
     /// The control thread's runtime.
     pub runtime: Handle,
@@ -90,7 +92,7 @@ pub(super) enum Command {
 impl Process {
     /// Must be called on the control thread.
     pub(super) fn new(
-        rank: usize,
+        Identity { rank, size, .. }: &Identity,
         config: Config,
         secret: Secret,
         info: PeerInfo,
@@ -98,7 +100,8 @@ impl Process {
         commands: mpsc::UnboundedSender<Command>,
     ) -> Self {
         Self {
-            rank,
+            rank: *rank,
+            job_size: *size,
             config,
             runtime: Handle::current(),
             registry: Arc::default(),

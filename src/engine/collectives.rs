@@ -13,7 +13,7 @@ use crate::{
         watchdog::{Stall, Watchdog},
     },
     coordinator::protocol::AwaitedBy,
-    signature::{Kind, Signature},
+    signature::{Kind, Label, Signature},
     telemetry::stats::CallStats,
     transport::{Progress, links::BrokenLink},
 };
@@ -25,6 +25,7 @@ pub(super) struct Collectives {
     pub finished: u64,
     /// The latest call.
     pub signature: Signature,
+    pub label: Label,
     /// Whether that has begun and not ended.
     pub underway: bool,
     /// Its note in words, and whether all ranks are known to have arrived, as of the last [`describe`](Self::describe).
@@ -40,17 +41,18 @@ impl Collectives {
             stats: comm.stats(true),
             finished: 0,
             signature: Signature::new(Kind::Barrier),
+            label: Label::default(),
             underway: false,
             note: String::new(),
             all_arrived: false,
         }
     }
 
-    /// Begins the call in `signature`.
+    /// Begins the latest call. Its `signature` is passed again, since the caller has it in registers.
     #[inline(always)]
-    pub fn begin(&mut self) {
-        self.underway = true;
-        self.stats.begin(&self.signature);
+    pub fn begin(&mut self, signature: &Signature) {
+        (self.underway, self.label) = (true, signature.label());
+        self.stats.begin(signature);
     }
 
     #[inline(always)]
@@ -70,7 +72,7 @@ impl Collectives {
         if self.watchdog.is_broken() {
             return Ok(Progress::Stuck);
         }
-        let progress = self.executor.advance(&mut endpoint.links, run, self.signature.label())?;
+        let progress = self.executor.advance(&mut endpoint.links, run)?;
         if progress != Progress::Stuck {
             self.watchdog.progress(&endpoint.comm);
         }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     client::comm::Tell,
     sys::{self, lock},
-    transport::{Progress, Want},
+    transport::Progress,
 };
 
 /// What the loop runs until. Borrowed buffers come with it, so only the thread that has them touches them.
@@ -65,10 +65,8 @@ impl Driver {
                 }
             } else if engine.endpoint.install_links() {
                 engine.backoff.reset();
-            } else if engine.backoff.is_quick() {
-                if let Some(&(link, Want::FRAME)) = engine.endpoint.links.stuck.first() {
-                    engine.endpoint.links.spin(link);
-                }
+            } else if engine.endpoint.links.waits_on_memory() && engine.backoff.is_quick() {
+                engine.endpoint.links.spin();
             } else if let Some(halt) = wait(engine, &goal, mode) {
                 return halt;
             }
@@ -109,23 +107,21 @@ impl Driver {
 
     /// Advances the messages and the first started collective.
     #[inline(never)]
-    fn advance_rest(&mut self, exchange: Option<&mut Exchange<'_>>, mode: Mode) -> Result<Progress, Failed> {
+    fn advance_rest(
+        &mut self,
+        mut exchange: Option<&mut Exchange<'_>>,
+        mode: Mode,
+    ) -> Result<Progress, Failed> {
         // Started requests run the user's `AsMut`, `Drop` and `serde` code.
         let advance = AssertUnwindSafe(|| {
             let engine = self.engine();
             let posted = engine.take_queue()?;
-            let moved = match exchange {
-                Some(exchange) => engine
-                    .messages
-                    .advance(&mut engine.endpoint, Some(&mut *exchange))
-                    .map_err(|fault| (fault, exchange.signature.title())),
-                None => engine
-                    .messages
-                    .advance(&mut engine.endpoint, None)
-                    .map_err(|fault| (fault, String::new())),
-            };
-            let moved = moved.map_err(|(fault, call)| engine.fail(Tell::World, 0, fault, &call))?;
-            Ok(self.advance_started(mode)? | moved | posted)
+            let moved =
+                engine.messages.advance(&mut engine.endpoint, exchange.as_deref_mut()).map_err(|fault| {
+                    let call = exchange.map(|exchange| exchange.signature.title());
+                    engine.fail(Tell::World, 0, fault, &call.unwrap_or_default())
+                })?;
+            Ok((!engine.started.is_empty() && self.advance_started(mode)?) | moved | posted)
         });
         match catch_unwind(advance) {
             Ok(moved) => Ok(if moved? { Progress::Moved } else { Progress::Stuck }),
@@ -133,6 +129,7 @@ impl Driver {
         }
     }
 
+    #[inline(never)]
     fn advance_started(&mut self, mode: Mode) -> Result<bool, Failed> {
         let engine = self.engine();
         let Some(mut first) = engine.started.pop_front() else { return Ok(false) };
@@ -162,7 +159,11 @@ impl Driver {
 /// Waits after a poll in which nothing moved. With `None`, the next poll is due.
 #[inline(never)]
 fn wait(engine: &mut Engine, goal: &Goal<'_, '_>, mode: Mode) -> Option<Halt> {
-    match if engine.needs_control_thread() { Next::Sleep } else { engine.backoff.pause(mode) } {
+    match if engine.needs_control_thread() {
+        Next::Sleep
+    } else {
+        engine.backoff.pause(mode, engine.endpoint.links.waits_on_memory())
+    } {
         Next::Poll => return None,
         Next::Yield => return Some(Halt::Yield),
         Next::Sleep => {}

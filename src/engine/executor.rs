@@ -24,11 +24,13 @@ const _: () = assert!(2 * STAGING <= RING && CACHE_LINE == ALIGN);
 
 /// A plan, with the caller's buffers.
 pub(super) struct Run<'a> {
-    pub plan: Plan<'a>,
+    pub plan: &'a Plan<'a>,
+    /// The signature, which every frame carries.
+    pub label: Label,
     pub input: &'a [u8],
     pub output: &'a mut [u8],
     pub reducer: Option<&'a Reducer>,
-    pub note: Note<'a>,
+    pub note: &'a Note<'a>,
 }
 
 #[derive(Default)]
@@ -85,13 +87,8 @@ impl Executor {
 
     /// Tries once whatever can be done.
     #[inline(always)]
-    pub fn advance(
-        &mut self,
-        links: &mut Links,
-        run: &mut Run<'_>,
-        label: Label,
-    ) -> Result<Progress, BrokenLink> {
-        let plan = &run.plan;
+    pub fn advance(&mut self, links: &mut Links, run: &mut Run<'_>) -> Result<Progress, BrokenLink> {
+        let (plan, label) = (run.plan, run.label);
         if !self.planned {
             if self.scratch.len() < plan.scratch {
                 self.scratch = vec![0; plan.scratch];
@@ -113,7 +110,7 @@ impl Executor {
                 return Ok(Progress::Done);
             }
         }
-        let moved = plan.window > 1 && self.advance_later(links, run, label, cache)?;
+        let moved = plan.window > 1 && self.advance_later(links, run, cache)?;
         Ok(if moved || progress != Progress::Stuck { Progress::Moved } else { Progress::Stuck })
     }
 
@@ -131,10 +128,9 @@ impl Executor {
         &mut self,
         links: &mut Links,
         run: &mut Run<'_>,
-        label: Label,
         cache: Cache,
     ) -> Result<bool, BrokenLink> {
-        let plan = &run.plan;
+        let (plan, label) = (run.plan, run.label);
         let next = self.done + usize::from(self.planned) + self.later.len();
         for index in next..plan.steps.min(self.done + plan.window) {
             let mut active = self.spare.pop().unwrap_or_default();
@@ -193,7 +189,7 @@ impl Active {
                 let shared = step.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
                 let zero_copy =
                     plan.is_zero_copy(send.from.buffer) && !memory.is_slow_source(send.from.buffer);
-                *payload = Payload { shared, zero_copy, staged: None };
+                *payload = Payload { shared, zero_copy, one_way: false, staged: None };
             }
             let progress = links.send(
                 send.peer,

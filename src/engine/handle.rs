@@ -1,12 +1,8 @@
 //! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
 
-use std::{
-    future::poll_fn,
-    sync::{Arc, Mutex, PoisonError},
-    task::Poll,
-    time::Duration,
-};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
+use sync_wrapper::SyncWrapper;
 use tracing::Span;
 
 use super::{
@@ -45,8 +41,8 @@ const DROP_GRACE: Duration = Duration::from_millis(250);
 pub(crate) struct Handle {
     pub mode: Mode,
     comm: Arc<Comm>,
-    /// The engine, unless another thread may have it. Never locked: the mutex only makes a world `Sync`.
-    driver: Mutex<Driver>,
+    /// The engine, unless another thread may have it.
+    driver: SyncWrapper<Driver>,
     selector: Arc<Selector>,
     queue: Arc<Queue>,
     cell: Arc<EngineCell>,
@@ -54,7 +50,7 @@ pub(crate) struct Handle {
     thread: Option<ProgressThread>,
     /// The call whose future is pending. If there is one when the next begins, that future was forgotten.
     suspended: Option<Signature>,
-    /// The span of the collective in progress, if anyone listens.
+    /// The span of the call in progress, if anyone listens.
     span: Option<Span>,
     calls: u32,
 }
@@ -64,9 +60,11 @@ impl Handle {
     pub fn new(comm: Arc<Comm>, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
         let host = |rank| Some(comm.info(rank)).filter(|info| info.local.is_some()).map(|info| info.host_id);
         let hosts = Vec::from_iter((0..comm.size()).map(host));
-        let usual =
-            || Tuning::for_placement(comm.local_ranks().count() == comm.size(), !hosts.contains(&None));
-        let selector = Arc::new(Selector::new(comm.rank, &hosts, tuning.unwrap_or_else(usual)));
+        let selector = Arc::new(Selector::new(
+            comm.rank,
+            &hosts,
+            tuning.unwrap_or_else(|| choose_tuning(&comm, !hosts.contains(&None))),
+        ));
         let mut engine = Box::new(Engine::new(comm.clone())?);
 
         // The links of the signature exchange open now, while the caller gets ready for its first call.
@@ -79,7 +77,7 @@ impl Handle {
         }
         let (queue, cell) = (engine.queue.clone(), engine.cell.clone());
         let (callbacks, thread, suspended, span) = Default::default();
-        let driver = Mutex::new(Driver(Some(engine)));
+        let driver = SyncWrapper::new(Driver(Some(engine)));
         Ok(Self { mode, comm, driver, selector, queue, cell, callbacks, thread, suspended, span, calls: 0 })
     }
 
@@ -88,7 +86,7 @@ impl Handle {
         Self {
             mode: Mode::Started,
             comm: self.comm.clone(),
-            driver: Mutex::default(),
+            driver: SyncWrapper::default(),
             selector: self.selector.clone(),
             queue: self.queue.clone(),
             cell: self.cell.clone(),
@@ -104,7 +102,7 @@ impl Handle {
     #[inline(always)]
     pub fn wait_for_started(&mut self) -> OftenReady<impl Future<Output = Result<()>>> {
         self.calls = self.calls.wrapping_add(1);
-        if here(&mut self.driver).0.is_some()
+        if self.driver.get_mut().0.is_some()
             && self.suspended.is_none()
             && !self.calls.is_multiple_of(CALLS_PER_YIELD)
         {
@@ -144,9 +142,9 @@ impl Handle {
             return Err(self.fail_with(Tell::Nobody, verdict, None));
         }
         if tracing::level_enabled!(tracing::Level::DEBUG) {
-            self.span = Some(here(&mut self.driver).engine().collectives.signature.span(self.comm.rank));
+            self.span = Some(self.driver.get_mut().engine().collectives.signature.span(self.comm.rank));
         }
-        self.engine().collectives.begin();
+        self.engine().collectives.begin(&signature);
         Ok(checked)
     }
 
@@ -197,15 +195,10 @@ impl Handle {
     #[inline(never)]
     fn drive_plan(&mut self, work: &mut Work<'_>) -> Halt {
         let _entered = self.span.as_ref().map(Span::enter);
-        let plan = self.selector.plan(&work.collective);
-        let mut run = Run {
-            plan,
-            input: work.input,
-            output: work.output,
-            reducer: work.reducer.as_ref(),
-            note: work.note,
-        };
-        let driver = here(&mut self.driver);
+        let plan = &self.selector.plan(&work.collective);
+        let driver = self.driver.get_mut();
+        let (label, reducer) = (driver.engine().collectives.label, work.reducer.as_ref());
+        let mut run = Run { plan, label, input: work.input, output: work.output, reducer, note: &work.note };
         if self.mode == Mode::Started {
             return poll_started(driver.engine(), &mut run);
         }
@@ -216,29 +209,42 @@ impl Handle {
     #[inline(always)]
     fn end(&mut self, bytes: usize) {
         self.engine().collectives.end(bytes);
-        if self.span.is_some() {
-            self.span = None;
-        }
-        if self.mode != Mode::Started {
-            self.leave();
-        }
+        self.leave();
     }
 
     /// Makes an ordinary send, receive or both. Started collectives go on meanwhile.
-    pub async fn exchange(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
+    #[inline]
+    pub fn exchange(&mut self, exchange: &mut Exchange<'_>) -> OftenReady<impl Future<Output = Result<()>>> {
+        match self.start_exchange(exchange) {
+            Halt::Done => OftenReady::DONE,
+            halt => OftenReady::later(move || {
+                self.resume(exchange.signature, Some(halt), |this| this.drive_exchange(exchange))
+            }),
+        }
+    }
+
+    fn start_exchange(&mut self, exchange: &mut Exchange<'_>) -> Halt {
         self.acquire();
         self.calls = self.calls.wrapping_add(1);
-        let (signature, halt) = (exchange.signature, self.yield_if_due());
-        let span = tracing::level_enabled!(tracing::Level::DEBUG).then(|| signature.span(self.comm.rank));
-        let halt = if self.engine().post(exchange).is_ok() { halt } else { Some(Halt::Failed) };
-        let drive = |this: &mut Self| {
-            let _entered = span.as_ref().map(Span::enter);
-            this.drive(Goal::Messages(&mut *exchange))
-        };
-        self.resume(signature, halt, drive).await?;
-        self.engine().messages.end(exchange);
-        self.leave();
-        Ok(())
+        if tracing::level_enabled!(tracing::Level::DEBUG) {
+            self.span = Some(exchange.signature.span(self.comm.rank));
+        }
+        match self.engine().post(exchange) {
+            Ok(()) => self.yield_if_due().unwrap_or_else(|| self.drive_exchange(exchange)),
+            Err(Failed) => Halt::Failed,
+        }
+    }
+
+    #[inline]
+    fn drive_exchange(&mut self, exchange: &mut Exchange<'_>) -> Halt {
+        let entered = self.span.as_ref().map(Span::enter);
+        let halt = self.driver.get_mut().run(Goal::Messages(exchange), self.mode);
+        drop(entered);
+        if halt == Halt::Done {
+            self.engine().messages.end(exchange);
+            self.leave();
+        }
+        halt
     }
 
     /// Waits for every started request, and for their callbacks.
@@ -289,7 +295,7 @@ impl Handle {
     pub fn start(&mut self, request: Started) {
         let is_message = !matches!(request, Started::Collective(_));
         self.queue.push(request);
-        let driver = here(&mut self.driver);
+        let driver = self.driver.get_mut();
         match &self.thread {
             Some(thread) if driver.0.is_none() => thread.wake(),
             _ => {
@@ -305,9 +311,10 @@ impl Handle {
     }
 
     /// Fails if the world is broken, as it is when an earlier call was left midway.
+    #[inline(always)]
     pub fn check(&mut self) -> Result<()> {
         self.comm.check()?;
-        let engine = here(&mut self.driver).0.as_deref();
+        let engine = self.driver.get_mut().0.as_deref();
         if self.suspended.is_some() || engine.is_some_and(|engine| engine.collectives.underway) {
             self.cancel();
         }
@@ -315,10 +322,10 @@ impl Handle {
     }
 
     /// Fails `call`, a send or a receive that is about to begin, if a verdict has come that breaks messages.
-    #[inline]
-    pub fn check_messages(&mut self, call: Signature) -> Result<()> {
+    #[inline(always)]
+    pub fn check_messages(&mut self, call: &Signature) -> Result<()> {
         match self.comm.inbox.message_verdict() {
-            Some(verdict) => Err(self.fail_with(Tell::Nobody, verdict, Some(call))),
+            Some(verdict) => Err(self.fail_with(Tell::Nobody, verdict, Some(*call))),
             None => Ok(()),
         }
     }
@@ -356,13 +363,14 @@ impl Handle {
         }
     }
 
+    #[inline]
     fn yield_if_due(&self) -> Option<Halt> {
         (self.mode == Mode::Async && self.calls.is_multiple_of(CALLS_PER_YIELD)).then_some(Halt::Yield)
     }
 
     #[inline(never)]
     fn drive(&mut self, goal: Goal<'_, '_>) -> Halt {
-        here(&mut self.driver).run(goal, self.mode)
+        self.driver.get_mut().run(goal, self.mode)
     }
 
     /// Calls `drive` until it is done, and between two calls awaits what the loop has halted for.
@@ -414,7 +422,7 @@ impl Handle {
                 return Poll::Ready(());
             }
             if self.mode == Mode::Started {
-                *lock(&self.cell) = here(&mut self.driver).0.take();
+                *lock(&self.cell) = self.driver.get_mut().0.take();
                 return Poll::Pending;
             }
             self.engine().sleeper = Some(context.waker().clone());
@@ -425,13 +433,13 @@ impl Handle {
 
     #[inline(always)]
     fn engine(&mut self) -> &mut Engine {
-        here(&mut self.driver).engine()
+        self.driver.get_mut().engine()
     }
 
     /// Brings the engine here.
-    #[inline]
+    #[inline(always)]
     fn acquire(&mut self) {
-        let driver = here(&mut self.driver);
+        let driver = self.driver.get_mut();
         if driver.0.is_some() {
             return;
         }
@@ -447,6 +455,12 @@ impl Handle {
     /// Ends a call. What is left to do passes to the progress thread.
     #[inline(always)]
     fn leave(&mut self) {
+        if self.span.is_some() {
+            self.span = None;
+        }
+        if self.mode == Mode::Started {
+            return;
+        }
         let engine = self.engine();
         engine.caller = Caller::Nothing;
         if engine.has_background() {
@@ -468,7 +482,7 @@ impl Handle {
             }
         }
         let Some(thread) = &self.thread else { return false };
-        thread.hand_over(here(&mut self.driver).0.take().expect("the engine was acquired"), urgent);
+        thread.hand_over(self.driver.get_mut().0.take().expect("the engine was acquired"), urgent);
         true
     }
 }
@@ -477,11 +491,11 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.comm.fork.in_child() {
             // The sockets and the memory are the parent's too, and its threads are not here.
-            let engine = here(&mut self.driver).0.take();
+            let engine = self.driver.get_mut().0.take();
             return std::mem::forget((engine, self.thread.take(), self.comm.clone(), self.callbacks.clone()));
         }
         if self.mode == Mode::Started {
-            if let Some(engine) = here(&mut self.driver).0.take() {
+            if let Some(engine) = self.driver.get_mut().0.take() {
                 *lock(&self.cell) = Some(engine);
             }
             return;
@@ -512,9 +526,14 @@ impl Drop for Handle {
     }
 }
 
-#[inline(always)]
-fn here(driver: &mut Mutex<Driver>) -> &mut Driver {
-    driver.get_mut().unwrap_or_else(PoisonError::into_inner)
+/// It depends on the peer table alone, so all ranks choose the same.
+fn choose_tuning(comm: &Comm, all_offer_memory: bool) -> Tuning {
+    let members = || (0..comm.size()).map(|rank| comm.info(rank));
+    if comm.local_ranks().count() == comm.size() {
+        return Tuning::for_placement(true, all_offer_memory);
+    }
+    let round_trip = members().map(|info| info.round_trip).max().unwrap_or_default();
+    Tuning::across_hosts(round_trip, members().filter_map(|info| info.window).max())
 }
 
 /// A started collective's part in one poll of the loop.

@@ -36,7 +36,7 @@ impl Memory<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, from: Span, into: Span) {
         let (written, read): (&mut [u8], &[u8]) = match (from.buffer, into.buffer) {
             (Buffer::Input, Buffer::Output) => (self.output, self.input),
@@ -54,7 +54,7 @@ impl Memory<'_> {
     }
 
     /// Combines `sources`, reading the peers' straight from where their links hold them.
-    #[inline]
+    #[inline(always)]
     pub fn fold(
         &mut self,
         reducer: &Reducer,

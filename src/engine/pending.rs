@@ -16,7 +16,7 @@ use super::callbacks::Callbacks;
 use crate::{
     Error, ErrorKind, Result,
     client::comm::Comm,
-    sys::{ForkGuard, block_on, lock},
+    sys::{block_on, lock},
 };
 
 const FORKED: &str = "this call belongs to the parent process; a forked child cannot wait for it";
@@ -29,7 +29,8 @@ const FORKED: &str = "this call belongs to the parent process; a forked child ca
 pub struct Pending<B> {
     shared: Arc<Shared<B>>,
     callbacks: Arc<Callbacks>,
-    fork: ForkGuard,
+    /// The process that started it.
+    pid: u32,
 }
 
 struct Shared<B> {
@@ -83,7 +84,7 @@ impl<B> Pending<B> {
     ///
     /// In a forked child, where the parent's call never ends.
     pub async fn with_buffer(self) -> (B, Result<()>) {
-        assert!(!self.fork.in_child(), "{FORKED}");
+        assert!(!self.in_forked_child(), "{FORKED}");
         poll_fn(|context| self.poll_outcome(context)).await
     }
 
@@ -126,6 +127,10 @@ impl<B> Pending<B> {
         self.shared.awaited.store(true, Ordering::Relaxed);
     }
 
+    fn in_forked_child(&self) -> bool {
+        self.pid != std::process::id()
+    }
+
     fn poll_outcome(&self, context: &Context<'_>) -> Poll<(B, Result<()>)> {
         let mut state = lock(&self.shared.state);
         match std::mem::replace(&mut *state, State::Taken) {
@@ -144,7 +149,7 @@ impl<B> Future for Pending<B> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        if self.fork.in_child() {
+        if self.in_forked_child() {
             return Poll::Ready(Err(Error::new(ErrorKind::InvalidArgument, FORKED)));
         }
         self.poll_outcome(context).map(|(buffer, result)| result.map(|()| buffer))
@@ -153,7 +158,7 @@ impl<B> Future for Pending<B> {
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        if !self.fork.in_child() && matches!(*lock(&self.shared.state), State::Running(_)) {
+        if !self.in_forked_child() && matches!(*lock(&self.shared.state), State::Running(_)) {
             self.shared.awaited.store(false, Ordering::Relaxed);
         }
     }
@@ -176,7 +181,7 @@ impl<B> Completer<B> {
     pub(super) fn new(buffer: B, comm: Arc<Comm>, callbacks: Arc<Callbacks>) -> (Self, Pending<B>) {
         let state = Mutex::new(State::Running(None));
         let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default() });
-        let pending = Pending { shared: shared.clone(), callbacks, fork: ForkGuard::new() };
+        let pending = Pending { shared: shared.clone(), callbacks, pid: std::process::id() };
         (Self { buffer: Some(buffer), shared, comm }, pending)
     }
 

@@ -42,6 +42,7 @@ impl Queue {
         self.has_any.store(true, Ordering::Release);
     }
 
+    #[inline]
     pub fn pop(&self) -> Option<Started> {
         if self.is_empty() {
             return None;

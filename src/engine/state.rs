@@ -96,9 +96,13 @@ impl Engine {
     }
 
     /// Posts the requests in the queue, and returns whether there were any.
+    #[inline]
     pub fn take_queue(&mut self) -> Result<bool, Failed> {
-        let any = !self.queue.is_empty();
-        if any && self.endpoint.comm.error.get().is_some() {
+        if self.queue.is_empty() { Ok(false) } else { self.post_queue().map(|()| true) }
+    }
+
+    fn post_queue(&mut self) -> Result<(), Failed> {
+        if self.endpoint.comm.error.get().is_some() {
             return Err(self.abandon());
         }
         while let Some(request) = self.queue.pop() {
@@ -116,7 +120,7 @@ impl Engine {
             };
             posted.map_err(|fault| self.fail(Tell::World, 0, fault, ""))?;
         }
-        Ok(any)
+        Ok(())
     }
 
     /// Posts the caller's exchange, after the requests that were started before it.

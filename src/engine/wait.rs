@@ -13,6 +13,10 @@ const KEEP_CORE: Duration = Duration::from_micros(30);
 /// It holds in the background too, where each poll yields to the caller: with 200 µs there, overlapping on
 /// busy cores cost up to 20% in `benches/overlap.rs`.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
+/// A yield that lasts this long has given a whole time slice to a thread that computes. A sleeper would have been
+/// woken as soon as its frame came, so for some multiple of that time the rank sleeps instead.
+const LOST_SLICE: Duration = Duration::from_micros(700);
+const SLEEPS_PER_LOST_SLICE: u32 = 16;
 /// How long an async caller keeps its runtime's thread.
 const TIME_SLICE: Duration = Duration::from_micros(150);
 
@@ -44,6 +48,7 @@ pub(super) struct Backoff {
     polls: u32,
     /// When the quick polls ended.
     since: Option<Instant>,
+    no_yield_until: Option<Instant>,
     /// The polls that have moved something in this time slice, and when the clock was first read in it.
     moves: u32,
     slice: Option<Instant>,
@@ -51,7 +56,7 @@ pub(super) struct Backoff {
 
 impl Backoff {
     pub fn new(oversubscribed: bool) -> Self {
-        Self { oversubscribed, polls: 0, since: None, moves: 0, slice: None }
+        Self { oversubscribed, polls: 0, since: None, no_yield_until: None, moves: 0, slice: None }
     }
 
     /// Something moved: the next wait starts afresh.
@@ -76,7 +81,7 @@ impl Backoff {
         now - *self.slice.get_or_insert(now) >= TIME_SLICE
     }
 
-    /// Counts a poll in which nothing moved, and returns whether to poll again at once.
+    /// Counts a poll of shared memory in which nothing moved, and returns whether to poll again at once.
     #[inline]
     pub fn is_quick(&mut self) -> bool {
         self.polls = self.polls.saturating_add(1);
@@ -84,7 +89,10 @@ impl Backoff {
     }
 
     /// Lets a moment pass.
-    pub fn pause(&mut self, mode: Mode) -> Next {
+    ///
+    /// A poll of sockets costs more than a yield, so a rank that waits for one never `spins`. That matters where
+    /// ranks share cores without knowing it, as containers do.
+    pub fn pause(&mut self, mode: Mode, spins: bool) -> Next {
         let now = Instant::now();
         let awake = now - *self.since.get_or_insert(now);
         if awake >= STAY_AWAKE {
@@ -93,10 +101,16 @@ impl Backoff {
         if mode == Mode::Async && self.slice_is_over(now) {
             return Next::Yield;
         }
-        if self.oversubscribed || awake >= KEEP_CORE {
-            thread::yield_now()
+        if spins && !self.oversubscribed && awake < KEEP_CORE {
+            std::hint::spin_loop();
+        } else if mode != Mode::Background && self.no_yield_until.is_some_and(|until| now < until) {
+            return Next::Sleep;
         } else {
-            std::hint::spin_loop()
+            thread::yield_now();
+            let lost = now.elapsed();
+            if mode != Mode::Background && lost >= LOST_SLICE {
+                self.no_yield_until = Some(now + lost.min(STAY_AWAKE) * SLEEPS_PER_LOST_SLICE);
+            }
         }
         Next::Poll
     }

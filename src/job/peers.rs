@@ -1,6 +1,6 @@
 //! What each rank tells the others about itself.
 
-use std::{cmp::Ordering, collections::HashSet, net::SocketAddr};
+use std::{cmp::Ordering, collections::HashSet, net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,9 @@ pub(crate) struct PeerInfo {
     pub addr: Option<SocketAddr>,
     /// The name of its Unix socket, if it offers shared memory.
     pub local: Option<String>,
+    /// Its round trip to the coordinator, and its `RANKWISE_WINDOW`. Every rank derives the same window from all of them.
+    pub round_trip: Duration,
+    pub window: Option<usize>,
     /// The CPUs that it may run on, as a bit mask.
     cpus: Vec<u8>,
     /// How many of them a cgroup lets it keep busy, if not all.
@@ -42,6 +45,8 @@ impl PeerInfo {
             nonce: sys::random().map_or(0, u128::from_le_bytes),
             addr: None,
             local: None,
+            round_trip: Duration::ZERO,
+            window: config.window,
             cpus,
             quota: (usable < allowed.len()).then_some(usable),
         }

@@ -50,8 +50,11 @@ pub(crate) struct LinkId {
     pub generation: u32,
     pub from: u32,
     pub to: u32,
-    /// Tells apart the links that two ranks have in one world.
-    pub lane: u16,
+    /// Whether it carries messages from `from` to `to`, rather than collectives.
+    pub messages: bool,
+    /// Which of the link's connections this is, and how many it has: at most 16.
+    pub connection: u8,
+    pub connections: u8,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -182,7 +185,8 @@ impl Purpose {
                 out.put_u32_le(id.generation);
                 out.put_u32_le(id.from);
                 out.put_u32_le(id.to);
-                out.put_u16_le(id.lane);
+                out.put_u8(id.connection << 1 | u8::from(id.messages));
+                out.put_u8(id.connections);
             }
         }
         bytes
@@ -198,7 +202,9 @@ impl Purpose {
                 generation: bytes.get_u32_le(),
                 from: bytes.get_u32_le(),
                 to: bytes.get_u32_le(),
-                lane: bytes.get_u16_le(),
+                messages: bytes[0] & 1 == 1,
+                connection: bytes.get_u8() >> 1,
+                connections: bytes.get_u8(),
             }),
             4 => Self::Store,
             5 => Self::Observer,
@@ -215,7 +221,15 @@ mod tests {
     use super::*;
     use crate::sys::block_on;
 
-    const LINK: Purpose = Purpose::Link(LinkId { world: 1 << 40, generation: 2, from: 3, to: 4, lane: 5 });
+    const LINK: Purpose = Purpose::Link(LinkId {
+        world: 1 << 40,
+        generation: 2,
+        from: 3,
+        to: 4,
+        messages: true,
+        connection: 5,
+        connections: 6,
+    });
 
     /// Carries bytes one way, and flips a bit of byte number `flip`.
     async fn carry(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, flip: Option<usize>) {

@@ -107,11 +107,13 @@ pub(crate) const fn type_of<T: Element>() -> ElementType {
 }
 
 /// The memory of `elements`.
+#[inline]
 pub(crate) fn bytes_of<T: Element>(elements: &[T]) -> &[u8] {
     bytemuck::cast_slice(elements)
 }
 
 /// The memory of `elements`, for writing.
+#[inline]
 pub(crate) fn bytes_of_mut<T: Element>(elements: &mut [T]) -> &mut [u8] {
     bytemuck::cast_slice_mut(elements)
 }

@@ -131,6 +131,13 @@ impl Tuning {
         ..Self::NETWORK
     };
 
+    /// [`NETWORK`](Self::NETWORK) for hosts that are up to `round_trip` from one of them, and so at most that far
+    /// apart one way. Unless a `window` is given, it is what 10 Gbit/s carry in that time.
+    pub fn across_hosts(round_trip: std::time::Duration, window: Option<usize>) -> Self {
+        let needed = (round_trip.as_micros() as usize).saturating_mul(1250);
+        Self { in_flight: window.unwrap_or(needed.clamp(Self::NETWORK.in_flight, 64 << 20)), ..Self::NETWORK }
+    }
+
     pub fn for_placement(one_host: bool, all_offer_memory: bool) -> Self {
         match (one_host, all_offer_memory) {
             (true, true) => Self::SHARED,

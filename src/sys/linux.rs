@@ -161,8 +161,35 @@ pub fn stop_pacing(socket: &socket2::Socket) {
 ///
 /// `TCP_USER_TIMEOUT` would not do: it also cuts off a live peer that is too busy to read.
 pub fn unanswered_for(socket: BorrowedFd<'_>) -> Duration {
+    let info = tcp_info(socket);
+    let retrying = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
+    Duration::from_millis(if retrying { info.tcpi_last_ack_recv.into() } else { 0 })
+}
+
+/// The shortest round trip that the kernel has measured on a connection.
+pub fn round_trip(socket: BorrowedFd<'_>) -> Duration {
+    Duration::from_micros(tcp_info(socket).tcpi_min_rtt.into())
+}
+
+/// Whether most of a full send buffer is on its way. The kernel keeps it below half for as long as the buffer may grow.
+pub fn is_limited_by_send_buffer(socket: BorrowedFd<'_>) -> bool {
+    let info = tcp_info(socket);
+    let in_flight = info.tcpi_unacked as usize * info.tcpi_snd_mss as usize;
+    rustix::net::sockopt::socket_send_buffer_size(socket).is_ok_and(|size| in_flight > size / 8 * 5)
+}
+
+/// Limits what waits unsent in a socket to what it now delivers in `time`, and returns that limit.
+pub fn limit_unsent(socket: BorrowedFd<'_>, time: Duration) -> usize {
+    let info = tcp_info(socket);
+    let bytes = (info.tcpi_delivery_rate as f64 * time.as_secs_f64()) as u32;
+    let limit = bytes.clamp(16 << 10, 64 << 20);
+    let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(limit);
+    limit as usize
+}
+
+fn tcp_info(socket: BorrowedFd<'_>) -> libc::tcp_info {
     // SAFETY: `tcp_info` is plain integers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(
@@ -173,7 +200,5 @@ pub fn unanswered_for(socket: BorrowedFd<'_>) -> Duration {
             &mut len,
         );
         info
-    };
-    let retrying = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
-    Duration::from_millis(if retrying { info.tcpi_last_ack_recv.into() } else { 0 })
+    }
 }

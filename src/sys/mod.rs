@@ -32,8 +32,9 @@ pub(crate) use block_on::block_on;
 pub(crate) use inherited::{ancestors_environments, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
-    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu, move_to, network_id,
-    reserve, shared_file, stop_pacing, unanswered_for,
+    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu,
+    is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
+    stop_pacing, unanswered_for,
 };
 pub(crate) use splice::{MORE, Splicer};
 pub(crate) use task::{RUNTIME_DESCRIPTORS, Runtime, Tasks, runtime, spawn, spawn_on, spawn_thread};

@@ -86,3 +86,16 @@ pub fn stop_pacing(_socket: &socket2::Socket) {}
 pub fn unanswered_for(_socket: BorrowedFd<'_>) -> Duration {
     Duration::ZERO
 }
+
+/// Unknown here, so links get one connection unless `RANKWISE_CONNECTIONS` says otherwise.
+pub fn round_trip(_socket: BorrowedFd<'_>) -> Duration {
+    Duration::ZERO
+}
+
+pub fn is_limited_by_send_buffer(_socket: BorrowedFd<'_>) -> bool {
+    false
+}
+
+pub fn limit_unsent(_socket: BorrowedFd<'_>, _time: Duration) -> usize {
+    64 << 20
+}

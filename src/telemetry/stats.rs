@@ -113,6 +113,7 @@ impl CallStats {
         }
     }
 
+    #[inline]
     pub fn wait_for(&self, job_rank: usize) {
         self.peer.store(job_rank as u64, Relaxed);
     }

@@ -1,7 +1,8 @@
 //! The header that precedes every payload, on both transports.
 //!
 //! On TCP it is 64 little-endian bytes: the payload's length (`u32`), the frame's kind (`u32`), a label
-//! of three `u64`, and zeroes. A collective puts its signature in the label of every frame.
+//! of three `u64`, one byte for the connection that has the link's next frame, and zeroes.
+//! A collective puts its signature in the label of every frame.
 
 use crate::signature::Label;
 
@@ -13,11 +14,13 @@ impl Kind {
     pub const DATA: Self = Self(1);
     /// The sender has closed its world. The label's first word counts the collectives that it finished.
     pub const GOODBYE: Self = Self(2);
-    /// These four belong to point-to-point messages.
+    /// These belong to point-to-point messages.
     pub const EAGER: Self = Self(3);
     pub const READY_TO_SEND: Self = Self(4);
     pub const CLEAR_TO_SEND: Self = Self(5);
     pub const CREDIT: Self = Self(6);
+    /// The sender's further frames come over the link that the receiver has opened.
+    pub const SWITCH_LINK: Self = Self(7);
 }
 
 #[derive(Clone, Copy, Debug, Eq)]
@@ -40,6 +43,8 @@ impl Header {
     /// Half is padding. After 32 bytes, a payload would lie 16 bytes further into the kernel's page than a
     /// large `Vec` does into its own, and that copy takes AMD's Zen 3 twice as long.
     pub const SIZE: usize = 64;
+    /// Where the byte for the next connection lies.
+    pub const NEXT: usize = 32;
 
     /// The header of `len` bytes of data. Plans cut payloads far below 4 GiB.
     #[inline]
@@ -55,15 +60,15 @@ impl Header {
     #[inline]
     pub fn encode(&self) -> [u8; Self::SIZE] {
         let [a, b, c] = self.label;
-        bytemuck::cast(
-            [u64::from(self.len) | u64::from(self.kind.0) << 32, a, b, c, 0, 0, 0, 0].map(u64::to_le),
-        )
+        let first = u64::from(self.len) | u64::from(self.kind.0) << 32;
+        bytemuck::cast([first.to_le(), a.to_le(), b.to_le(), c.to_le(), 0, 0, 0, 0])
     }
 
     #[inline]
     pub fn decode(bytes: &[u8; Self::SIZE]) -> Self {
-        let [first, a, b, c, ..] = bytemuck::cast::<_, [u64; 8]>(*bytes).map(u64::from_le);
-        Self { len: first as u32, kind: Kind((first >> 32) as u32), label: [a, b, c] }
+        let [first, a, b, c, ..] = bytemuck::cast::<_, [u64; 8]>(*bytes);
+        let (first, label) = (u64::from_le(first), [u64::from_le(a), u64::from_le(b), u64::from_le(c)]);
+        Self { len: first as u32, kind: Kind((first >> 32) as u32), label }
     }
 }
 

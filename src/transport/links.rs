@@ -16,15 +16,15 @@ use super::{
         INLINE, ShmLink, mailbox,
         ring::{Full, Ring, Unread},
     },
-    tcp::TcpLink,
+    stripes::Stripes,
 };
-use crate::sys::{self, Splicer};
+use crate::sys::Splicer;
 
 /// Shorter payloads are copied to a socket faster than their pages are handed to it.
 const WORTH_SPLICING: usize = 32 << 10;
 
 pub(crate) enum Link {
-    Tcp(TcpLink),
+    Tcp(Stripes),
     Shm(ShmLink),
     /// It could not be opened, for this reason.
     Failed(String),
@@ -42,6 +42,8 @@ pub(crate) struct BrokenLink {
 pub(crate) struct Payload {
     /// The next send has it too, so one copy in the ring serves both.
     pub shared: bool,
+    /// No reply would bring a ping-pong slot back.
+    pub one_way: bool,
     /// It stays as it is until the peer has received it, so a socket needs no copy.
     pub zero_copy: bool,
     /// Where an earlier send has put it in the ring.
@@ -85,6 +87,11 @@ impl Links {
         matches!(self.links[link].as_deref(), Some(Link::Tcp(_)))
     }
 
+    #[inline]
+    pub fn is_shm(&self, link: usize) -> bool {
+        matches!(self.links[link].as_deref(), Some(Link::Shm(_)))
+    }
+
     pub fn install(&mut self, number: usize, mut link: Link) {
         if let Link::Shm(link) = &mut link {
             self.rings.extend(link.our_ring.claim().map(Ring::new));
@@ -112,7 +119,7 @@ impl Links {
     ) -> Result<Progress, BrokenLink> {
         if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut()
             && match bytes.len() {
-                ..=INLINE => shm.post_inline(header, bytes),
+                ..=INLINE => shm.post_inline(header, bytes, !payload.one_way),
                 _ => !payload.shared && shm.post_ping_pong(header, bytes),
             }
         {
@@ -134,10 +141,11 @@ impl Links {
         let outcome = match self.links[link].as_deref_mut() {
             Some(Link::Tcp(tcp)) => {
                 let splices = payload.zero_copy && bytes.len() >= WORTH_SPLICING;
-                match splices.then(|| self.splicer.get_or_insert_with(Splicer::new).as_mut()).flatten() {
-                    Some(splicer) => tcp.send_zero_copy(header, bytes, splicer),
-                    None => tcp.send(header, bytes),
-                }
+                tcp.send(
+                    header,
+                    bytes,
+                    splices.then(|| self.splicer.get_or_insert_with(Splicer::new).as_mut()).flatten(),
+                )
             }
             Some(Link::Shm(shm)) => match shm.room() {
                 Ok(Some(way)) if bytes.len() > INLINE => {
@@ -178,16 +186,24 @@ impl Links {
         Ok(Progress::Done)
     }
 
-    /// Polls for a moment, or until a frame has come through shared memory.
+    /// Whether all that is [`stuck`](Self::stuck) can be polled without a system call.
     #[inline]
-    pub fn spin(&self, link: usize) {
-        if let Some(Link::Shm(shm)) = self.links[link].as_deref() {
+    pub fn waits_on_memory(&self) -> bool {
+        !self.stuck.iter().any(|&(link, _)| self.is_tcp(link))
+    }
+
+    /// Polls for a moment, or until the first frame that we wait for has come through shared memory.
+    #[inline(always)]
+    pub fn spin(&self) {
+        if let Some(&(link, Want::FRAME)) = self.stuck.first()
+            && let Some(Link::Shm(shm)) = self.links[link].as_deref()
+        {
             shm.spin();
         }
     }
 
     /// The next frame's header, if it has come. A link that is not open has none, and does not count as missing.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, link: usize) -> Result<Option<Header>, BrokenLink> {
         let header = match self.links[link].as_deref_mut() {
             Some(Link::Tcp(tcp)) => tcp.peek(),
@@ -235,7 +251,7 @@ impl Links {
         self.note(link, Want::FRAME, outcome)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn held(&self, link: usize, len: usize) -> &[u8] {
         match self.links[link].as_deref() {
             Some(Link::Tcp(tcp)) => tcp.held(len),
@@ -300,12 +316,15 @@ impl Links {
                 arrived |= shm.park(want);
             }
         }
-        let sockets = wants.iter().filter_map(|(&link, &want)| match self.links[link].as_deref()? {
-            Link::Tcp(tcp) => Some((tcp.as_fd(), want)),
-            Link::Shm(shm) => Some((shm.as_fd(), Want::FRAME)),
-            Link::Failed(_) => None,
-        });
-        let slept = if arrived { Ok(()) } else { poll(sockets.chain([(bell, Want::FRAME)]), limit) };
+        let mut sockets = vec![(bell, Want::FRAME)];
+        for (&link, &want) in &wants {
+            match self.links[link].as_deref() {
+                Some(Link::Tcp(tcp)) => sockets.extend(tcp.sockets(want)),
+                Some(Link::Shm(shm)) => sockets.push((shm.as_fd(), Want::FRAME)),
+                _ => {}
+            }
+        }
+        let slept = if arrived { Ok(()) } else { poll(sockets.into_iter(), limit) };
         for &link in wants.keys() {
             if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() {
                 shm.unpark();
@@ -317,7 +336,7 @@ impl Links {
     /// How long the network has dropped everything sent on `link`.
     pub fn unanswered_for(&self, link: usize) -> Duration {
         match self.links[link].as_deref() {
-            Some(Link::Tcp(tcp)) => sys::unanswered_for(tcp.as_fd()),
+            Some(Link::Tcp(tcp)) => tcp.unanswered_for(),
             _ => Duration::ZERO,
         }
     }

@@ -9,6 +9,7 @@ pub(crate) mod frame;
 pub(crate) mod links;
 mod progress;
 pub(crate) mod shm;
+pub(crate) mod stripes;
 pub(crate) mod tcp;
 
 pub(crate) use progress::{LinkError, Progress, Want};

@@ -39,6 +39,9 @@ pub(crate) struct TcpLink {
     received: Option<usize>,
     /// The payload being held for a reduction.
     held: BytesMut,
+    /// The connection of the link's next frame: as we tell the peer, and as its last header has told us.
+    pub next_sent: u8,
+    pub next_received: u8,
 }
 
 impl TcpLink {
@@ -54,6 +57,8 @@ impl TcpLink {
             written: 0,
             received: None,
             held: BytesMut::new(),
+            next_sent: 0,
+            next_received: 0,
         }
     }
 
@@ -63,7 +68,7 @@ impl TcpLink {
     }
 
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Progress, LinkError> {
-        let head = header.encode();
+        let head = self.encode(header);
         let parts = [
             IoSlice::new(&head[self.written.min(Header::SIZE)..]),
             IoSlice::new(&payload[self.written.saturating_sub(Header::SIZE)..]),
@@ -81,7 +86,7 @@ impl TcpLink {
     ) -> Result<Progress, LinkError> {
         let Some(offset) = self.written.checked_sub(Header::SIZE) else {
             let sent =
-                rustix::net::send(&self.socket, &header.encode()[self.written..], sys::SEND | sys::MORE);
+                rustix::net::send(&self.socket, &self.encode(header)[self.written..], sys::SEND | sys::MORE);
             let step = self.count(sent, payload.len())?;
             return if self.written == Header::SIZE {
                 self.send_zero_copy(header, payload, splicer)
@@ -95,7 +100,15 @@ impl TcpLink {
         }
     }
 
+    #[inline]
+    fn encode(&self, header: &Header) -> [u8; Header::SIZE] {
+        let mut bytes = header.encode();
+        bytes[Header::NEXT] = self.next_sent;
+        bytes
+    }
+
     /// Counts what was `sent` of a frame whose payload has `len` bytes.
+    #[inline]
     fn count(&mut self, sent: Result<usize, Errno>, len: usize) -> Result<Progress, LinkError> {
         match sent {
             Ok(count) if self.written + count == Header::SIZE + len => {
@@ -153,6 +166,7 @@ impl TcpLink {
             None => Ok(None),
             Some(header) if header != *expected => Err(LinkError::Unexpected(header)),
             Some(_) => {
+                self.next_received = self.buffered()[Header::NEXT];
                 let mut rest = &self.buffered()[Header::SIZE..];
                 let copied = rest.len().min(payload.len());
                 rest.copy_to_slice(&mut payload[..copied]);
@@ -187,10 +201,12 @@ impl TcpLink {
         step
     }
 
+    #[inline]
     pub fn held(&self, len: usize) -> &[u8] {
         &self.held[..len]
     }
 
+    #[inline]
     pub fn release(&mut self, pool: &mut Vec<BytesMut>) {
         if !self.held.is_empty() {
             pool.push(std::mem::take(&mut self.held));
@@ -205,6 +221,7 @@ impl TcpLink {
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
+    #[inline]
     fn buffered(&self) -> &[u8] {
         &self.ahead[self.taken..self.filled]
     }
@@ -230,6 +247,7 @@ impl AsFd for TcpLink {
     }
 }
 
+#[inline]
 fn read(socket: &TcpStream, backlog: Option<&Backlog>, into: &mut [u8]) -> Result<usize, LinkError> {
     arrived(match backlog {
         None => rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count),
@@ -238,6 +256,7 @@ fn read(socket: &TcpStream, backlog: Option<&Backlog>, into: &mut [u8]) -> Resul
 }
 
 /// The bytes that a read brought: 0 if there are none yet.
+#[inline]
 fn arrived(read: Result<usize, Errno>) -> Result<usize, LinkError> {
     match read {
         Ok(0) => Err(LinkError::hung_up()),

@@ -195,6 +195,7 @@ impl World {
 
         // A second collective compares the layouts, now that each rank can say how its own differs.
         let note = differences(&ours, &agreed).unwrap_or_else(|| "the tensors of rank 0".into());
+        self.engine.wait_for_started().await?;
         self.engine.begin(call.digest([digest_of(ours.into_iter())]), Ok(()))?;
         self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
         let buckets = Buckets::new(agreed, op, bucket_bytes).map_err(|why| self.fail_for_lack(why))?;

@@ -21,7 +21,7 @@ use crate::{
 /// error the call's output is unspecified, and the world returns that error from every collective.
 ///
 /// The futures work on any runtime, and the caller's task does the work.
-/// [`blocking::World`] has the same calls without `await`.
+/// [`blocking::World`](crate::blocking::World) has the same calls without `await`.
 ///
 /// # Cancel safety
 ///

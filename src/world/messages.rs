@@ -17,15 +17,21 @@ impl World {
     ///
     /// Once it has returned `Ok`, the message can be received however late, even after this process has ended.
     pub async fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> Result<()> {
-        self.exchange(&mut Exchange::new(Signature::of(Kind::Send, data)).sending(data, to, tag)).await
+        let mut exchange = Exchange::new(Signature::of(Kind::Send, data));
+        exchange.set_send(data, to, tag);
+        self.check_message(&exchange.signature, Some(to), None)?;
+        self.engine.exchange(&mut exchange).await
     }
 
     /// Receives the oldest message with this `tag` from rank `from`. Other tags may be received before or after it.
     ///
     /// The message must have the type and the length of `data`, or it is a mismatch.
     pub async fn recv<T: Element>(&mut self, mut data: &mut [T], from: usize, tag: u32) -> Result<()> {
-        let (call, pattern) = (Signature::of(Kind::Recv, data), Envelope::of(data, tag).pattern());
-        self.exchange(&mut Exchange::new(call).receiving(&mut data, Some(from), pattern)).await
+        let (mut exchange, pattern) =
+            (Exchange::new(Signature::of(Kind::Recv, data)), Envelope::of(data, tag).pattern());
+        exchange.set_recv(&mut data, Some(from), pattern);
+        self.check_message(&exchange.signature, None, Some(from))?;
+        self.engine.exchange(&mut exchange).await
     }
 
     /// [`recv`](Self::recv) from whichever rank sends this `tag` first. Returns that rank.
@@ -46,21 +52,21 @@ impl World {
     /// # });
     /// ```
     pub async fn recv_any<T: Element>(&mut self, mut data: &mut [T], tag: u32) -> Result<usize> {
-        let (call, pattern) = (Signature::of(Kind::RecvAny, data), Envelope::of(data, tag).pattern());
-        let mut exchange = Exchange::new(call).receiving(&mut data, None, pattern);
-        self.exchange(&mut exchange).await?;
+        let (mut exchange, pattern) =
+            (Exchange::new(Signature::of(Kind::RecvAny, data)), Envelope::of(data, tag).pattern());
+        exchange.set_recv(&mut data, None, pattern);
+        self.check_message(&exchange.signature, None, None)?;
+        self.engine.exchange(&mut exchange).await?;
         Ok(exchange.sender().expect("a message has matched"))
     }
 
     /// [`recv`](Self::recv) of a message of any length.
     pub async fn recv_vec<T: Element>(&mut self, from: usize, tag: u32) -> Result<Vec<T>> {
         let (mut data, pattern) = (Vec::new(), Pattern { tag, element: type_of::<T>(), len: None });
-        self.exchange(&mut Exchange::new(pattern.signature(Kind::RecvVec)).receiving(
-            &mut data,
-            Some(from),
-            pattern,
-        ))
-        .await?;
+        let mut exchange = Exchange::new(pattern.signature(Kind::RecvVec));
+        exchange.set_recv(&mut data, Some(from), pattern);
+        self.check_message(&exchange.signature, None, Some(from))?;
+        self.engine.exchange(&mut exchange).await?;
         Ok(data)
     }
 
@@ -73,13 +79,12 @@ impl World {
         from: usize,
         tag: u32,
     ) -> Result<()> {
-        let (call, pattern) = (Signature::of(Kind::SendRecv, data), Envelope::of(output, tag).pattern());
-        self.exchange(&mut Exchange::new(call).sending(data, to, tag).receiving(
-            &mut output,
-            Some(from),
-            pattern,
-        ))
-        .await
+        let (mut exchange, pattern) =
+            (Exchange::new(Signature::of(Kind::SendRecv, data)), Envelope::of(output, tag).pattern());
+        exchange.set_send(data, to, tag);
+        exchange.set_recv(&mut output, Some(from), pattern);
+        self.check_message(&exchange.signature, Some(to), Some(from))?;
+        self.engine.exchange(&mut exchange).await
     }
 
     /// Starts a [`send`](Self::send) of `buffer`, and returns at once.
@@ -95,7 +100,7 @@ impl World {
         let (call, envelope) =
             (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_message(call, Some(to), None).is_ok() {
+        if self.check_message(&call, Some(to), None).is_ok() {
             self.engine.start(Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) });
         }
         pending
@@ -122,22 +127,18 @@ impl World {
     ) -> Pending<B> {
         let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_message(pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
+        if self.check_message(&pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
             self.engine.start(Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) });
         }
         pending
     }
 
-    async fn exchange(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
-        self.check_message(exchange.signature, exchange.receiver(), exchange.sender())?;
-        self.engine.exchange(exchange).await
-    }
-
-    fn check_message(&mut self, call: Signature, to: Option<usize>, from: Option<usize>) -> Result<()> {
+    #[inline(always)]
+    fn check_message(&mut self, call: &Signature, to: Option<usize>, from: Option<usize>) -> Result<()> {
         self.engine.check()?;
         let check =
             |role, peer: Option<usize>| peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()));
-        check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(call, why))?;
+        check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(*call, why))?;
         self.engine.check_messages(call)
     }
 }

@@ -5,6 +5,7 @@
 mod chaos;
 #[path = "../common/mod.rs"]
 pub mod common;
+mod connections;
 mod delivery;
 mod faults;
 mod harness;

@@ -54,6 +54,19 @@ impl Envelope {
         Header { len: payload as u32, kind, label }
     }
 
+    /// An eager message also carries the `credit` that its sender owes, which spares an exchange its frames for that.
+    #[inline]
+    pub(super) fn eager_header(&self, serial: u64, credit: usize) -> Header {
+        let mut header = self.header(Kind::EAGER, serial, self.len);
+        header.label[1] |= (credit as u64) << 40;
+        header
+    }
+
+    #[inline]
+    pub(super) fn credit_in(eager: &Header) -> usize {
+        (eager.label[1] >> 40) as usize
+    }
+
     #[inline]
     pub(super) fn from_header(header: &Header) -> Option<Self> {
         let [_, packed, len] = header.label;

@@ -21,6 +21,9 @@ use crate::{
     },
 };
 
+/// A longer message is written past the cache.
+const BEYOND_CACHE: u64 = 8 << 20;
+
 /// No tag has both an unexpected message and a posted receive.
 #[derive(Default)]
 pub(super) struct Incoming {
@@ -36,9 +39,11 @@ pub(super) struct Incoming {
     next_serial: u64,
     /// The cost of the eager messages that are here, and of received ones for which no credit has gone.
     held: usize,
-    owed: usize,
+    pub owed: usize,
     /// How many announcements and answers have been read.
     pub read: u64,
+    /// Whether the peer has switched to the link that we opened.
+    pub has_switched: bool,
 }
 
 struct Unexpected {
@@ -94,6 +99,7 @@ impl Incoming {
     }
 
     /// When the oldest unexpected message with `tag` came.
+    #[inline(always)]
     pub fn arrival(&self, tag: u32) -> Option<Instant> {
         Some(self.unexpected[self.serials.front(tag)?].arrived)
     }
@@ -184,7 +190,7 @@ impl Incoming {
     }
 
     /// Reads up to a frame, and returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         links: &mut Links,
@@ -193,10 +199,54 @@ impl Incoming {
     ) -> Result<bool, ReceiveError> {
         if self.reading.is_none() {
             let Some(header) = links.peek(link).map_err(ReceiveError::Link)? else { return Ok(false) };
+            if links.is_shm(link) && self.read_for_caller(&header, links, link, context)? {
+                return Ok(true);
+            }
             self.reading = Some((header, self.target(&header, link, context)?));
         }
+        self.read_payload(links, link, context)
+    }
+
+    /// The usual case, taken in one go: the frame is a whole eager message, and the one that the caller waits for.
+    #[inline(always)]
+    fn read_for_caller(
+        &mut self,
+        header: &Header,
+        links: &mut Links,
+        link: usize,
+        context: &mut Context<'_, '_>,
+    ) -> Result<bool, ReceiveError> {
+        let Context { caller: Some(caller), answers: Some(outgoing), .. } = context else { return Ok(false) };
+        let Pattern { tag, element, len: Some(len) } = caller.pattern else { return Ok(false) };
+        let (envelope, credit) = (Envelope { tag, element, len }, Envelope::credit_in(header));
+        let is_first = caller.matched.is_none() && self.posted.0.is_empty();
+        if !is_first
+            || envelope.cost() > WINDOW - self.held
+            || *header != envelope.eager_header(self.next_serial, credit)
+        {
+            return Ok(false);
+        }
+        let into = caller.destination.bytes(len).map_err(ReceiveError::NoMemory)?;
+        if links.receive(link, header, into, Cache::Keep).map_err(ReceiveError::Link)? != Progress::Done {
+            return Ok(false);
+        }
+        (caller.from, caller.matched, caller.done) = (Some(context.peer), Some(envelope), true);
+        (self.next_serial, self.read) = (self.next_serial + 1, self.read + 1);
+        outgoing.add_credit(credit);
+        self.owe(envelope.cost(), outgoing);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn read_payload(
+        &mut self,
+        links: &mut Links,
+        link: usize,
+        context: &mut Context<'_, '_>,
+    ) -> Result<bool, ReceiveError> {
         let Some((header, target)) = &mut self.reading else { return Ok(false) };
         let (serial, len) = (header.label[0], header.len as usize);
+        let is_long = header.kind == Kind::DATA && header.label[2] > BEYOND_CACHE;
         let is_callers = |receive: &Receive| receive.started.is_none();
         let into = match target {
             Target::Receive(receive) if is_callers(receive) && context.caller.is_none() => return Ok(false),
@@ -213,7 +263,9 @@ impl Incoming {
             }
             Target::Buffer(buffer) => buffer,
         };
-        let progress = links.receive(link, header, into, Cache::Keep).map_err(ReceiveError::Link)?;
+        let progress = links
+            .receive(link, header, into, if is_long { Cache::Bypass } else { Cache::Keep })
+            .map_err(ReceiveError::Link)?;
         if progress == Progress::Done
             && let Some((header, target)) = self.reading.take()
         {
@@ -223,7 +275,7 @@ impl Incoming {
     }
 
     /// Checks that a frame keeps the limits that bound our memory, and finds a place for its payload.
-    #[inline]
+    #[inline(never)]
     fn target(
         &mut self,
         header: &Header,
@@ -259,7 +311,9 @@ impl Incoming {
                 }
                 _ => malformed(),
             },
-            (Kind::CLEAR_TO_SEND | Kind::CREDIT, _) if len == 0 => Ok(Target::Buffer(Vec::new())),
+            (Kind::CLEAR_TO_SEND | Kind::CREDIT | Kind::SWITCH_LINK, _) if len == 0 => {
+                Ok(Target::Buffer(Vec::new()))
+            }
             (Kind::GOODBYE, _) => broken(LinkError::Unexpected(*header)),
             _ => malformed(),
         }
@@ -284,6 +338,9 @@ impl Incoming {
         context: &mut Context<'_, '_>,
     ) -> Result<(), ReceiveError> {
         let value = header.label[0];
+        if let (Kind::EAGER, Some(outgoing)) = (header.kind, &mut context.answers) {
+            outgoing.add_credit(Envelope::credit_in(header));
+        }
         match (header.kind, target, &mut context.answers) {
             (Kind::EAGER, Target::Receive(receive), _) => {
                 self.read += 1;
@@ -305,6 +362,7 @@ impl Incoming {
                     outgoing.clear_to_send(value)
                 }
             }
+            (Kind::SWITCH_LINK, ..) => self.has_switched = true,
             (kind, Target::Buffer(data), _) => {
                 let envelope = Envelope::from_header(header).expect("`target` has checked it");
                 self.arrive(value, envelope, (kind == Kind::EAGER).then_some(data), context)?;
@@ -349,12 +407,17 @@ impl Incoming {
     fn finish_eager(&mut self, receive: Receive, context: &mut Context<'_, '_>) {
         self.held -= receive.envelope.cost();
         if let Some(answers) = &mut context.answers {
-            self.owed += receive.envelope.cost();
-            if self.owed >= CREDIT {
-                answers.answer(Kind::CREDIT, std::mem::take(&mut self.owed) as u64);
-            }
+            self.owe(receive.envelope.cost(), answers);
         }
         receive.finish(context);
+    }
+
+    #[inline]
+    fn owe(&mut self, cost: usize, answers: &mut Outgoing) {
+        self.owed += cost;
+        if self.owed >= CREDIT {
+            answers.answer(Kind::CREDIT, std::mem::take(&mut self.owed) as u64);
+        }
     }
 }
 

@@ -9,6 +9,8 @@
 //!
 //! Each direction has a link of its own, dialled by the sender, and answers travel on the opposite one.
 //! So a sender's socket never holds unread bytes, and closing it cannot discard a message on its way.
+//! Shared memory has no such risk, so there the higher rank switches to the lower one's link once both are open,
+//! and an exchange uses that link's ping-pong buffers.
 
 mod envelope;
 mod incoming;

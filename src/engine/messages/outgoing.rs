@@ -42,7 +42,7 @@ pub(super) struct Message {
 
 enum Frame {
     Bare(Header),
-    Eager(u64, Message),
+    Eager(Header, Message),
 }
 
 impl Default for Outgoing {
@@ -70,13 +70,36 @@ impl Outgoing {
         envelope.cost() > self.credit && envelope.cost() <= WINDOW
     }
 
+    /// Writes the caller's `data` straight into a link in shared memory, if it is eager, first in line and fits.
+    /// Returns whether it has.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        links: &mut Links,
+        link: usize,
+        envelope: Envelope,
+        data: &[u8],
+        owed: &mut usize,
+    ) -> bool {
+        let header = envelope.eager_header(self.next_serial, *owed);
+        let is_next = envelope.cost() <= self.credit && self.frames.is_empty() && links.is_shm(link);
+        let sent =
+            is_next && matches!(links.send(link, &header, data, &mut Payload::default()), Ok(Progress::Done));
+        if sent {
+            (self.next_serial, self.sent) = (self.next_serial + 1, self.sent + 1);
+            (self.credit, *owed) = (self.credit - envelope.cost(), 0);
+        }
+        sent
+    }
+
+    /// If the message is eager, it takes the credit that we have `owed`.
     #[inline]
-    pub fn post(&mut self, message: Message) {
+    pub fn post(&mut self, message: Message, owed: &mut usize) {
         let serial = self.next_serial;
         (self.next_serial, self.sent) = (serial + 1, self.sent + 1);
         self.has_callers |= message.started.is_none();
         if message.envelope.cost() <= self.credit {
-            self.send_eagerly(serial, message);
+            self.send_eagerly(serial, message, std::mem::take(owed));
         } else {
             self.frames.push_back(Frame::Bare(message.envelope.header(Kind::READY_TO_SEND, serial, 0)));
             self.waiting.insert(serial, message);
@@ -84,9 +107,9 @@ impl Outgoing {
     }
 
     #[inline]
-    fn send_eagerly(&mut self, serial: u64, message: Message) {
+    fn send_eagerly(&mut self, serial: u64, message: Message, owed: usize) {
         self.credit -= message.envelope.cost();
-        self.frames.push_back(Frame::Eager(serial, message));
+        self.frames.push_back(Frame::Eager(message.envelope.eager_header(serial, owed), message));
     }
 
     /// A message that has gone eagerly meanwhile needs nothing more.
@@ -96,19 +119,26 @@ impl Outgoing {
 
     /// Messages that wait only because this credit was on its way go eagerly after all: the oldest ones, and the
     /// newest, which may be the caller's.
+    #[inline]
     pub fn add_credit(&mut self, amount: usize) {
         self.credit = self.credit.saturating_add(amount).min(WINDOW);
+        if !self.waiting.is_empty() {
+            self.send_affordable();
+        }
+    }
+
+    fn send_affordable(&mut self) {
         while let Some(oldest) =
             self.waiting.first_entry().filter(|entry| entry.get().envelope.cost() <= self.credit)
         {
             let (serial, message) = oldest.remove_entry();
-            self.send_eagerly(serial, message);
+            self.send_eagerly(serial, message, 0);
         }
         if let Some(newest) =
             self.waiting.last_entry().filter(|entry| entry.get().envelope.cost() <= self.credit)
         {
             let (serial, message) = newest.remove_entry();
-            self.send_eagerly(serial, message);
+            self.send_eagerly(serial, message, 0);
         }
     }
 
@@ -170,13 +200,13 @@ impl Outgoing {
         };
         let (header, bytes) = match frame {
             Frame::Bare(header) => (*header, &[][..]),
-            Frame::Eager(serial, message) => {
-                let header = message.envelope.header(Kind::EAGER, *serial, message.envelope.len);
+            Frame::Eager(header, message) => {
                 let Some(bytes) = message.bytes(callers) else { return Ok(false) };
-                (header, bytes)
+                (*header, bytes)
             }
         };
-        let progress = links.send(link, &header, bytes, &mut Payload::default())?;
+        let mut payload = Payload { one_way: header.kind != Kind::EAGER, ..Payload::default() };
+        let progress = links.send(link, &header, bytes, &mut payload)?;
         self.mid_frame = progress == Progress::Moved || progress == Progress::Stuck && self.mid_frame;
         if progress == Progress::Done
             && let Some(Frame::Eager(_, message)) = self.frames.pop_front()

@@ -13,7 +13,11 @@ use crate::{
     engine::endpoint::Endpoint,
     job::fault::{Blocked, Fault},
     telemetry::stats::CallStats,
-    transport::{LinkError, links::BrokenLink},
+    transport::{
+        LinkError, Progress,
+        frame::{Header, Kind},
+        links::{BrokenLink, Payload},
+    },
 };
 
 /// Every error here is a fault that only this rank knows of. A broken link goes to the `watchdog` instead.
@@ -32,6 +36,8 @@ pub(super) struct Peer {
     pub outgoing: Outgoing,
     pub incoming: Incoming,
     is_active: bool,
+    /// Whether we have switched to the link that it opened.
+    has_switched: bool,
     /// Its link to us has closed. That is no fault until we need a frame from this very peer.
     pub has_ended: bool,
     /// Why an answer could not go. The peer may have needed none, and left.
@@ -69,12 +75,15 @@ impl Messages {
         self.active.iter().filter_map(|&rank| Some((rank, self.peers[rank].as_deref()?)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn activate(&mut self, rank: usize) -> &mut Peer {
         if self.peers.len() <= rank {
             self.peers.resize_with(rank + 1, || None);
         }
-        let peer = self.peers[rank].get_or_insert_default();
+        let peer = match &mut self.peers[rank] {
+            Some(peer) => peer,
+            unused => unused.insert(Box::default()),
+        };
         if !std::mem::replace(&mut peer.is_active, true) {
             self.active.push(rank);
         }
@@ -85,16 +94,26 @@ impl Messages {
     #[inline]
     pub fn begin(&mut self, endpoint: &mut Endpoint, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         let comm = &endpoint.comm;
-        let stats = self.stats.get_or_insert_with(|| comm.stats(false));
+        let stats = match &self.stats {
+            Some(stats) => stats,
+            None => self.stats.insert(comm.stats(false)),
+        };
         stats.wait_for(comm.members[exchange.sender().or(exchange.receiver()).unwrap_or(comm.rank)]);
         stats.begin(&exchange.signature);
         self.watchdog.progress(comm);
         let Some((to, envelope, data)) = exchange.send else { return Ok(()) };
+        if let Some(Some(peer)) = self.peers.get_mut(to)
+            && let link = peer.outgoing_link(endpoint, to)
+            && peer.outgoing.try_send(&mut endpoint.links, link, envelope, data, &mut peer.incoming.owed)
+        {
+            return Ok(());
+        }
         self.send(endpoint, to, Message { envelope, started: None }, Some(data))?;
         if to == endpoint.comm.rank {
             self.match_caller(&endpoint.comm, exchange)?;
             // No receive can come while this call waits.
-            if self.activate(to).incoming.is_over_eager_limit() {
+            let incoming = &self.activate(to).incoming;
+            if incoming.is_over_eager_limit() && incoming.arrival(envelope.tag).is_some() {
                 let (rank, note) = (endpoint.comm.job_rank(), format!("tag {}", envelope.tag));
                 return Err(Fault::Deadlock(vec![Blocked {
                     rank,
@@ -145,7 +164,7 @@ impl Messages {
         posted.or_else(|error| self.on_error(&endpoint.comm, from, error))
     }
 
-    #[inline]
+    #[inline(never)]
     fn send(
         &mut self,
         endpoint: &mut Endpoint,
@@ -168,7 +187,7 @@ impl Messages {
         while peer.outgoing.lacks_credit_for(&message.envelope) && matches!(read, Ok(true)) {
             read = peer.read(endpoint, to, None);
         }
-        peer.outgoing.post(message);
+        peer.outgoing.post(message, &mut peer.incoming.owed);
         if peer.outgoing.waiting() > MAX_WAITING {
             let why = format!("more than {MAX_WAITING} messages are waiting for rank {to} to receive them");
             return Err(Fault::Invalid { rank: endpoint.comm.job_rank(), call: "send".into(), why });
@@ -177,7 +196,7 @@ impl Messages {
     }
 
     /// Tries once whatever can be done, and returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn advance(
         &mut self,
         endpoint: &mut Endpoint,
@@ -202,12 +221,14 @@ impl Messages {
         }
         // A link that broke during an ordinary call keeps its peer here, so that the verdict is waited for.
         let (peers, is_broken) = (&mut self.peers, self.watchdog.is_broken());
-        self.active.retain(|&rank| {
-            peers[rank].as_mut().is_some_and(|peer| {
-                peer.is_active = is_broken || peer.listens() || peer.outgoing.has_frames();
-                peer.is_active
-            })
-        });
+        for at in (0..self.active.len()).rev() {
+            if let Some(peer) = &mut peers[self.active[at]]
+                && !(is_broken || peer.listens() || peer.outgoing.has_frames())
+            {
+                peer.is_active = false;
+                self.active.swap_remove(at);
+            }
+        }
         if moved {
             self.watchdog.progress(&endpoint.comm);
         }
@@ -216,7 +237,7 @@ impl Messages {
 
     /// Activates the peers that the caller's receive reads from, and returns whether it has just matched an unexpected
     /// message.
-    #[inline]
+    #[inline(always)]
     fn listen(&mut self, endpoint: &mut Endpoint, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
         // Even if a message is here already: a rank that always has one must not keep the others unread.
         if exchange.takes_any() && exchange.sender().is_none() {
@@ -235,7 +256,7 @@ impl Messages {
     }
 
     /// Returns whether the caller's receive has just matched an unexpected message.
-    #[inline]
+    #[inline(always)]
     fn match_caller(&mut self, comm: &Comm, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
         let Some(recv) = exchange.recv.as_ref().filter(|recv| recv.matched.is_none()) else {
             return Ok(false);
@@ -290,7 +311,7 @@ impl Peer {
         self.outgoing.waiting() > 0 || self.incoming.has_receives()
     }
 
-    #[inline]
+    #[inline(always)]
     fn split<'a, 'b>(
         &'a mut self,
         comm: &Comm,
@@ -305,7 +326,7 @@ impl Peer {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(
         &mut self,
         endpoint: &mut Endpoint,
@@ -340,23 +361,37 @@ impl Peer {
         rank: usize,
         exchange: Option<&mut Exchange<'_>>,
     ) -> Result<bool, ReceiveError> {
-        let link = endpoint.link(Lane::Incoming, rank);
+        let link =
+            endpoint.link(if self.incoming.has_switched { Lane::Outgoing } else { Lane::Incoming }, rank);
         let (incoming, mut context) = self.split(&endpoint.comm, rank, exchange);
         incoming.read(&mut endpoint.links, link, &mut context)
     }
 
     #[inline]
+    fn outgoing_link(&mut self, endpoint: &mut Endpoint, rank: usize) -> usize {
+        self.has_switched = self.has_switched || rank < endpoint.comm.rank && switch_link(endpoint, rank);
+        endpoint.link(if self.has_switched { Lane::Incoming } else { Lane::Outgoing }, rank)
+    }
+
+    #[inline(always)]
     fn write(
         &mut self,
         endpoint: &mut Endpoint,
         rank: usize,
         callers: Option<&[u8]>,
     ) -> Result<bool, ReceiveError> {
-        if !self.outgoing.has_frames() {
-            return Ok(false);
-        }
+        if self.outgoing.has_frames() { self.write_frame(endpoint, rank, callers) } else { Ok(false) }
+    }
+
+    #[inline(never)]
+    fn write_frame(
+        &mut self,
+        endpoint: &mut Endpoint,
+        rank: usize,
+        callers: Option<&[u8]>,
+    ) -> Result<bool, ReceiveError> {
         endpoint.dial(Lane::Outgoing, rank);
-        let link = endpoint.link(Lane::Outgoing, rank);
+        let link = self.outgoing_link(endpoint, rank);
         match self.outgoing.write(&mut endpoint.links, link, callers) {
             Err(BrokenLink { error, .. }) if !self.outgoing.has_messages() => {
                 self.outgoing.drop_answers();
@@ -366,4 +401,13 @@ impl Peer {
             wrote => wrote.map_err(ReceiveError::Link),
         }
     }
+}
+
+/// Tells `peer` that our frames now come over its own link, if both are in shared memory. Returns whether it has.
+fn switch_link(endpoint: &mut Endpoint, peer: usize) -> bool {
+    let [ours, theirs] = [Lane::Outgoing, Lane::Incoming].map(|lane| endpoint.link(lane, peer));
+    let (links, header) = (&mut endpoint.links, Header { len: 0, kind: Kind::SWITCH_LINK, label: [0; 3] });
+    links.is_shm(ours)
+        && links.is_shm(theirs)
+        && matches!(links.send(ours, &header, &[], &mut Payload::default()), Ok(Progress::Done))
 }

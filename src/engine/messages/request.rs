@@ -37,29 +37,23 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline]
-    pub fn sending<T: Element>(self, data: &'a [T], to: usize, tag: u32) -> Self {
-        Self { send: Some((to, Envelope::of(data, tag), bytes_of(data))), ..self }
+    pub fn set_send<T: Element>(&mut self, data: &'a [T], to: usize, tag: u32) {
+        self.send = Some((to, Envelope::of(data, tag), bytes_of(data)));
     }
 
     #[inline]
-    pub fn receiving(
-        self,
-        destination: &'a mut dyn Destination,
-        from: Option<usize>,
-        pattern: Pattern,
-    ) -> Self {
-        Self {
-            recv: Some(CallerRecv { pattern, destination, from, matched: None, done: false }),
-            any_sender: from.is_none(),
-            ..self
-        }
+    pub fn set_recv(&mut self, destination: &'a mut dyn Destination, from: Option<usize>, pattern: Pattern) {
+        self.recv = Some(CallerRecv { pattern, destination, from, matched: None, done: false });
+        self.any_sender = from.is_none();
     }
 
+    #[inline]
     pub fn receiver(&self) -> Option<usize> {
         self.send.map(|(to, ..)| to)
     }
 
     /// The rank that it receives from, if that is known.
+    #[inline]
     pub fn sender(&self) -> Option<usize> {
         self.recv.as_ref()?.from
     }

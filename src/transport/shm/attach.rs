@@ -67,7 +67,7 @@ pub(crate) async fn offer(
 ) -> io::Result<ShmLink> {
     let send = || {
         let file = MailboxMemory::create(layout)?;
-        let mailbox = MailboxMemory::map(&file, layout == Layout::Overflow, true)?;
+        let mailbox = MailboxMemory::map(&file, layout == Layout::Messages, true)?;
         pass(&socket, &[file.as_fd(), ring.as_fd()]).map(|()| mailbox)
     };
     let mailbox = in_flight.send(&socket, send).await?;
@@ -79,11 +79,11 @@ pub(crate) async fn offer(
 pub(crate) async fn accept(
     mut socket: UnixStream,
     ring: Arc<RingFile>,
-    overflow: bool,
+    messages: bool,
     in_flight: &InFlightLimit,
 ) -> io::Result<ShmLink> {
     let map = |[mailbox, ring]: [OwnedFd; 2]| {
-        Ok((MailboxMemory::map(mailbox, overflow, false)?, RingReader::map(ring)?))
+        Ok((MailboxMemory::map(mailbox, messages, false)?, RingReader::map(ring)?))
     };
     let (mailbox, theirs) = take(&socket, map).await?;
     in_flight.send(&socket, || pass(&socket, &[ring.as_fd()])).await?;

@@ -11,18 +11,21 @@ pub(crate) const INLINE: usize = 32;
 /// Slots in an overflow queue.
 pub(crate) const OVERFLOW: usize = 16 << 10;
 
+/// The ping-pong buffers of a link for messages.
+pub(super) const MESSAGE_PING_PONG: usize = 128 << 10;
+
 /// What a link's mailbox has besides its queues.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Layout {
-    /// Two ping-pong buffers of this size, for frames that go both ways.
-    PingPong(usize),
-    /// An overflow queue for the rank that dialled, which alone sends.
-    Overflow,
+    /// Two ping-pong buffers of this size.
+    Collectives(usize),
+    /// Two overflow queues and two ping-pong buffers, which get memory as they are used.
+    Messages,
 }
 
 impl Layout {
     /// For a rank with that many `neighbours`. Its ping-pong buffers together are at most a ring.
-    pub fn ping_pong(neighbours: usize) -> Self {
-        Self::PingPong(RING / neighbours.max(4).next_power_of_two())
+    pub fn for_collectives(neighbours: usize) -> Self {
+        Self::Collectives(RING / neighbours.max(4).next_power_of_two())
     }
 }

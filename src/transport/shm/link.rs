@@ -75,12 +75,17 @@ impl ShmLink {
 
     /// Posts a frame of at most [`INLINE`](super::INLINE) bytes, unless there is no room.
     #[inline(always)]
-    pub fn post_inline(&mut self, header: &Header, payload: &[u8]) -> bool {
+    pub fn post_inline(&mut self, header: &Header, payload: &[u8], ping_pong: bool) -> bool {
         let mut body = [0u64; 4];
         if !payload.is_empty() {
             bytemuck::bytes_of_mut(&mut body)[..payload.len()].copy_from_slice(payload);
         }
-        let way = self.mailbox.ping_pong().map(Way::PingPong).or_else(|| self.room().ok().flatten());
+        let way = self
+            .mailbox
+            .ping_pong()
+            .filter(|_| ping_pong)
+            .map(Way::PingPong)
+            .or_else(|| self.room().ok().flatten());
         way.map(|way| self.post(way, header, body)).is_some()
     }
 
@@ -109,7 +114,7 @@ impl ShmLink {
     }
 
     /// Polls for a moment. A loop this tight sees a frame sooner than its caller's would.
-    #[inline]
+    #[inline(always)]
     pub fn spin(&self) {
         let sides = self.memory.sides();
         let _ = (0..32).any(|_| self.mailbox.has_frame(sides));
@@ -136,12 +141,12 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn held(&self, len: usize) -> &[u8] {
         self.payload(len).unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn payload(&self, len: usize) -> Option<&[u8]> {
         bytemuck::bytes_of(&self.held).get(..len).or_else(|| match self.way {
             Way::PingPong(ping_pong) => self.memory.ping_pong(ping_pong, len),
@@ -150,7 +155,7 @@ impl ShmLink {
     }
 
     /// Returns whether the peer may be waiting for this.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) -> bool {
         self.mailbox.release(self.memory.sides(), self.way);
         !matches!(self.way, Way::PingPong(_))
@@ -187,7 +192,7 @@ impl ShmLink {
     /// Tells the peer that nothing more will come, after `last` if there is room for it.
     pub fn hang_up(&mut self, last: Option<&Header>) {
         if let Some(header) = last {
-            self.post_inline(header, &[]);
+            self.post_inline(header, &[], true);
         }
         let _ = self.socket.shutdown(Shutdown::Write);
     }

@@ -38,9 +38,10 @@ impl Slot {
         self.0[0].load(Ordering::Acquire) >> STAMP_SHIFT == stamp
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self) -> Words {
-        let mut words = self.0.each_ref().map(|cell| cell.load(Ordering::Relaxed));
+        let mut words = [0; 8];
+        (0..words.len()).for_each(|at| words[at] = self.0[at].load(Ordering::Relaxed));
         words[0] &= (1 << STAMP_SHIFT) - 1;
         words
     }
@@ -139,6 +140,7 @@ pub struct Mailbox {
 
 impl Mailbox {
     /// How many slots of either queue were ever posted.
+    #[inline]
     pub fn queued(&self) -> u64 {
         self.posted.queued
     }
@@ -166,6 +168,7 @@ impl Mailbox {
     }
 
     /// How many frames in a row have gone into the overflow queue.
+    #[inline]
     pub fn overflowed(&self) -> usize {
         self.posted.overflow
     }
@@ -178,7 +181,7 @@ impl Mailbox {
     }
 
     /// Publishes a frame: where there is [`room`](Self::room), or in the [`ping_pong`](Self::ping_pong) slot.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, sides: Sides<'_>, way: Way, words: Words) {
         let (in_queue, in_ping_pong) = self.posted.stamps();
         match way {
@@ -196,17 +199,17 @@ impl Mailbox {
     }
 
     /// The oldest frame not yet released.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, sides: Sides<'_>) -> Option<(Way, Words)> {
         self.find(sides).map(|(way, slot)| (way, slot.read()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_frame(&self, sides: Sides<'_>) -> bool {
         self.find(sides).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn find<'a>(&self, sides: Sides<'a>) -> Option<(Way, &'a Slot)> {
         // In this order: once an overflow slot is seen, so are all the frames before it.
         let overflow = self.next_overflow(sides).filter(|slot| slot.has_stamp(1));
@@ -229,7 +232,7 @@ impl Mailbox {
     }
 
     /// Finishes with the frame that [`peek`](Self::peek) found. Its slot is now free, or ours if it is a ping-pong slot.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, sides: Sides<'_>, way: Way) {
         if let (Way::Overflow, Some(slot)) = (way, self.next_overflow(sides)) {
             slot.0[0].store(0, Ordering::Relaxed);

@@ -10,21 +10,20 @@ use std::{
 };
 
 use super::{
-    layout::{Layout, OVERFLOW, RING},
+    layout::{Layout, MESSAGE_PING_PONG, OVERFLOW, RING},
     mailbox::{PingPong, Side, Sides, Slot},
 };
 use crate::sys::{self, Mapping};
 
-/// The mailbox of one link, and after it two ping-pong buffers or an overflow queue.
+/// The mailbox of one link. After it come each side's overflow queue, if any, and each side's ping-pong buffer.
 pub(crate) struct MailboxMemory {
     mapping: Mapping,
-    /// Where each side starts.
-    ours: usize,
-    theirs: usize,
+    /// Which side is ours: 0 or 1.
+    side: usize,
+    overflow_slots: usize,
     ping_pong_size: usize,
-    /// The slots of each overflow queue.
-    our_overflow: usize,
-    their_overflow: usize,
+    /// How much of each ping-pong buffer has memory.
+    ping_pong_reserved: usize,
 }
 
 impl MailboxMemory {
@@ -34,37 +33,62 @@ impl MailboxMemory {
 
     /// A new mailbox's file.
     pub fn create(layout: Layout) -> io::Result<OwnedFd> {
-        let (len, reserved) = match layout {
-            Layout::PingPong(size) => (2 * size, 2 * size),
-            Layout::Overflow => (OVERFLOW * size_of::<Slot>(), size_of::<Slot>()),
-        };
-        sys::shared_file(Self::HEAD + len, Self::HEAD + reserved)
+        match layout {
+            Layout::Collectives(size) => sys::shared_file(Self::HEAD + 2 * size, Self::HEAD + 2 * size),
+            Layout::Messages => sys::shared_file(
+                Self::HEAD + 2 * (OVERFLOW * size_of::<Slot>() + MESSAGE_PING_PONG),
+                Self::HEAD,
+            ),
+        }
     }
 
-    /// The rank that dialled has one side, and the rank that answered the other. The file gives the size of
-    /// the ping-pong buffers.
-    pub fn map(file: impl AsFd, overflow: bool, dialled: bool) -> io::Result<Self> {
-        let rest = (rustix::fs::fstat(&file)?.st_size as usize).saturating_sub(Self::HEAD);
-        let (ping_pong_size, slots) = if overflow { (0, OVERFLOW) } else { ((rest / 2).min(RING), 0) };
-        let mapping =
-            Mapping::shared(file, Self::HEAD + 2 * ping_pong_size + slots * size_of::<Slot>(), true)?;
-        let [ours, theirs] = [dialled, !dialled].map(|second| usize::from(second) * size_of::<Side>());
-        let [our_overflow, their_overflow] = [dialled, !dialled].map(|sends| usize::from(sends) * slots);
-        Ok(Self { mapping, ours, theirs, ping_pong_size, our_overflow, their_overflow })
+    /// The rank that dialled has the first side. Unless the link is for `messages`, the file gives the size of the
+    /// ping-pong buffers.
+    pub fn map(file: impl AsFd, messages: bool, dialled: bool) -> io::Result<Self> {
+        let half = (rustix::fs::fstat(&file)?.st_size as usize).saturating_sub(Self::HEAD) / 2;
+        let (overflow_slots, ping_pong_size) =
+            if messages { (OVERFLOW, MESSAGE_PING_PONG) } else { (0, half.min(RING)) };
+        let mapping = Mapping::shared(
+            file,
+            Self::HEAD + 2 * (overflow_slots * size_of::<Slot>() + ping_pong_size),
+            true,
+        )?;
+        let ping_pong_reserved = if messages { 0 } else { ping_pong_size };
+        let this =
+            Self { mapping, side: usize::from(!dialled), overflow_slots, ping_pong_size, ping_pong_reserved };
+        if messages {
+            // We poll this slot.
+            let first = this.overflow_start(1 - this.side);
+            sys::reserve(&this.mapping, first..first + size_of::<Slot>())?;
+        }
+        Ok(this)
+    }
+
+    #[inline]
+    fn overflow_start(&self, side: usize) -> usize {
+        Self::HEAD + side * self.overflow_slots * size_of::<Slot>()
+    }
+
+    #[inline]
+    fn ping_pong_start(&self, side: usize) -> usize {
+        self.overflow_start(2) + side * self.ping_pong_size
     }
 
     #[inline]
     pub fn sides(&self) -> Sides<'_> {
+        let start = self.mapping.start();
         // SAFETY: the mapping is page-aligned and long enough, and a `Side` is nothing but atomics.
-        let side = |start| unsafe { &*self.mapping.start().add(start).cast::<Side>() };
+        let side = |side| unsafe { &*start.cast::<Side>().add(side) };
         // SAFETY: the same holds of the slots that follow the sides.
-        let slots =
-            |len| unsafe { std::slice::from_raw_parts(self.mapping.start().add(Self::HEAD).cast(), len) };
+        let overflow = |side| unsafe {
+            std::slice::from_raw_parts(start.add(self.overflow_start(side)).cast(), self.overflow_slots)
+        };
+        let (ours, theirs) = (self.side, self.side ^ 1);
         Sides {
-            ours: side(self.ours),
-            theirs: side(self.theirs),
-            our_overflow: slots(self.our_overflow),
-            their_overflow: slots(self.their_overflow),
+            ours: side(ours),
+            theirs: side(theirs),
+            our_overflow: overflow(ours),
+            their_overflow: overflow(theirs),
         }
     }
 
@@ -73,31 +97,45 @@ impl MailboxMemory {
         if !next.is_multiple_of(Self::BATCH) {
             return Ok(());
         }
-        let at = |slot: usize| Self::HEAD + slot.min(OVERFLOW) * size_of::<Slot>();
+        let at = |slot: usize| self.overflow_start(self.side) + slot.min(OVERFLOW) * size_of::<Slot>();
         sys::reserve(&self.mapping, at(next)..at(next + Self::BATCH + 1))
     }
 
     /// The buffer of a ping-pong slot that has come to us, unless it is shorter than `len`.
     #[inline]
-    pub fn ping_pong(&self, ping_pong: PingPong, len: usize) -> Option<&[u8]> {
+    pub fn ping_pong(&self, slot: PingPong, len: usize) -> Option<&[u8]> {
         // SAFETY: the range is inside the mapping. The peer leaves it alone until we post that slot,
         // which takes `&mut` of the link that this borrows.
-        self.ping_pong_start(ping_pong, len).map(|start| unsafe { std::slice::from_raw_parts(start, len) })
+        (len <= self.ping_pong_size)
+            .then(|| unsafe { std::slice::from_raw_parts(self.ping_pong_buffer(slot), len) })
     }
 
     /// The buffer of a ping-pong slot that we hold.
     #[inline]
-    pub fn ping_pong_mut(&mut self, ping_pong: PingPong, len: usize) -> Option<&mut [u8]> {
+    pub fn ping_pong_mut(&mut self, slot: PingPong, len: usize) -> Option<&mut [u8]> {
+        let fits = len <= self.ping_pong_reserved || self.reserve_ping_pong(len);
         // SAFETY: as above.
-        self.ping_pong_start(ping_pong, len)
-            .map(|start| unsafe { std::slice::from_raw_parts_mut(start, len) })
+        fits.then(|| unsafe { std::slice::from_raw_parts_mut(self.ping_pong_buffer(slot), len) })
+    }
+
+    #[cold]
+    fn reserve_ping_pong(&mut self, len: usize) -> bool {
+        let size = len.next_power_of_two();
+        let reserve = |side| {
+            sys::reserve(&self.mapping, self.ping_pong_start(side)..self.ping_pong_start(side) + size).is_ok()
+        };
+        let reserved = size <= self.ping_pong_size && reserve(0) && reserve(1);
+        if reserved {
+            self.ping_pong_reserved = size;
+        }
+        reserved
     }
 
     #[inline]
-    fn ping_pong_start(&self, ping_pong: PingPong, len: usize) -> Option<*mut u8> {
-        let side = usize::from(if ping_pong == PingPong::Ours { self.ours } else { self.theirs } != 0);
-        (len <= self.ping_pong_size)
-            .then(|| self.mapping.start().wrapping_add(Self::HEAD + side * self.ping_pong_size))
+    fn ping_pong_buffer(&self, slot: PingPong) -> *mut u8 {
+        self.mapping
+            .start()
+            .wrapping_add(self.ping_pong_start(self.side ^ usize::from(slot == PingPong::Theirs)))
     }
 }
 
