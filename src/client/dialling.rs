@@ -3,10 +3,7 @@
 
 use std::{io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
-use tokio::{
-    net::{TcpStream, UnixStream},
-    task::JoinSet,
-};
+use tokio::net::{TcpStream, UnixStream};
 
 use super::{
     inbox::{Inbox, Lane},
@@ -100,15 +97,18 @@ async fn open_tcp(process: &Process, id: LinkId, addr: SocketAddr) -> Result<Lin
         ..id
     })
     .await?;
-    let mut others = JoinSet::new();
+    let mut others = sys::Tasks::new();
     for connection in 1..id.connections {
         others.spawn(connect(addr, secret.clone(), limit, move |_| LinkId { connection, ..id }));
     }
-    let mut all =
-        others.join_all().await.into_iter().chain([Ok((first, id))]).collect::<Result<Vec<_>, _>>()?;
-    all.sort_by_key(|(_, id)| id.connection);
+    let mut streams = Vec::from_iter((0..id.connections).map(|_| None));
+    streams[0] = Some(first);
+    while let Some(joined) = others.join_next().await {
+        let (stream, id) = joined.map_err(io::Error::other)??;
+        streams[usize::from(id.connection)] = Some(stream);
+    }
     let connections =
-        all.into_iter().map(|(stream, _)| tcp_link(process, stream)).collect::<io::Result<_>>()?;
+        streams.into_iter().flatten().map(|stream| tcp_link(process, stream)).collect::<io::Result<_>>()?;
     Ok(Link::Tcp(Stripes::new(connections, config.connections.is_some())))
 }
 

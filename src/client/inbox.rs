@@ -1,7 +1,7 @@
 //! Where the control thread leaves new links and verdicts for a world.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     io,
     sync::{
         Arc, Mutex, Weak,
@@ -43,7 +43,7 @@ struct State {
     /// Each with its peer's job rank.
     links: Vec<(Lane, usize, Link)>,
     /// The connections of links that still lack some, by peer and by whether they are for messages.
-    incomplete: HashMap<(u32, bool), BTreeMap<u8, TcpLink>>,
+    incomplete: HashMap<(u32, bool), Vec<Option<TcpLink>>>,
     ring: Option<Arc<RingFile>>,
     bell: Weak<Bell>,
 }
@@ -108,11 +108,12 @@ impl Inbox {
     pub fn add_connection(&self, id: LinkId, connection: TcpLink) -> Option<Vec<TcpLink>> {
         let (mut state, key) = (lock(&self.state), (id.from, id.messages));
         let connections = state.incomplete.entry(key).or_default();
-        connections.insert(id.connection, connection);
-        if connections.len() < id.connections.into() {
+        connections.resize_with(id.connections.into(), || None);
+        *connections.get_mut(usize::from(id.connection))? = Some(connection);
+        if connections.iter().any(Option::is_none) {
             return None;
         }
-        state.incomplete.remove(&key).map(|connections| connections.into_values().collect())
+        state.incomplete.remove(&key).map(|connections| connections.into_iter().flatten().collect())
     }
 
     pub fn post_link(&self, lane: Lane, peer: usize, link: Link) {

@@ -1,6 +1,6 @@
 //! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
 
-use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
+use std::{collections::HashSet, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use sync_wrapper::SyncWrapper;
 use tracing::Span;
@@ -530,10 +530,11 @@ impl Drop for Handle {
 fn choose_tuning(comm: &Comm, all_offer_memory: bool) -> Tuning {
     let members = || (0..comm.size()).map(|rank| comm.info(rank));
     if comm.local_ranks().count() == comm.size() {
-        return Tuning::for_placement(true, all_offer_memory);
+        return if all_offer_memory { Tuning::SHARED } else { Tuning::LOOPBACK };
     }
     let round_trip = members().map(|info| info.round_trip).max().unwrap_or_default();
-    Tuning::across_hosts(round_trip, members().filter_map(|info| info.window).max())
+    let hosts = HashSet::<u64>::from_iter(members().map(|info| info.host_id)).len();
+    Tuning::across_hosts(hosts, round_trip, members().filter_map(|info| info.window).max())
 }
 
 /// A started collective's part in one poll of the loop.

@@ -5,7 +5,6 @@ use std::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    thread,
     time::Duration,
 };
 
@@ -17,7 +16,7 @@ use super::{
 use crate::{
     Error, Result,
     client::process::subscriber,
-    sys::{Bell, lock},
+    sys::{self, Bell, lock},
 };
 
 /// The thread takes over once the caller has made no call for this long, unless there is work that cannot wait. So a
@@ -54,11 +53,14 @@ impl ProgressThread {
         let (driver, wanted, control, changed) = Default::default();
         let shared = Arc::new(Shared { driver, wanted, bell, control, changed });
         let (ours, subscriber) = (shared.clone(), subscriber());
-        let thread = thread::Builder::new().name("rankwise-work".into()).spawn(move || {
-            let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
-            shared.serve();
-        });
-        thread.map(|_| Self(ours)).map_err(|cause| Error::io("start a thread", cause))
+        let thread = sys::spawn_thread(
+            "rankwise-work",
+            Box::new(move || {
+                let _subscriber = subscriber.as_ref().map(tracing::dispatcher::set_default);
+                shared.serve();
+            }),
+        );
+        thread.map(|()| Self(ours)).map_err(|cause| Error::io("start a thread", cause))
     }
 
     pub fn hand_over(&self, engine: Box<Engine>, urgent: bool) {

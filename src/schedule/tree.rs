@@ -59,10 +59,8 @@ impl Group {
     /// The first rank of each part.
     #[inline]
     pub fn leaders(&self) -> impl Iterator<Item = usize> + use<> {
-        let (end, width) = (self.ranks.end, self.width);
-        std::iter::successors(Some(self.ranks.start), move |leader| {
-            Some(leader + width).filter(|&next| next < end)
-        })
+        let (start, shift) = (self.ranks.start, self.width.trailing_zeros());
+        (0..(self.ranks.len() + self.width - 1) >> shift).map(move |part| start + (part << shift))
     }
 
     /// The ranks of the full parts, and those of a last part that has fewer.

@@ -1,5 +1,7 @@
 //! The switch points between algorithms. `docs/performance.md` has the measurement behind each.
 
+use std::time::Duration;
+
 /// Lengths are in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
@@ -131,18 +133,21 @@ impl Tuning {
         ..Self::NETWORK
     };
 
-    /// [`NETWORK`](Self::NETWORK) for hosts that are up to `round_trip` from one of them, and so at most that far
-    /// apart one way. Unless a `window` is given, it is what 10 Gbit/s carry in that time.
-    pub fn across_hosts(round_trip: std::time::Duration, window: Option<usize>) -> Self {
+    /// [`NETWORK`](Self::NETWORK), for that many `hosts` that are up to `round_trip` from one of them, and so at most
+    /// that far apart one way. Unless a `window` is given, it is what 10 Gbit/s carry in that time.
+    pub fn across_hosts(hosts: usize, round_trip: Duration, window: Option<usize>) -> Self {
         let needed = (round_trip.as_micros() as usize).saturating_mul(1250);
-        Self { in_flight: window.unwrap_or(needed.clamp(Self::NETWORK.in_flight, 64 << 20)), ..Self::NETWORK }
-    }
-
-    pub fn for_placement(one_host: bool, all_offer_memory: bool) -> Self {
-        match (one_host, all_offer_memory) {
-            (true, true) => Self::SHARED,
-            (true, false) => Self::LOOPBACK,
-            (false, _) => Self::NETWORK,
+        Self {
+            in_flight: window.unwrap_or(needed.clamp(Self::NETWORK.in_flight, 64 << 20)),
+            // A rank's flows to its peers stay level only if it turns from one to the next often.
+            segment: match hosts {
+                ..=2 => Self::NETWORK.segment,
+                5..=16 => 32 << 10,
+                _ => 64 << 10,
+            },
+            // A chain pays the delay once for each host.
+            chain_hosts: if round_trip >= Duration::from_millis(5) { 2 } else { Self::NETWORK.chain_hosts },
+            ..Self::NETWORK
         }
     }
 }

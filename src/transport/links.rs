@@ -158,7 +158,7 @@ impl Links {
             },
             _ => self.unopened(link),
         };
-        self.note(link, Want::ROOM, outcome)
+        self.note(link, Want::Room, outcome)
     }
 
     fn send_through_ring(
@@ -176,7 +176,7 @@ impl Links {
             Err(Full::NoMemory(cause)) => return Err(BrokenLink { link, error: LinkError::NoMemory(cause) }),
             Err(Full::Link(reader)) => {
                 let outcome = shm(&mut self.links, reader).stuck();
-                return self.note(reader, Want::ROOM, outcome);
+                return self.note(reader, Want::Room, outcome);
             }
         };
         payload.staged = Some(position);
@@ -195,7 +195,7 @@ impl Links {
     /// Polls for a moment, or until the first frame that we wait for has come through shared memory.
     #[inline(always)]
     pub fn spin(&self) {
-        if let Some(&(link, Want::FRAME)) = self.stuck.first()
+        if let Some(&(link, Want::Frame)) = self.stuck.first()
             && let Some(Link::Shm(shm)) = self.links[link].as_deref()
         {
             shm.spin();
@@ -211,7 +211,7 @@ impl Links {
             _ => Ok(None),
         };
         if let Ok(None) = header {
-            self.stuck.push((link, Want::FRAME));
+            self.stuck.push((link, Want::Frame));
         }
         header.map_err(|error| BrokenLink { link, error })
     }
@@ -237,7 +237,7 @@ impl Links {
             }
             _ => self.unopened(link),
         };
-        self.note(link, Want::FRAME, outcome)
+        self.note(link, Want::Frame, outcome)
     }
 
     /// Receives a frame and leaves its payload with the link, to be read through [`held`](Self::held).
@@ -248,7 +248,7 @@ impl Links {
             Some(Link::Shm(shm)) => shm.hold(expected),
             _ => self.unopened(link),
         };
-        self.note(link, Want::FRAME, outcome)
+        self.note(link, Want::Frame, outcome)
     }
 
     #[inline(always)]
@@ -305,27 +305,22 @@ impl Links {
 
     /// Sleeps until something that is [`stuck`](Self::stuck) can go on or `bell` is readable, for at most `limit`.
     pub fn sleep(&mut self, bell: BorrowedFd<'_>, limit: Duration) -> io::Result<()> {
-        let mut wants = std::collections::BTreeMap::<usize, Want>::new();
-        for &(link, Want { frame, room }) in &self.stuck {
-            let want = wants.entry(link).or_default();
-            (want.frame, want.room) = (want.frame | frame, want.room | room);
-        }
         let mut arrived = false;
-        for (&link, &want) in &wants {
+        for &(link, want) in &self.stuck {
             if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() {
                 arrived |= shm.park(want);
             }
         }
-        let mut sockets = vec![(bell, Want::FRAME)];
-        for (&link, &want) in &wants {
+        let mut sockets = vec![(bell, Want::Frame)];
+        for &(link, want) in &self.stuck {
             match self.links[link].as_deref() {
-                Some(Link::Tcp(tcp)) => sockets.extend(tcp.sockets(want)),
-                Some(Link::Shm(shm)) => sockets.push((shm.as_fd(), Want::FRAME)),
+                Some(Link::Tcp(tcp)) => sockets.push((tcp.socket(want), want)),
+                Some(Link::Shm(shm)) => sockets.push((shm.as_fd(), Want::Frame)),
                 _ => {}
             }
         }
         let slept = if arrived { Ok(()) } else { poll(sockets.into_iter(), limit) };
-        for &link in wants.keys() {
+        for &(link, _) in &self.stuck {
             if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() {
                 shm.unpark();
             }
@@ -357,10 +352,7 @@ impl Links {
 fn poll<'a>(sockets: impl Iterator<Item = (BorrowedFd<'a>, Want)>, limit: Duration) -> io::Result<()> {
     use rustix::event::{PollFd, PollFlags, Timespec};
     let mut entries = Vec::from_iter(sockets.map(|(socket, want)| {
-        let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, want.frame);
-        flags.set(PollFlags::OUT, want.room);
-        PollFd::from_borrowed_fd(socket, flags)
+        PollFd::from_borrowed_fd(socket, if want == Want::Frame { PollFlags::IN } else { PollFlags::OUT })
     }));
     match rustix::event::poll(&mut entries, Timespec::try_from(limit).ok().as_ref()) {
         Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),

@@ -30,15 +30,10 @@ impl LinkError {
 }
 
 /// What a stuck operation needs from its peer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Want {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Want {
     /// A frame to read.
-    pub frame: bool,
+    Frame,
     /// Room to write.
-    pub room: bool,
-}
-
-impl Want {
-    pub const FRAME: Self = Self { frame: true, room: false };
-    pub const ROOM: Self = Self { frame: false, room: true };
+    Room,
 }

@@ -126,12 +126,9 @@ impl Stripes {
         self.connections[self.holding].release(pool);
     }
 
-    /// The sockets to sleep on for `want`.
-    pub fn sockets(&self, want: Want) -> impl Iterator<Item = (BorrowedFd<'_>, Want)> {
-        let each = [(want.frame, self.receiving, Want::FRAME), (want.room, self.sending, Want::ROOM)];
-        each.into_iter()
-            .filter(|(wanted, ..)| *wanted)
-            .map(|(_, at, want)| (self.connections[at].as_fd(), want))
+    /// The socket to sleep on for `want`.
+    pub fn socket(&self, want: Want) -> BorrowedFd<'_> {
+        self.connections[if want == Want::Frame { self.receiving } else { self.sending }].as_fd()
     }
 
     /// The longest that any connection's packets have gone unanswered.

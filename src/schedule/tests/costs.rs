@@ -28,7 +28,8 @@ impl Cluster {
     /// Ranks fill hosts of `per_host`.
     pub fn new(size: usize, per_host: usize) -> Self {
         let hosts = (0..size).map(|rank| rank / per_host).collect();
-        Self::tuned(hosts, Tuning::for_placement(size <= per_host, true))
+        let across = Tuning::across_hosts(size.div_ceil(per_host), std::time::Duration::ZERO, None);
+        Self::tuned(hosts, if size <= per_host { Tuning::SHARED } else { across })
     }
 
     pub fn tuned(hosts: Vec<usize>, tuning: Tuning) -> Self {

@@ -105,7 +105,9 @@ fn floors(cluster: &Cluster, link: Link, name: &str, len: usize) -> f64 {
 
 /// Each of `names`, with `len` bytes on hosts of these `sizes`, takes from 1 to `most` floors.
 fn check(sizes: &[usize], link: Link, names: &[&str], len: usize, most: f64) {
-    check_tuned(&hosts(sizes, Tuning::NETWORK), link, names, len, most);
+    let tuning =
+        Tuning::across_hosts(sizes.len(), std::time::Duration::from_secs_f64(2.0 * link.delay), None);
+    check_tuned(&hosts(sizes, tuning), link, names, len, most);
 }
 
 fn check_tuned(cluster: &Cluster, link: Link, names: &[&str], len: usize, most: f64) {

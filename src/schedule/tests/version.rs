@@ -15,7 +15,11 @@ const DIGESTS: &[(u32, u64)] = &[(2, 0x6a95fbea43e1ebce)];
 
 /// The tuning, and every frame of a sample of calls.
 fn digest_of_plans() -> u64 {
-    let tunings = format!("{:?}", [Tuning::SHARED, Tuning::LOOPBACK, Tuning::NETWORK]);
+    let far = |milliseconds| Tuning::across_hosts(4, std::time::Duration::from_millis(milliseconds), None);
+    let tunings = format!(
+        "{:?}",
+        [Tuning::SHARED, Tuning::LOOPBACK, Tuning::NETWORK, far(4), far(5), far(20), far(99)]
+    );
     let numbers =
         tunings.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok());
     let (mut words, mut step) = (Vec::from_iter(numbers), Step::default());

@@ -178,7 +178,7 @@ impl ShmLink {
 
     /// Announces a sleep, and returns whether what we want has come meanwhile.
     pub fn park(&mut self, want: Want) -> bool {
-        self.mailbox.park(self.memory.sides(), want.frame, want.room)
+        self.mailbox.park(self.memory.sides(), want == Want::Frame, want == Want::Room)
     }
 
     pub fn unpark(&mut self) {
