@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    endpoint::Endpoint,
-    executor::{Executor, Run},
-};
+use super::{endpoint::Endpoint, executor::Executor, work::Work};
 use crate::{
     client::{
         comm::Comm,
@@ -13,6 +10,7 @@ use crate::{
         watchdog::{Stall, Watchdog},
     },
     coordinator::protocol::AwaitedBy,
+    schedule::plan::Plan,
     signature::{Kind, Label, Signature},
     telemetry::stats::CallStats,
     transport::{Progress, links::BrokenLink},
@@ -25,7 +23,7 @@ pub(super) struct Collectives {
     pub finished: u64,
     /// The latest call.
     pub signature: Signature,
-    pub label: Label,
+    label: Label,
     /// Whether that has begun and not ended.
     pub underway: bool,
     /// Its note in words, and whether all ranks are known to have arrived, as of the last [`describe`](Self::describe).
@@ -68,11 +66,16 @@ impl Collectives {
     }
 
     #[inline(always)]
-    pub fn advance(&mut self, endpoint: &mut Endpoint, run: &mut Run<'_>) -> Result<Progress, BrokenLink> {
+    pub fn advance(
+        &mut self,
+        endpoint: &mut Endpoint,
+        plan: &Plan<'_>,
+        work: &mut Work<'_>,
+    ) -> Result<Progress, BrokenLink> {
         if self.watchdog.is_broken() {
             return Ok(Progress::Stuck);
         }
-        let progress = self.executor.advance(&mut endpoint.links, run)?;
+        let progress = self.executor.advance(&mut endpoint.links, plan, work, &self.label)?;
         if progress != Progress::Stuck {
             self.watchdog.progress(&endpoint.comm);
         }
@@ -89,12 +92,12 @@ impl Collectives {
         }
     }
 
-    /// Keeps what a report of a stall needs from `run`, which only the call's own future has.
+    /// Keeps what a report of a stall needs from the `plan` and the `work`, which only the call's own future has.
     #[inline]
-    pub fn describe(&mut self, run: &Run<'_>) {
+    pub fn describe(&mut self, plan: &Plan<'_>, work: &Work<'_>) {
         if self.watchdog.is_due() {
-            self.note = run.note.describe();
-            self.all_arrived = self.executor.steps_done() >= run.plan.exchange_steps();
+            self.note = work.note.describe();
+            self.all_arrived = self.executor.steps_done() >= plan.exchange_steps();
         }
     }
 

@@ -7,20 +7,21 @@ use std::{
 };
 
 use super::{
-    executor::Run,
     messages::Exchange,
     state::{Caller, Engine, Failed},
     wait::{Mode, Next},
+    work::Work,
 };
 use crate::{
     client::comm::Tell,
+    schedule::plan::Plan,
     sys::{self, lock},
     transport::Progress,
 };
 
 /// What the loop runs until. Borrowed buffers come with it, so only the thread that has them touches them.
 pub(super) enum Goal<'a, 'b> {
-    Collective(&'a mut Run<'b>),
+    Collective(&'a Plan<'a>, &'a mut Work<'b>),
     Messages(&'a mut Exchange<'b>),
     StartedCollectives,
     AllStarted,
@@ -80,7 +81,7 @@ impl Driver {
         engine.endpoint.links.stuck.clear();
         engine.endpoint.links.missing = false;
         let progress = match goal {
-            Goal::Collective(run) => match engine.advance_collective(run)? {
+            Goal::Collective(plan, work) => match engine.advance_collective(plan, work)? {
                 own if !engine.has_background() => own,
                 own => own.max(self.advance_rest(None, mode)?),
             },
@@ -96,7 +97,7 @@ impl Driver {
         let progress = self.advance_rest(exchange, mode)?;
         let engine = self.engine();
         let reached = match goal {
-            Goal::Collective(_) => false,
+            Goal::Collective(..) => false,
             Goal::Messages(exchange) => engine.messages.has_finished(exchange),
             Goal::StartedCollectives => engine.started.is_empty(),
             Goal::AllStarted => engine.started.is_empty() && !engine.messages.has_requests(),
@@ -168,8 +169,8 @@ fn wait(engine: &mut Engine, goal: &Goal<'_, '_>, mode: Mode) -> Option<Halt> {
         Next::Yield => return Some(Halt::Yield),
         Next::Sleep => {}
     }
-    if let Goal::Collective(run) = goal {
-        engine.collectives.describe(run);
+    if let Goal::Collective(plan, work) = goal {
+        engine.collectives.describe(plan, work);
     }
     let exchange = if let Goal::Messages(exchange) = goal { Some(&**exchange) } else { None };
     let absent = matches!(goal, Goal::Idle(_)) && engine.caller != Caller::Nothing;

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::{memory::Memory, work::Note};
+use super::{memory::Memory, work::Work};
 use crate::{
     reduce::Reducer,
     schedule::{
         plan::Plan,
-        step::{CACHE_LINE, STAGING, Source, Step},
+        step::{Buffer, CACHE_LINE, STAGING, Source, Step},
     },
     signature::Label,
     transport::{
@@ -21,17 +21,6 @@ use crate::{
 
 // The other half of a ring is for wrapping around.
 const _: () = assert!(2 * STAGING <= RING && CACHE_LINE == ALIGN);
-
-/// A plan, with the caller's buffers.
-pub(super) struct Run<'a> {
-    pub plan: &'a Plan<'a>,
-    /// The signature, which every frame carries.
-    pub label: Label,
-    pub input: &'a [u8],
-    pub output: &'a mut [u8],
-    pub reducer: Option<&'a Reducer>,
-    pub note: &'a Note<'a>,
-}
 
 #[derive(Default)]
 pub(super) struct Executor {
@@ -87,8 +76,13 @@ impl Executor {
 
     /// Tries once whatever can be done.
     #[inline(always)]
-    pub fn advance(&mut self, links: &mut Links, run: &mut Run<'_>) -> Result<Progress, BrokenLink> {
-        let (plan, label) = (run.plan, run.label);
+    pub fn advance(
+        &mut self,
+        links: &mut Links,
+        plan: &Plan<'_>,
+        work: &mut Work<'_>,
+        label: &Label,
+    ) -> Result<Progress, BrokenLink> {
         if !self.planned {
             if self.scratch.len() < plan.scratch {
                 self.scratch = vec![0; plan.scratch];
@@ -101,8 +95,8 @@ impl Executor {
             self.planned = true;
         }
         let cache = if plan.bypass_cache { Cache::Bypass } else { Cache::Keep };
-        let mut memory = Memory { input: run.input, output: run.output, scratch: &mut self.scratch, cache };
-        let progress = self.oldest.advance(links, &mut memory, plan, run.reducer, label, None)?;
+        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
+        let progress = self.oldest.advance(links, &mut memory, plan, work.reducer.as_ref(), label, None)?;
         if progress == Progress::Done {
             (self.done, self.planned) = (self.done + 1, false);
             if self.done == plan.steps {
@@ -110,7 +104,7 @@ impl Executor {
                 return Ok(Progress::Done);
             }
         }
-        let moved = plan.window > 1 && self.advance_later(links, run, cache)?;
+        let moved = plan.window > 1 && self.advance_later(links, plan, work, label, cache)?;
         Ok(if moved || progress != Progress::Stuck { Progress::Moved } else { Progress::Stuck })
     }
 
@@ -127,17 +121,18 @@ impl Executor {
     fn advance_later(
         &mut self,
         links: &mut Links,
-        run: &mut Run<'_>,
+        plan: &Plan<'_>,
+        work: &mut Work<'_>,
+        label: &Label,
         cache: Cache,
     ) -> Result<bool, BrokenLink> {
-        let (plan, label) = (run.plan, run.label);
         let next = self.done + usize::from(self.planned) + self.later.len();
         for index in next..plan.steps.min(self.done + plan.window) {
             let mut active = self.spare.pop().unwrap_or_default();
             active.plan(plan, index);
             self.later.push_back(active);
         }
-        let mut memory = Memory { input: run.input, output: run.output, scratch: &mut self.scratch, cache };
+        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
         self.order.clear(links.count());
         if self.planned {
             self.order.add(&self.oldest, links, plan);
@@ -145,8 +140,14 @@ impl Executor {
         let mut moved = false;
         for active in self.later.iter_mut().filter(|active| !active.finished) {
             if active.step.after <= self.done {
-                moved |= active.advance(links, &mut memory, plan, run.reducer, label, Some(&self.order))?
-                    != Progress::Stuck;
+                moved |= active.advance(
+                    links,
+                    &mut memory,
+                    plan,
+                    work.reducer.as_ref(),
+                    label,
+                    Some(&self.order),
+                )? != Progress::Stuck;
             }
             self.order.add(active, links, plan);
         }
@@ -173,7 +174,7 @@ impl Active {
         memory: &mut Memory<'_>,
         plan: &Plan<'_>,
         reducer: Option<&Reducer>,
-        label: Label,
+        label: &Label,
         earlier: Option<&LinkOrder>,
     ) -> Result<Progress, BrokenLink> {
         let Self { step, sent, payload, finished } = self;
@@ -187,13 +188,12 @@ impl Active {
             }
             if *sent == 0 || step.sends[*sent - 1].from != send.from {
                 let shared = step.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
-                let zero_copy =
-                    plan.is_zero_copy(send.from.buffer) && !memory.is_slow_source(send.from.buffer);
+                let zero_copy = plan.has_completion_barrier() && is_zero_copy(plan, memory, send.from.buffer);
                 *payload = Payload { shared, zero_copy, one_way: false, staged: None };
             }
             let progress = links.send(
                 send.peer,
-                &Header::data(label, send.from.len),
+                &Header::data(*label, send.from.len),
                 memory.read(send.from),
                 payload,
             )?;
@@ -203,12 +203,13 @@ impl Active {
             }
             *sent += 1;
         }
-        if let Some((from, into)) = step.copy.take() {
+        if let Some((from, into)) = step.copy {
             memory.copy(from, into);
+            step.copy = None;
         }
         let (mut at, cache) = (0, memory.cache);
         while let Some(receive) = step.receives.get(at) {
-            let header = Header::data(label, receive.len);
+            let header = Header::data(*label, receive.len);
             let progress = match receive.into {
                 _ if earlier.is_some_and(|earlier| earlier.holds_receive(receive.peer)) => Progress::Stuck,
                 Some(span) => links.receive(receive.peer, &header, memory.write(span), cache)?,
@@ -279,4 +280,9 @@ impl LinkOrder {
 /// earlier one might wait for ever.
 fn is_staged(peer: usize, links: &Links, plan: &Plan<'_>) -> bool {
     !links.is_tcp(peer) || plan.has_completion_barrier()
+}
+
+#[inline(never)]
+fn is_zero_copy(plan: &Plan<'_>, memory: &Memory<'_>, from: Buffer) -> bool {
+    plan.is_zero_copy(from) && !memory.is_slow_source(from)
 }

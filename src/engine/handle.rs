@@ -8,7 +8,6 @@ use tracing::Span;
 use super::{
     callbacks::Callbacks,
     driver::{Driver, Goal, Halt},
-    executor::Run,
     messages::Exchange,
     pending::{Completer, Pending},
     progress::ProgressThread,
@@ -25,7 +24,7 @@ use crate::{
         inbox::Lane,
     },
     job::fault::{Death, Fault},
-    schedule::{Collective, selector::Selector, step::Step, tuning::Tuning},
+    schedule::{Collective, plan::Plan, selector::Selector, step::Step, tuning::Tuning},
     signature::{Kind, Signature},
     sys::{self, lock},
     transport::Progress,
@@ -197,13 +196,11 @@ impl Handle {
         let _entered = self.span.as_ref().map(Span::enter);
         let plan = &self.selector.plan(&work.collective);
         let driver = self.driver.get_mut();
-        let (label, reducer) = (driver.engine().collectives.label, work.reducer.as_ref());
-        let mut run = Run { plan, label, input: work.input, output: work.output, reducer, note: &work.note };
         if self.mode == Mode::Started {
-            return poll_started(driver.engine(), &mut run);
+            return poll_started(driver.engine(), plan, work);
         }
         driver.engine().caller = Caller::Collective;
-        driver.run(Goal::Collective(&mut run), self.mode)
+        driver.run(Goal::Collective(plan, work), self.mode)
     }
 
     #[inline(always)]
@@ -539,12 +536,12 @@ fn choose_tuning(comm: &Comm, all_offer_memory: bool) -> Tuning {
 
 /// A started collective's part in one poll of the loop.
 #[inline(never)]
-fn poll_started(engine: &mut Engine, run: &mut Run<'_>) -> Halt {
-    match engine.advance_collective(run) {
+fn poll_started(engine: &mut Engine, plan: &Plan<'_>, work: &mut Work<'_>) -> Halt {
+    match engine.advance_collective(plan, work) {
         Err(Failed) => Halt::Failed,
         Ok(progress) => {
             engine.started_moved |= progress != Progress::Stuck;
-            engine.collectives.describe(run);
+            engine.collectives.describe(plan, work);
             if progress == Progress::Done { Halt::Done } else { Halt::Yield }
         }
     }

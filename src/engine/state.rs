@@ -12,16 +12,17 @@ use std::{
 use super::{
     collectives::Collectives,
     endpoint::Endpoint,
-    executor::Run,
     messages::{Exchange, Messages, Waiting},
     queue::{Queue, Started, StartedCollective},
     wait::Backoff,
+    work::Work,
 };
 use crate::{
     Error,
     client::comm::{Comm, Tell},
     coordinator::protocol::{AwaitedBy, MessageCounts, ToCoordinator},
     job::fault::{Death, Fault},
+    schedule::plan::Plan,
     signature::Signature,
     sys::{self, Bell},
     text::seconds,
@@ -137,8 +138,8 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn advance_collective(&mut self, run: &mut Run<'_>) -> Result<Progress, Failed> {
-        match self.collectives.advance(&mut self.endpoint, run) {
+    pub fn advance_collective(&mut self, plan: &Plan<'_>, work: &mut Work<'_>) -> Result<Progress, Failed> {
+        match self.collectives.advance(&mut self.endpoint, plan, work) {
             Ok(progress) => Ok(progress),
             Err(broken) => self.link_broke(broken).map(|()| Progress::Stuck),
         }
@@ -146,13 +147,13 @@ impl Engine {
 
     #[cold]
     fn link_broke(&mut self, BrokenLink { link, error }: BrokenLink) -> Result<(), Failed> {
-        if let LinkError::NoMemory(cause) = &error {
+        if let LinkError::NoMemory(cause) = &*error {
             return Err(self.fail_for_lack_of("get shared memory", cause));
         }
         let peer = self.endpoint.job_rank(link);
         match self.endpoint.is_for_collectives(link) {
-            true => self.collectives.watchdog.link_broke(peer, error),
-            false => self.messages.watchdog.link_broke(peer, error),
+            true => self.collectives.watchdog.link_broke(peer, *error),
+            false => self.messages.watchdog.link_broke(peer, *error),
         }
         Ok(())
     }
@@ -240,7 +241,7 @@ impl Engine {
             return Ok(());
         };
         let cause = std::io::Error::other(format!("nothing has got through for {}", seconds(limit)));
-        self.link_broke(BrokenLink { link, error: LinkError::Closed(cause) })
+        self.link_broke(BrokenLink::new(link, LinkError::Closed(cause)))
     }
 
     fn report_counts(&mut self, exchange: Option<&Exchange<'_>>) {

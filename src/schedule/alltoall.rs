@@ -30,6 +30,7 @@ impl Algorithm for Alltoall<'_> {
         self.window
     }
 
+    #[inline]
     fn plan(&self, index: usize, step: &mut Step) {
         let from = |rank| Buffer::Input.span(self.sends.of(rank)).segment(index, self.segment);
         let into = |rank| Buffer::Output.span(self.receives.of(rank)).segment(index, self.segment);

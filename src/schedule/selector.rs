@@ -321,7 +321,7 @@ impl Selector {
         self.moving(sources, Some(destinations), false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn total(&self, blocks: Blocks<'_>) -> usize {
         blocks.of_all(0..self.size).len()
     }

@@ -136,7 +136,12 @@ impl Algorithm for SignatureExchange<'_> {
 
     #[inline(always)]
     fn plan(&self, index: usize, step: &mut Step) {
-        if self.tree.levels() == 1 {
+        if let (1, Piggyback::Nothing) = (self.tree.levels(), self.piggyback) {
+            for peer in (0..self.tree.size()).filter(|&peer| peer != self.rank) {
+                step.send(peer, Span::EMPTY);
+                step.receive(peer, Span::EMPTY);
+            }
+        } else if self.tree.levels() == 1 {
             // With these constants, most of a hop is compiled away.
             self.hop(index, 0, 0, &Group { ranks: 0..self.tree.size(), width: 1 }, step);
         } else {

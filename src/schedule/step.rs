@@ -119,7 +119,7 @@ pub(crate) struct Step {
 }
 
 impl Step {
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self) {
         self.sends.clear();
         self.receives.clear();
@@ -128,25 +128,25 @@ impl Step {
     }
 
     /// Sends a frame, even an empty one.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peer: usize, from: Span) {
         self.sends.push(Send { peer, from });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, peer: usize, into: Span) {
         self.receives.push(Receive { peer, len: into.len, into: Some(into) });
     }
 
     /// Sends a frame unless it would be empty.
-    #[inline]
+    #[inline(always)]
     pub fn send_any(&mut self, peer: usize, from: Span) {
         if from.len > 0 {
             self.send(peer, from);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive_any(&mut self, peer: usize, into: Span) {
         if into.len > 0 {
             self.receive(peer, into);

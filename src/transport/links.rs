@@ -34,7 +34,15 @@ pub(crate) enum Link {
 #[derive(Debug)]
 pub(crate) struct BrokenLink {
     pub link: usize,
-    pub error: LinkError,
+    /// Boxed, so that a result fits in registers.
+    pub error: Box<LinkError>,
+}
+
+impl BrokenLink {
+    #[cold]
+    pub fn new(link: usize, error: LinkError) -> Self {
+        Self { link, error: Box::new(error) }
+    }
 }
 
 /// What the sender knows of a payload, which may spare copies of it.
@@ -173,7 +181,7 @@ impl Links {
         let is_read = |unread: &Unread| shm(&mut self.links, unread.link).has_released(unread.count);
         let position = match payload.staged.map_or_else(|| ring.stage(bytes, is_read), Ok) {
             Ok(position) => position,
-            Err(Full::NoMemory(cause)) => return Err(BrokenLink { link, error: LinkError::NoMemory(cause) }),
+            Err(Full::NoMemory(cause)) => return Err(BrokenLink::new(link, LinkError::NoMemory(cause))),
             Err(Full::Link(reader)) => {
                 let outcome = shm(&mut self.links, reader).stuck();
                 return self.note(reader, Want::Room, outcome);
@@ -213,7 +221,7 @@ impl Links {
         if let Ok(None) = header {
             self.stuck.push((link, Want::Frame));
         }
-        header.map_err(|error| BrokenLink { link, error })
+        header.map_err(|error| BrokenLink::new(link, error))
     }
 
     /// Receives a frame with exactly the header `expected`; `into` has that header's length.
@@ -225,16 +233,31 @@ impl Links {
         into: &mut [u8],
         cache: Cache,
     ) -> Result<Progress, BrokenLink> {
-        let outcome = match self.links[link].as_deref_mut() {
-            Some(Link::Tcp(tcp)) => tcp.receive(&{ *expected }, into),
-            Some(Link::Shm(shm)) => {
-                let outcome = shm.hold(expected);
-                if let Ok(Progress::Done) = outcome {
-                    copy(into, shm.held(into.len()), cache);
-                    release(shm, link, &mut self.touched);
-                }
-                outcome
-            }
+        let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() else {
+            return self.receive_slowly(link, &{ *expected }, Some(into));
+        };
+        match shm.hold(expected) {
+            Ok(Progress::Done) => {}
+            outcome => return self.note(link, Want::Frame, outcome),
+        }
+        if !into.is_empty() {
+            copy(into, shm.held(into.len()), cache);
+        }
+        release(shm, link, &mut self.touched);
+        Ok(Progress::Done)
+    }
+
+    /// With nothing to receive `into`, the link holds the payload.
+    #[inline(never)]
+    fn receive_slowly(
+        &mut self,
+        link: usize,
+        expected: &Header,
+        into: Option<&mut [u8]>,
+    ) -> Result<Progress, BrokenLink> {
+        let outcome = match (self.links[link].as_deref_mut(), into) {
+            (Some(Link::Tcp(tcp)), Some(into)) => tcp.receive(expected, into),
+            (Some(Link::Tcp(tcp)), None) => tcp.hold(expected, &mut self.pool),
             _ => self.unopened(link),
         };
         self.note(link, Want::Frame, outcome)
@@ -243,12 +266,13 @@ impl Links {
     /// Receives a frame and leaves its payload with the link, to be read through [`held`](Self::held).
     #[inline(always)]
     pub fn hold(&mut self, link: usize, expected: &Header) -> Result<Progress, BrokenLink> {
-        let outcome = match self.links[link].as_deref_mut() {
-            Some(Link::Tcp(tcp)) => tcp.hold(&{ *expected }, &mut self.pool),
-            Some(Link::Shm(shm)) => shm.hold(expected),
-            _ => self.unopened(link),
+        let Some(Link::Shm(shm)) = self.links[link].as_deref_mut() else {
+            return self.receive_slowly(link, &{ *expected }, None);
         };
-        self.note(link, Want::Frame, outcome)
+        match shm.hold(expected) {
+            Ok(Progress::Done) => Ok(Progress::Done),
+            outcome => self.note(link, Want::Frame, outcome),
+        }
     }
 
     #[inline(always)]
@@ -288,7 +312,7 @@ impl Links {
         if let Ok(Progress::Stuck) = outcome {
             self.stuck.push((link, want));
         }
-        outcome.map_err(|error| BrokenLink { link, error })
+        outcome.map_err(|error| BrokenLink::new(link, error))
     }
 
     /// Wakes the peers that sleep on something we have done. It is due before we wait at length, or return.

@@ -284,7 +284,7 @@ impl Incoming {
     ) -> Result<Target, ReceiveError> {
         let (serial, len) = (header.label[0], header.len as usize);
         let is_new = serial == self.next_serial;
-        let broken = |error| Err(ReceiveError::Link(BrokenLink { link, error }));
+        let broken = |error| Err(ReceiveError::Link(BrokenLink::new(link, error)));
         let malformed = || broken(LinkError::Closed(io::Error::other("the peer sent a malformed message")));
         match (header.kind, Envelope::from_header(header)) {
             (Kind::EAGER, Some(envelope))

@@ -277,13 +277,15 @@ impl Messages {
     fn on_error(&mut self, comm: &Comm, peer: usize, error: ReceiveError) -> Result<(), Fault> {
         let rank = comm.job_rank();
         match error {
-            ReceiveError::Link(BrokenLink { error: LinkError::NoMemory(cause), .. }) => {
-                Err(Fault::Unable { rank, why: format!("cannot get shared memory: {cause}") })
-            }
-            ReceiveError::Link(BrokenLink { error, .. }) => {
-                self.watchdog.link_broke(comm.members[peer], error);
-                Ok(())
-            }
+            ReceiveError::Link(broken) => match *broken.error {
+                LinkError::NoMemory(cause) => {
+                    Err(Fault::Unable { rank, why: format!("cannot get shared memory: {cause}") })
+                }
+                error => {
+                    self.watchdog.link_broke(comm.members[peer], error);
+                    Ok(())
+                }
+            },
             ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why }),
             ReceiveError::Mismatch(sent, expected) => Err(Fault::PairMismatch {
                 ends: [comm.members[peer], rank],
@@ -395,7 +397,7 @@ impl Peer {
         match self.outgoing.write(&mut endpoint.links, link, callers) {
             Err(BrokenLink { error, .. }) if !self.outgoing.has_messages() => {
                 self.outgoing.drop_answers();
-                self.lost_answer = Some(error);
+                self.lost_answer = Some(*error);
                 Ok(true)
             }
             wrote => wrote.map_err(ReceiveError::Link),

@@ -211,8 +211,16 @@ impl Mailbox {
 
     #[inline(always)]
     fn find<'a>(&self, sides: Sides<'a>) -> Option<(Way, &'a Slot)> {
-        // In this order: once an overflow slot is seen, so are all the frames before it.
-        let overflow = self.next_overflow(sides).filter(|slot| slot.has_stamp(1));
+        if let Some(found) = self.find_in_short_ways(sides) {
+            return Some(found);
+        }
+        let slot = self.next_overflow(sides).filter(|slot| slot.has_stamp(1))?;
+        // Once an overflow slot has been seen, so can all the frames before it.
+        self.find_in_short_ways(sides).or(Some((Way::Overflow, slot)))
+    }
+
+    #[inline(always)]
+    fn find_in_short_ways<'a>(&self, sides: Sides<'a>) -> Option<(Way, &'a Slot)> {
         let (in_queue, in_ping_pong) = self.released.stamps();
         let ping_pong =
             if self.released.ping_pongs.is_multiple_of(2) { PingPong::Theirs } else { PingPong::Ours };
@@ -220,9 +228,7 @@ impl Mailbox {
         if sides.ping_pong(ping_pong).has_stamp(in_ping_pong) {
             Some((Way::PingPong(ping_pong), sides.ping_pong(ping_pong)))
         } else {
-            slot.has_stamp(in_queue)
-                .then_some((Way::Queue, slot))
-                .or(overflow.map(|slot| (Way::Overflow, slot)))
+            slot.has_stamp(in_queue).then_some((Way::Queue, slot))
         }
     }
 
@@ -234,7 +240,9 @@ impl Mailbox {
     /// Finishes with the frame that [`peek`](Self::peek) found. Its slot is now free, or ours if it is a ping-pong slot.
     #[inline(always)]
     pub fn release(&mut self, sides: Sides<'_>, way: Way) {
-        if let (Way::Overflow, Some(slot)) = (way, self.next_overflow(sides)) {
+        if way == Way::Overflow
+            && let Some(slot) = self.next_overflow(sides)
+        {
             slot.0[0].store(0, Ordering::Relaxed);
         }
         self.released.count(way);

@@ -20,6 +20,8 @@ pub(crate) struct MailboxMemory {
     mapping: Mapping,
     /// Which side is ours: 0 or 1.
     side: usize,
+    /// Where our side starts, and the other.
+    side_starts: [usize; 2],
     overflow_slots: usize,
     ping_pong_size: usize,
     /// How much of each ping-pong buffer has memory.
@@ -53,9 +55,16 @@ impl MailboxMemory {
             Self::HEAD + 2 * (overflow_slots * size_of::<Slot>() + ping_pong_size),
             true,
         )?;
+        let side = usize::from(!dialled);
         let ping_pong_reserved = if messages { 0 } else { ping_pong_size };
-        let this =
-            Self { mapping, side: usize::from(!dialled), overflow_slots, ping_pong_size, ping_pong_reserved };
+        let this = Self {
+            mapping,
+            side,
+            side_starts: [side * size_of::<Side>(), (1 - side) * size_of::<Side>()],
+            overflow_slots,
+            ping_pong_size,
+            ping_pong_reserved,
+        };
         if messages {
             // We poll this slot.
             let first = this.overflow_start(1 - this.side);
@@ -78,15 +87,15 @@ impl MailboxMemory {
     pub fn sides(&self) -> Sides<'_> {
         let start = self.mapping.start();
         // SAFETY: the mapping is page-aligned and long enough, and a `Side` is nothing but atomics.
-        let side = |side| unsafe { &*start.cast::<Side>().add(side) };
+        let side = |side| unsafe { &*start.add(self.side_starts[side]).cast::<Side>() };
         // SAFETY: the same holds of the slots that follow the sides.
         let overflow = |side| unsafe {
             std::slice::from_raw_parts(start.add(self.overflow_start(side)).cast(), self.overflow_slots)
         };
         let (ours, theirs) = (self.side, self.side ^ 1);
         Sides {
-            ours: side(ours),
-            theirs: side(theirs),
+            ours: side(0),
+            theirs: side(1),
             our_overflow: overflow(ours),
             their_overflow: overflow(theirs),
         }
