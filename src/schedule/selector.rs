@@ -150,6 +150,9 @@ impl Selector {
                 ),
                 len => self.forwarded(blocks, in_place, len),
             },
+            Collective::ReduceScatter { blocks, widths } if self.is_piggybacked(self.total(blocks)) => {
+                self.piggybacked(Cargo::Reduced { destinations: blocks, widths })
+            }
             Collective::ReduceScatter { blocks, widths } => {
                 match (self.scatter_segment, self.total(blocks)) {
                     (Some(segment), len) if len < self.by_host_from => {
@@ -157,6 +160,11 @@ impl Selector {
                     }
                     (_, len) => self.reduce_scatter_among_many(blocks, widths, len),
                 }
+            }
+            Collective::Alltoall { sends: Blocks::Equal(block), receives: Blocks::Equal(_) }
+                if self.is_piggybacked(block * size) =>
+            {
+                self.piggybacked(Cargo::Alltoall { block })
             }
             Collective::Alltoall { sends: Blocks::Equal(block), receives: Blocks::Equal(_) }
                 if size > tuning.direct_alltoall_ranks
@@ -226,6 +234,12 @@ impl Selector {
             len,
             self.total(receives),
         )
+    }
+
+    /// Whether a reduce-scatter or an alltoall with inputs of `len` is so short that frames of its own would cost more.
+    #[inline(always)]
+    fn is_piggybacked(&self, len: usize) -> bool {
+        self.exchange.levels() > 1 && (1..=self.tuning.piggyback_scatter / self.size).contains(&len)
     }
 
     fn small_alltoall(&self, block: usize) -> Plan<'_> {

@@ -30,6 +30,8 @@ pub(crate) struct Tuning {
     /// An allgather or a broadcast of up to this total length is piggybacked, and so is a gather, a scatter or an
     /// alltoall that is not direct. The total of an alltoall is that of all ranks.
     pub piggyback_gather: usize,
+    /// Where that exchange is a tree, so is a reduce-scatter or an alltoall whose inputs together have up to this length.
+    pub piggyback_scatter: usize,
     /// Up to this many ranks, larger ones are direct.
     pub direct_ranks: usize,
     /// Otherwise they go round a ring up to this many ranks, or from this length per rank. The rest are radix-k.
@@ -73,6 +75,7 @@ impl Tuning {
         piggyback_pair: 128 << 10,
         piggyback_half_pair: 32 << 10,
         piggyback_gather: 64 << 10,
+        piggyback_scatter: 0,
         direct_ranks: 32,
         ring_ranks: 0,
         ring_block: 64 << 10,
@@ -102,6 +105,7 @@ impl Tuning {
         piggyback_pair: 128 << 10,
         piggyback_half_pair: 128 << 10,
         piggyback_gather: 128 << 10,
+        piggyback_scatter: 32 << 10,
         direct_ranks: 2,
         ring_ranks: 8,
         ring_block: 256 << 10,
@@ -137,7 +141,12 @@ impl Tuning {
     /// that far apart one way. Unless a `window` is given, it is what 10 Gbit/s carry in that time.
     pub fn across_hosts(hosts: usize, round_trip: Duration, window: Option<usize>) -> Self {
         let needed = (round_trip.as_micros() as usize).saturating_mul(1250);
+        // Hosts this close share a machine, where a frame costs more than a crossing.
+        let Self { fan, top, .. } =
+            if round_trip < Duration::from_micros(25) { Self::LOOPBACK } else { Self::NETWORK };
         Self {
+            fan,
+            top,
             in_flight: window.unwrap_or(needed.clamp(Self::NETWORK.in_flight, 64 << 20)),
             // A rank's flows to its peers stay level only if it turns from one to the next often.
             segment: match hosts {

@@ -30,6 +30,7 @@ fn tiny(tuning: Tuning) -> Tuning {
         piggyback_pair: 200,
         piggyback_half_pair: 100,
         piggyback_gather: 100,
+        piggyback_scatter: 100,
         ring_block: 80,
         host_block: 40,
         broadcast_segment: 48,

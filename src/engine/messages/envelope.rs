@@ -18,8 +18,9 @@ pub(super) const CREDIT: usize = 64 << 10;
 pub(super) const WINDOW: usize = EAGER_LIMIT + CREDIT;
 /// The most messages from one rank to another that may be ready to send at once.
 pub(super) const MAX_WAITING: usize = 65_536;
-/// The most data in a frame of a message that is not eager.
-pub(super) const SEGMENT: usize = 128 << 10;
+/// The most data in a frame of a message that is not eager, and the most in shared memory.
+pub(super) const SEGMENT: usize = 512 << 10;
+pub(super) const SHARED_SEGMENT: usize = 64 << 10;
 
 // A link in shared memory holds a whole window: its payloads although one wraps around, and two frames a message.
 const _: () = assert!(2 * WINDOW <= RING && 2 * WINDOW / OVERHEAD <= OVERFLOW);

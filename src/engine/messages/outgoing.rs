@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::{
-    envelope::{Envelope, SEGMENT, WINDOW},
+    envelope::{Envelope, SEGMENT, SHARED_SEGMENT, WINDOW},
     request::{SendBuffer, Unfinished},
 };
 use crate::{
@@ -238,7 +238,8 @@ impl Outgoing {
         let Some((serial, message)) = self.cleared.front_mut() else { return Ok(false) };
         let envelope = message.envelope;
         let Some(bytes) = message.bytes(callers) else { return Ok(false) };
-        let segment = &bytes[self.written..envelope.len.min(self.written + SEGMENT)];
+        let most = if links.is_tcp(link) { SEGMENT } else { SHARED_SEGMENT };
+        let segment = &bytes[self.written..envelope.len.min(self.written + most)];
         let header = envelope.header(Kind::DATA, *serial, segment.len());
         let progress = links.send(link, &header, segment, &mut Payload::default())?;
         self.mid_segment = progress != Progress::Done;

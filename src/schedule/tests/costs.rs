@@ -28,7 +28,8 @@ impl Cluster {
     /// Ranks fill hosts of `per_host`.
     pub fn new(size: usize, per_host: usize) -> Self {
         let hosts = (0..size).map(|rank| rank / per_host).collect();
-        let across = Tuning::across_hosts(size.div_ceil(per_host), std::time::Duration::ZERO, None);
+        let across =
+            Tuning::across_hosts(size.div_ceil(per_host), std::time::Duration::from_micros(100), None);
         Self::tuned(hosts, if size <= per_host { Tuning::SHARED } else { across })
     }
 

@@ -106,7 +106,7 @@ fn floors(cluster: &Cluster, link: Link, name: &str, len: usize) -> f64 {
 /// Each of `names`, with `len` bytes on hosts of these `sizes`, takes from 1 to `most` floors.
 fn check(sizes: &[usize], link: Link, names: &[&str], len: usize, most: f64) {
     let tuning =
-        Tuning::across_hosts(sizes.len(), std::time::Duration::from_secs_f64(2.0 * link.delay), None);
+        Tuning::across_hosts(sizes.len(), std::time::Duration::from_secs_f64(2.0 * link.delay + 1e-4), None);
     check_tuned(&hosts(sizes, tuning), link, names, len, most);
 }
 

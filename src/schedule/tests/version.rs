@@ -18,7 +18,7 @@ fn digest_of_plans() -> u64 {
     let far = |milliseconds| Tuning::across_hosts(4, std::time::Duration::from_millis(milliseconds), None);
     let tunings = format!(
         "{:?}",
-        [Tuning::SHARED, Tuning::LOOPBACK, Tuning::NETWORK, far(4), far(5), far(20), far(99)]
+        [Tuning::SHARED, Tuning::LOOPBACK, Tuning::NETWORK, far(0), far(4), far(5), far(20), far(99)]
     );
     let numbers =
         tunings.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok());
