@@ -162,17 +162,13 @@ pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpo
     let link = async {
         match caller {
             Caller::Tcp(stream) => {
-                let mut link = tcp_link(&process, stream)?;
+                let Some(mut all) = inbox.add_connection(id, tcp_link(&process, stream)?) else {
+                    return Ok(None);
+                };
                 if lane == Lane::Incoming {
-                    let inbox = Arc::downgrade(&inbox);
-                    sys::spawn(link.keep_backlog(move || {
-                        if let Some(inbox) = inbox.upgrade() {
-                            inbox.ring_bell();
-                        }
-                    }));
+                    keep_backlogs(&mut all, &inbox);
                 }
-                let all = inbox.add_connection(id, link);
-                Ok(all.map(|all| Link::Tcp(Stripes::new(all, process.config.connections.is_some()))))
+                Ok(Some(Link::Tcp(Stripes::new(all, process.config.connections.is_some()))))
             }
             Caller::Local(socket) => {
                 attach::accept(socket, inbox.ring(lane)?, lane == Lane::Incoming, &process.in_flight)
@@ -188,6 +184,19 @@ pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpo
         Err(cause) => tracing::debug!(target: "rankwise", "cannot answer rank {}: {cause}", id.from),
     }
     Ok(())
+}
+
+/// Has this thread read a link's `connections` whenever the engine does not.
+fn keep_backlogs(connections: &mut [TcpLink], inbox: &Arc<Inbox>) {
+    let kept = Arc::default();
+    for connection in connections {
+        let inbox = Arc::downgrade(inbox);
+        sys::spawn(connection.keep_backlog(Arc::clone(&kept), move || {
+            if let Some(inbox) = inbox.upgrade() {
+                inbox.ring_bell();
+            }
+        }));
+    }
 }
 
 async fn addressee(process: &Process, id: LinkId) -> Option<Arc<Inbox>> {

@@ -9,7 +9,10 @@ use std::{
     io::Read,
     net::TcpStream,
     os::fd::AsFd,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
@@ -18,13 +21,18 @@ use tokio::io::Interest;
 
 use crate::sys::{self, lock};
 
-/// Room for the eager limit, and for the header of every message that may be ready to send.
+/// Room for the eager limit, and for the header of every message that may be ready to send. A link's connections
+/// share it, since all of that may come over any one of them.
 const LIMIT: usize = 8 << 20;
 /// How long a link is left to an engine that has read from it.
 const PAUSE: Duration = Duration::from_millis(10);
 
-#[derive(Default)]
-pub(crate) struct Backlog(Mutex<State>);
+/// What is kept of one connection.
+pub(crate) struct Backlog {
+    state: Mutex<State>,
+    /// The bytes in all the backlogs of its link.
+    kept: Arc<AtomicUsize>,
+}
 
 #[derive(Default)]
 struct State {
@@ -34,9 +42,13 @@ struct State {
 }
 
 impl Backlog {
+    pub(super) fn new(kept: Arc<AtomicUsize>) -> Self {
+        Self { state: Mutex::default(), kept }
+    }
+
     /// Reads what was kept, and after that from `socket`.
     pub(super) fn read(&self, socket: &TcpStream, into: &mut [u8]) -> Result<usize, Errno> {
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         state.in_use = true;
         if state.bytes.is_empty() {
             return rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count);
@@ -44,8 +56,10 @@ impl Backlog {
         // A short read would send the engine to sleep on the socket, with bytes still here.
         let count = into.len().min(state.bytes.len());
         state.bytes.read_exact(&mut into[..count]).map_err(|_| Errno::IO)?;
-        if state.bytes.is_empty() {
-            state.bytes = VecDeque::new();
+        self.kept.fetch_sub(count, Ordering::Relaxed);
+        // The room that this frees may go to another connection, so the memory must go too.
+        if state.bytes.len() <= state.bytes.capacity() / 4 {
+            state.bytes.shrink_to_fit();
         }
         Ok(count)
     }
@@ -68,20 +82,21 @@ impl Backlog {
     }
 
     fn take_from(&self, socket: &TcpStream) -> Result<usize, Errno> {
-        let mut state = lock(&self.0);
-        if std::mem::take(&mut state.in_use) || state.bytes.len() >= LIMIT {
+        let mut state = lock(&self.state);
+        if std::mem::take(&mut state.in_use) || self.kept.load(Ordering::Relaxed) >= LIMIT {
             return Err(Errno::AGAIN);
         }
         let mut chunk = [0; 64 << 10];
         let (count, _) = rustix::net::recv(socket, &mut chunk, RecvFlags::empty())?;
         state.bytes.extend(&chunk[..count]);
+        self.kept.fetch_add(count, Ordering::Relaxed);
         Ok(count)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::{io::Write, net::TcpListener};
 
     use super::*;
 
@@ -92,7 +107,22 @@ mod tests {
         let mut bytes = VecDeque::from([2, 3]);
         bytes.push_front(1);
         assert!(!bytes.as_slices().1.is_empty());
-        let (backlog, mut into) = (Backlog(Mutex::new(State { bytes, in_use: false })), [0; 4]);
+        let (backlog, mut into) = (Backlog::new(Arc::new(bytes.len().into())), [0; 4]);
+        lock(&backlog.state).bytes = bytes;
         assert_eq!((backlog.read(&socket, &mut into), into), (Ok(3), [1, 2, 3, 0]));
+    }
+
+    #[test]
+    fn the_connections_of_a_link_share_one_limit() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let kept = Arc::new(AtomicUsize::new(LIMIT - 1));
+        let [(first, first_socket), (second, second_socket)] = [1, 2].map(|byte| {
+            TcpStream::connect(listener.local_addr().unwrap()).unwrap().write_all(&[byte]).unwrap();
+            (Backlog::new(kept.clone()), listener.accept().unwrap().0)
+        });
+        assert_eq!(first.take_from(&first_socket), Ok(1));
+        assert_eq!(second.take_from(&second_socket), Err(Errno::AGAIN));
+        assert_eq!(first.read(&first_socket, &mut [0]), Ok(1));
+        assert_eq!(second.take_from(&second_socket), Ok(1));
     }
 }

@@ -7,7 +7,7 @@ use std::{
     io::{IoSlice, IoSliceMut},
     net::{Shutdown, TcpStream},
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicUsize},
 };
 
 use bytes::{Buf, BytesMut};
@@ -62,9 +62,13 @@ impl TcpLink {
         }
     }
 
-    /// Gives the link a [`Backlog`], and returns the task that fills it.
-    pub fn keep_backlog<F: Fn()>(&mut self, notify: F) -> impl Future<Output = ()> + use<F> {
-        self.backlog.insert(Arc::default()).clone().fill(self.socket.clone(), notify)
+    /// Gives the connection a [`Backlog`], and returns the task that fills it. A link's connections share one `kept`.
+    pub fn keep_backlog<F: Fn()>(
+        &mut self,
+        kept: Arc<AtomicUsize>,
+        notify: F,
+    ) -> impl Future<Output = ()> + use<F> {
+        self.backlog.insert(Arc::new(Backlog::new(kept))).clone().fill(self.socket.clone(), notify)
     }
 
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Progress, LinkError> {
