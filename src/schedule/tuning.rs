@@ -1,4 +1,4 @@
-//! The switch points between algorithms. `docs/performance.md` has the measurement behind each.
+//! The switch points between algorithms. `docs/performance.md` gives the reason for each.
 
 use std::time::Duration;
 
