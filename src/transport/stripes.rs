@@ -11,7 +11,11 @@ use std::{
 
 use bytes::BytesMut;
 
-use super::{LinkError, Progress, Want, frame::Header, tcp::TcpLink};
+use super::{
+    LinkError, Progress, Want,
+    frame::{Header, Kind},
+    tcp::TcpLink,
+};
 use crate::sys::{self, Splicer};
 
 /// After a shorter frame the next takes the same connection.
@@ -61,10 +65,15 @@ impl Stripes {
         };
         let connection = &mut self.connections[self.sending];
         connection.next_sent = next as u8;
-        let progress = match splicer {
-            Some(splicer) => connection.send_zero_copy(header, payload, splicer)?,
-            None => connection.send(header, payload)?,
+        let sent = match splicer {
+            Some(splicer) => connection.send_zero_copy(header, payload, splicer),
+            None => connection.send(header, payload),
         };
+        // A goodbye explains a failure better than the reset that followed it.
+        let progress = sent.map_err(|error| match self.peek() {
+            Ok(Some(last)) if last.kind == Kind::GOODBYE => LinkError::Unexpected(last),
+            _ => error,
+        })?;
         if progress != Progress::Done {
             self.was_full = true;
             return Ok(progress);
@@ -144,5 +153,31 @@ impl Stripes {
         for (at, connection) in self.connections.iter_mut().enumerate() {
             connection.hang_up(last.filter(|_| at == self.sending));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_send_that_fails_finds_the_goodbye_on_another_connection() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (ours, theirs): (Vec<_>, Vec<_>) = (0..2)
+            .map(|_| {
+                let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+                ours.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+                (TcpLink::new(ours), TcpLink::new(listener.accept().unwrap().0))
+            })
+            .unzip();
+        let (mut ours, mut theirs) = (Stripes::new(ours, true), Stripes::new(theirs, true));
+        let goodbye = Header::goodbye(7);
+        theirs.hang_up(Some(&goodbye));
+        ours.sending = 1;
+        ours.connections[1].hang_up(None);
+        let outcome = ours.send(&Header::goodbye(0), &[], None);
+        assert!(matches!(outcome, Err(LinkError::Unexpected(last)) if last == goodbye));
     }
 }

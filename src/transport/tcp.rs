@@ -16,11 +16,7 @@ use rustix::{
     net::{RecvFlags, SendAncillaryBuffer},
 };
 
-use super::{
-    LinkError, Progress,
-    backlog::Backlog,
-    frame::{Header, Kind},
-};
+use super::{LinkError, Progress, backlog::Backlog, frame::Header};
 use crate::sys::{self, Splicer};
 
 /// Frames up to this size come through the read-ahead buffer; larger payloads are read in place.
@@ -124,11 +120,7 @@ impl TcpLink {
                 Ok(Progress::Moved)
             }
             Err(Errno::AGAIN | Errno::INTR) => Ok(Progress::Stuck),
-            // A goodbye explains the failure better than the reset that followed it.
-            Err(errno) => Err(match self.peek() {
-                Ok(Some(last)) if last.kind == Kind::GOODBYE => LinkError::Unexpected(last),
-                _ => LinkError::Closed(errno.into()),
-            }),
+            Err(errno) => Err(LinkError::Closed(errno.into())),
         }
     }
 
