@@ -133,6 +133,8 @@ pub struct Mailbox {
     released: Counts,
     /// The peer's `released`, as last read. It is read only when room runs out, to spare a cache miss.
     peer_released: u64,
+    /// The same, as of the last [`park`](Self::park) for room.
+    parked_at: u64,
     sleep: u64,
     /// The peer's last sleep that we ended.
     rung: u64,
@@ -252,12 +254,17 @@ impl Mailbox {
     }
 
     /// Announces a sleep, then looks again. Returns whether the peer has posted (if `frame`) or has
-    /// released more (if `room`); if not, it is sure to ring when it does.
+    /// released more since the last such look (if `room`); if not, it is sure to ring when it does.
     pub fn park(&mut self, sides: Sides<'_>, frame: bool, room: bool) -> bool {
         self.sleep = (self.sleep + 1) | 1;
         sides.ours.sleep.0.store(self.sleep, Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        frame && self.has_frame(sides) || room && self.has_released(sides, self.peer_released + 1)
+        // `peer_released` is no baseline: it may have been read again since the caller was refused room.
+        let has_more_room = room && self.has_released(sides, self.parked_at + 1);
+        if has_more_room {
+            self.parked_at = self.peer_released;
+        }
+        has_more_room || frame && self.has_frame(sides)
     }
 
     pub fn unpark(&mut self, sides: Sides<'_>) {
