@@ -172,10 +172,13 @@ pub fn round_trip(socket: BorrowedFd<'_>) -> Duration {
 }
 
 /// Whether most of a full send buffer is on its way. The kernel keeps it below half for as long as the buffer may grow.
+/// What only waits in the network's queues is no reason for more connections, so half must be needed even without them.
 pub fn is_limited_by_send_buffer(socket: BorrowedFd<'_>) -> bool {
     let info = tcp_info(socket);
     let in_flight = info.tcpi_unacked as usize * info.tcpi_snd_mss as usize;
-    rustix::net::sockopt::socket_send_buffer_size(socket).is_ok_and(|size| in_flight > size / 8 * 5)
+    let needed = (info.tcpi_delivery_rate as f64 * f64::from(info.tcpi_min_rtt) / 1e6) as usize;
+    rustix::net::sockopt::socket_send_buffer_size(socket)
+        .is_ok_and(|size| in_flight > size / 8 * 5 && needed > size / 2)
 }
 
 /// Limits what waits unsent in a socket to what it now delivers in `time`, and returns that limit.
