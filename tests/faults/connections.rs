@@ -1,17 +1,31 @@
 //! Links of several TCP connections.
 
-use std::os::fd::BorrowedFd;
+use std::{net::SocketAddr, os::fd::BorrowedFd};
 
 use rankwise::ErrorKind::{Config, RankLost};
-use rustix::net::{Shutdown, getpeername, shutdown};
+use rustix::net::{Shutdown, getpeername, getsockname, shutdown};
 
 use crate::harness::{Setup, cross, each, part};
 
-/// This process's connected sockets, oldest first.
+/// This process's connected sockets.
 fn sockets() -> Vec<BorrowedFd<'static>> {
     // SAFETY: the descriptors are only used while the world that has them is open, and a closed one gives an error.
     let all = (3..256).map(|number| unsafe { BorrowedFd::borrow_raw(number) });
     all.filter(|&socket| matches!(getpeername(socket), Ok(Some(_)))).collect()
+}
+
+/// The `N` connections of this process's only link. They share the listener's address, whichever end has it.
+fn connections<const N: usize>() -> [BorrowedFd<'static>; N] {
+    let ends = |socket| {
+        let ours = SocketAddr::try_from(getsockname(socket).ok()?).ok()?;
+        Some((socket, ours, SocketAddr::try_from(getpeername(socket).ok()??).ok()?))
+    };
+    let all = Vec::from_iter(sockets().into_iter().filter_map(ends));
+    let link = all.iter().filter(|(_, ours, theirs)| {
+        all.iter().filter(|other| other.1 == *ours).count() == N
+            || all.iter().filter(|other| other.2 == *theirs).count() == N
+    });
+    Vec::from_iter(link.map(|&(socket, ..)| socket)).try_into().unwrap()
 }
 
 fn over_tcp() -> impl Iterator<Item = Setup> {
@@ -56,7 +70,7 @@ fn the_loss_of_any_one_connection_is_the_loss_of_the_link() {
         let mut world = me.init()?;
         world.sum(500_000)?;
         if me.rank == 1 {
-            let lost = sockets().into_iter().nth_back(me.variant.parse().unwrap()).unwrap();
+            let lost = connections::<3>()[me.variant.parse::<usize>().unwrap()];
             shutdown(lost, Shutdown::Both).unwrap();
         }
         world.sum(2_000_000)
