@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Element, Error, ErrorKind, Op, Result,
-    net::socket,
+    net::{retry::Backoff, socket},
     reduce::{ElementType, Reducer, bytes_of, bytes_of_mut, type_of},
     text::{escape, seconds},
 };
@@ -54,6 +54,29 @@ impl ClientConfig {
     /// How long a call may take (3600 s). Keep it above the server's, whose error says who is missing.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Tries the server until it answers, or `retry` has passed.
+    async fn dial(&self) -> Result<Channel> {
+        let (endpoint, address) = (self.endpoint()?, escape(&self.address));
+        let mut backoff = Backoff::new(self.retry, Duration::from_millis(100));
+        let mut why = String::from("it does not answer");
+        loop {
+            match timeout(backoff.left(), endpoint.connect()).await {
+                Ok(Ok(channel)) => return Ok(channel),
+                Ok(Err(cause)) if is_tls_failure(&cause) => {
+                    return Err(Error::config(format!("TLS with {address} failed: {}", root_cause(&cause))));
+                }
+                Ok(Err(cause)) => why = root_cause(&cause),
+                // An earlier attempt's cause says more than that the time is up.
+                Err(_) => {}
+            }
+            if !backoff.wait().await {
+                let message =
+                    format!("cannot reach the server at {address} within {}: {why}", seconds(self.retry));
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+        }
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
@@ -95,29 +118,8 @@ impl Client {
                 "cannot be rank {rank} of {size}: ranks count from 0, and there are at most {MAX_RANKS}"
             )));
         }
-        let (endpoint, address) = (config.endpoint()?, escape(&config.address));
-        let mut why = String::from("it does not answer");
-        let dial = async {
-            loop {
-                match endpoint.connect().await {
-                    Ok(channel) => return Ok(channel),
-                    Err(cause) if is_tls_failure(&cause) => {
-                        return Err(Error::config(format!(
-                            "TLS with {address} failed: {}",
-                            root_cause(&cause)
-                        )));
-                    }
-                    Err(cause) => why = root_cause(&cause),
-                }
-                sleep(Duration::from_millis(100)).await;
-            }
-        };
-        let Ok(channel) = timeout(config.retry, dial).await else {
-            let message =
-                format!("cannot reach the server at {address} within {}: {why}", seconds(config.retry));
-            return Err(Error::new(ErrorKind::Timeout, message));
-        };
-        Ok(Self { config, grpc: Grpc::new(channel?).max_decoding_message_size(MAX_MESSAGE), next: Ok(0) })
+        let channel = config.dial().await?;
+        Ok(Self { config, grpc: Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE), next: Ok(0) })
     }
 
     /// This site's number.

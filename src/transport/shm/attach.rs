@@ -26,7 +26,7 @@ use super::{
     link::ShmLink,
     memory::{MailboxMemory, RingFile, RingReader},
 };
-use crate::sys;
+use crate::{net::retry::Backoff, sys};
 
 /// The most descriptors that one thread's attaching holds at once, beside sockets and its own rings.
 pub(crate) const PASSING: usize = 2;
@@ -35,27 +35,21 @@ pub(crate) const PASSING: usize = 2;
 /// flight against the sender's limit, so among many ranks a send may have to wait. Receiving never does.
 #[derive(Default)]
 pub(crate) struct InFlightLimit {
-    /// How long the system has refused every send.
-    refused: Mutex<Duration>,
+    /// Whether the latest send was refused for as long as it could wait. Those behind it then try only once.
+    gave_up: Mutex<bool>,
 }
 
 impl InFlightLimit {
     const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
     async fn send<T>(&self, socket: &UnixStream, send: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let mut refused = self.refused.lock().await;
-        loop {
-            match socket.async_io(Interest::WRITABLE, &send).await {
-                Err(cause)
-                    if cause.raw_os_error() == Some(libc::ETOOMANYREFS) && *refused < Self::LONGEST_WAIT =>
-                {
-                    let pause = (*refused).clamp(Duration::from_millis(1), Duration::from_millis(250));
-                    tokio::time::sleep(pause).await;
-                    *refused += pause;
-                }
-                outcome => return outcome.inspect(|_| *refused = Duration::ZERO),
-            }
-        }
+        let is_refusal = |cause: &io::Error| cause.raw_os_error() == Some(libc::ETOOMANYREFS);
+        let mut gave_up = self.gave_up.lock().await;
+        let limit = if *gave_up { Duration::ZERO } else { Self::LONGEST_WAIT };
+        let backoff = Backoff::new(limit, Duration::from_millis(250));
+        let outcome = backoff.run(|_| socket.async_io(Interest::WRITABLE, &send), is_refusal).await;
+        *gave_up = outcome.as_ref().is_err_and(is_refusal);
+        outcome
     }
 }
 
