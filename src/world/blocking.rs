@@ -14,6 +14,7 @@ use std::{collections::BTreeMap, convert::identity, fmt, process::ExitStatus, ti
 
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::groups::Division;
 use crate::{
     Buckets, Config, Element, Gathered, Op, Pending, Result,
     engine::Mode,
@@ -133,6 +134,7 @@ impl World {
     delegate! { [mut] identity;
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
         fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
+        fn start_allreduce_one[T: Element](value: T, op: Op) -> Pending<T>;
         fn start_barrier() -> Pending<()>;
         fn start_broadcast[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, root: usize) -> Pending<B>;
         fn start_allgather[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
@@ -150,11 +152,27 @@ impl World {
         fn start_alltoallv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize]) -> Pending<(I, Gathered<T>)>;
         fn start_alltoallv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, output_counts: &[usize]) -> Pending<(I, O)>;
         fn start_allreduce_many[T: Element, B: AsMut<[T]> + Send + 'static](tensors: Vec<B>, op: Op) -> Pending<Vec<B>>;
+        fn start_register_buckets[T: Element](tensors: &[(impl AsRef<str>, usize)], op: Op, bucket_bytes: usize) -> Pending<Buckets<T>>;
         fn start_broadcast_value[V: Serialize + DeserializeOwned + Send + 'static](value: V, root: usize) -> Pending<V>;
         fn start_allgather_value[V: Serialize + DeserializeOwned + Send + 'static](value: V) -> Pending<(V, Vec<V>)>;
         fn start_allreduce_with[V: Serialize + DeserializeOwned + Send + 'static](value: V, combine: impl FnMut(V, V) -> V + Send + 'static) -> Pending<V>;
         fn start_recv[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, from: usize, tag: u32) -> Pending<B>;
         fn start_send[T: Element, B: AsRef<[T]> + Send + 'static](buffer: B, to: usize, tag: u32) -> Pending<B>;
+    }
+
+    /// See [`crate::World::start_split`].
+    pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
+        self.0.start_dividing(Division::Split { colour, key })
+    }
+
+    /// See [`crate::World::start_duplicate`].
+    pub fn start_duplicate(&mut self) -> Pending<Option<World>> {
+        self.0.start_dividing(Division::Duplicate)
+    }
+
+    /// See [`crate::World::start_split_by_host`].
+    pub fn start_split_by_host(&mut self) -> Pending<Option<World>> {
+        self.0.start_dividing(Division::ByHost)
     }
 
     /// See [`crate::World::close`].

@@ -1,14 +1,16 @@
 //! Gradient buckets, and many tensors in one call.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
     ops::Range,
+    sync::mpsc,
 };
 
 use super::{
     World,
     arguments::{self, Checked},
+    started::store_in,
 };
 use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
@@ -65,19 +67,42 @@ struct Bucket<T> {
     ready: usize,
 }
 
+/// What a rank registers.
+struct Layout {
+    /// Each tensor's name and length.
+    tensors: Vec<(String, usize)>,
+    bucket_bytes: usize,
+}
+
+impl Layout {
+    fn new(tensors: &[(impl AsRef<str>, usize)], bucket_bytes: usize) -> Self {
+        Self {
+            tensors: tensors.iter().map(|(name, len)| (name.as_ref().into(), *len)).collect(),
+            bucket_bytes,
+        }
+    }
+
+    fn lengths(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.tensors.iter().map(|(name, len)| (&name[..], *len))
+    }
+}
+
 impl<T: Element> Buckets<T> {
-    /// Fills buckets with `tensors`, in their order.
-    fn new(tensors: Vec<(String, usize)>, op: Op, bucket_bytes: usize) -> Checked<Self> {
-        let layout = digest_of(tensors.iter().map(|(name, len)| (&name[..], *len)));
-        let mut this = Self { tensors: HashMap::new(), buckets: Vec::new(), started: 0, op, layout };
-        let mut rest = tensors.into_iter().peekable();
+    fn empty(op: Op) -> Self {
+        Self { tensors: HashMap::new(), buckets: Vec::new(), started: 0, op, layout: 0 }
+    }
+
+    /// Fills buckets with the layout's tensors, in their order.
+    fn new(layout: Layout, op: Op) -> Checked<Self> {
+        let mut this = Self { layout: digest_of(layout.lengths()), ..Self::empty(op) };
+        let mut rest = layout.tensors.into_iter().peekable();
         while rest.peek().is_some() {
             let (bucket, before, mut end) = (this.buckets.len(), this.tensors.len(), 0usize);
             for (name, len) in rest.by_ref() {
                 let range = end..end.saturating_add(len);
                 end = range.end;
                 this.tensors.insert(name, Tensor { bucket, range, ready: false });
-                if end >= bucket_bytes.div_ceil(size_of::<T>()) {
+                if end >= layout.bucket_bytes.div_ceil(size_of::<T>()) {
                     break;
                 }
             }
@@ -181,24 +206,65 @@ impl World {
         op: Op,
         bucket_bytes: usize,
     ) -> Result<Buckets<T>> {
-        let listed = Vec::from_iter(tensors.iter().map(|(name, len)| (name.as_ref(), *len)));
-        let mut ours = BTreeMap::new();
-        let encoded = match listed.iter().find(|&&(name, len)| ours.insert(name, len).is_some()) {
+        let ours = Layout::new(tensors, bucket_bytes);
+        let agreed = self.share_layout::<T>(&ours, op).await?;
+        self.compare_layouts(&ours, agreed, op).await
+    }
+
+    /// Starts a [`register_buckets`](Self::register_buckets), as [`start_allreduce`](Self::start_allreduce) does.
+    /// After an error the buckets have no tensors.
+    pub fn start_register_buckets<T: Element>(
+        &mut self,
+        tensors: &[(impl AsRef<str>, usize)],
+        op: Op,
+        bucket_bytes: usize,
+    ) -> Pending<Buckets<T>> {
+        // The engine counts each started call as one collective, so the two are started one after the other.
+        let (ours, (sender, receiver)) = (Layout::new(tensors, bucket_bytes), mpsc::channel());
+        drop(self.start((), move |world, ()| {
+            Box::pin(async move {
+                let agreed = world.share_layout::<T>(&ours, op).await?;
+                let _ = sender.send((ours, agreed));
+                Ok(())
+            })
+        }));
+        self.start(Buckets::empty(op), move |world, buckets| {
+            let (ours, agreed) =
+                receiver.try_recv().expect("a started call begins once the last has succeeded");
+            store_in(buckets, async move { world.compare_layouts(&ours, agreed, op).await })
+        })
+    }
+
+    /// The first collective of a registration. It returns rank 0's layout.
+    async fn share_layout<T: Element>(&mut self, ours: &Layout, op: Op) -> Result<Layout> {
+        let mut names = HashSet::new();
+        let encoded = match ours.tensors.iter().find(|(name, _)| !names.insert(name)) {
             Some((name, _)) => Err(format!("two tensors are named \"{name}\"")),
-            None if self.rank() == 0 => codec::encode_value(&(&listed, bucket_bytes)),
+            None if self.rank() == 0 => codec::encode_value(&(&ours.tensors, ours.bucket_bytes)),
             None => Ok(Vec::new()),
         };
         let encoded = Reducer::new(type_of::<T>(), op, self.size()).and(encoded);
-        let call = Signature::new(Kind::RegisterBuckets).element(type_of::<T>()).op(op);
-        let (agreed, bucket_bytes): (Vec<(String, usize)>, usize) =
-            self.share(call, encoded, 0..1).await?.pop().expect("rank 0's value was asked for");
+        let (tensors, bucket_bytes) = self
+            .share(registration::<T>(op), encoded, 0..1)
+            .await?
+            .pop()
+            .expect("rank 0's value was asked for");
+        Ok(Layout { tensors, bucket_bytes })
+    }
 
-        // A second collective compares the layouts, now that each rank can say how its own differs.
+    /// The second, which compares the layouts, now that each rank can say how its own differs.
+    async fn compare_layouts<T: Element>(
+        &mut self,
+        ours: &Layout,
+        agreed: Layout,
+        op: Op,
+    ) -> Result<Buckets<T>> {
+        let ours = BTreeMap::from_iter(ours.lengths());
         let note = differences(&ours, &agreed).unwrap_or_else(|| "the tensors of rank 0".into());
         self.engine.wait_for_started().await?;
-        self.engine.begin(call.digest([digest_of(ours.into_iter())]), Ok(()))?;
+        self.engine.begin(registration::<T>(op).digest([digest_of(ours.into_iter())]), Ok(()))?;
         self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
-        let buckets = Buckets::new(agreed, op, bucket_bytes).map_err(|why| self.fail_for_lack(why))?;
+        let buckets = Buckets::new(agreed, op).map_err(|why| self.fail_for_lack(why))?;
         self.engine.finish(&mut Work::barrier()).await?;
         Ok(buckets)
     }
@@ -254,6 +320,10 @@ fn invalid(why: String) -> Error {
     Error::new(ErrorKind::InvalidArgument, escape(&why))
 }
 
+fn registration<T: Element>(op: Op) -> Signature {
+    Signature::new(Kind::RegisterBuckets).element(type_of::<T>()).op(op)
+}
+
 fn reduce<T: Element>(data: &mut [T], reducer: Reducer) -> Work<'_> {
     let collective = Collective::Allreduce { len: size_of_val(data), widths: Widths::of(type_of::<T>()) };
     Work::new(collective, &[], data).reducing(reducer)
@@ -264,8 +334,8 @@ fn digest_of<'a>(tensors: impl Iterator<Item = (&'a str, usize)>) -> u64 {
 }
 
 /// How our tensors differ from rank 0's, if they do.
-fn differences(ours: &BTreeMap<&str, usize>, theirs: &[(String, usize)]) -> Option<String> {
-    let theirs = Map::from_iter(theirs.iter().map(|(name, len)| (&name[..], *len)));
+fn differences(ours: &BTreeMap<&str, usize>, theirs: &Layout) -> Option<String> {
+    let theirs = Map::from_iter(theirs.lengths());
     let changed = ours.iter().filter_map(|(name, len)| match theirs.get(name) {
         Some(other) if other == len => None,
         Some(other) => Some(format!("\"{name}\" of length {len} (rank 0 has {other})")),

@@ -1,12 +1,21 @@
 //! Worlds made from worlds.
 
-use super::{World, collectives::gather};
+use super::{World, collectives::gather, started::store_in};
 use crate::{
-    Result,
+    Pending, Result,
+    engine::Mode,
     ordered::sort_by_key,
     schedule::Blocks,
     signature::{Kind, Signature},
 };
+
+/// The call that makes new worlds.
+#[derive(Clone, Copy)]
+pub(super) enum Division {
+    Split { colour: usize, key: usize },
+    Duplicate,
+    ByHost,
+}
 
 impl World {
     /// Divides the ranks into new worlds, one for each `colour`, and returns this rank's.
@@ -19,20 +28,64 @@ impl World {
     /// assert_eq!(sizes, [2, 1, 2]);
     /// ```
     pub async fn split(&mut self, colour: usize, key: usize) -> Result<World> {
-        self.divide(Kind::Split, colour as u64, key).await
+        self.divide(Division::Split { colour, key }, self.engine.mode).await
     }
 
     /// A new world of the same ranks, whose calls are independent of this one's.
     pub async fn duplicate(&mut self) -> Result<World> {
-        self.divide(Kind::Duplicate, 0, 0).await
+        self.divide(Division::Duplicate, self.engine.mode).await
     }
 
     /// A new world of the ranks on this host.
     pub async fn split_by_host(&mut self) -> Result<World> {
-        self.divide(Kind::SplitByHost, self.comm.info(self.rank()).host_id, 0).await
+        self.divide(Division::ByHost, self.engine.mode).await
     }
 
-    async fn divide(&mut self, kind: Kind, colour: u64, key: usize) -> Result<World> {
+    /// Starts a [`split`](Self::split), as [`start_allreduce`](Self::start_allreduce) does.
+    ///
+    /// The new world is `None` only beside an error, as [`Pending::with_buffer`] and [`Pending::on_finish`] give
+    /// it. Dropping the `Pending` drops the new world once it is formed.
+    ///
+    /// ```
+    /// # rankwise::testing::run(3, |mut world| {
+    /// let pending = world.start_split(world.rank() % 2, 0);
+    /// // Load the model here.
+    /// let group = pending.wait().unwrap().expect("the call has succeeded");
+    /// assert_eq!(group.size(), 2 - world.rank() % 2);
+    /// # });
+    /// ```
+    pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
+        self.start_dividing(Division::Split { colour, key })
+    }
+
+    /// Starts a [`duplicate`](Self::duplicate), as [`start_split`](Self::start_split) does.
+    pub fn start_duplicate(&mut self) -> Pending<Option<World>> {
+        self.start_dividing(Division::Duplicate)
+    }
+
+    /// Starts a [`split_by_host`](Self::split_by_host), as [`start_split`](Self::start_split) does.
+    pub fn start_split_by_host(&mut self) -> Pending<Option<World>> {
+        self.start_dividing(Division::ByHost)
+    }
+
+    /// `W` is the async or the blocking world.
+    pub(super) fn start_dividing<W>(&mut self, how: Division) -> Pending<Option<W>>
+    where
+        W: From<World> + Send + 'static,
+    {
+        let mode = self.engine.mode;
+        self.start(None, move |world, group| {
+            store_in(group, async move { Ok(Some(world.divide(how, mode).await?.into())) })
+        })
+    }
+
+    /// Returns this rank's new world, which waits as `mode` says.
+    async fn divide(&mut self, how: Division, mode: Mode) -> Result<World> {
+        let (kind, colour, key) = match how {
+            Division::Split { colour, key } => (Kind::Split, colour as u64, key),
+            Division::Duplicate => (Kind::Duplicate, 0, 0),
+            Division::ByHost => (Kind::SplitByHost, self.comm.info(self.rank()).host_id, 0),
+        };
         self.engine.wait_for_started().await?;
         self.engine.begin(Signature::new(kind), Ok(()))?;
         let reservation = self.comm.reserve(self.engine.number());
@@ -41,7 +94,7 @@ impl World {
         let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
         sort_by_key(&mut ranks, |rank| choices[2 * rank + 1]);
         let comm = self.comm.subgroup(reservation, &ranks);
-        comm.and_then(|comm| Self::new(comm, None, self.engine.mode))
+        comm.and_then(|comm| Self::new(comm, None, mode))
             .map_err(|error| self.fail_for_lack(error.to_string()))
     }
 }

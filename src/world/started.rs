@@ -13,6 +13,17 @@ use crate::{
 
 type BoxedCall<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
 
+/// Makes `call`, and puts what it returns in `result`.
+pub(super) fn store_in<'a, R: Send>(
+    result: &'a mut R,
+    call: impl Future<Output = Result<R>> + Send + 'a,
+) -> BoxedCall<'a> {
+    Box::pin(async move {
+        *result = call.await?;
+        Ok(())
+    })
+}
+
 impl World {
     /// Starts an [`allreduce`](Self::allreduce) of `buffer`, and returns at once.
     ///
@@ -33,6 +44,11 @@ impl World {
         op: Op,
     ) -> Pending<B> {
         self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
+    }
+
+    /// Starts an [`allreduce_one`](Self::allreduce_one), as [`start_allreduce`](Self::start_allreduce) does.
+    pub fn start_allreduce_one<T: Element>(&mut self, value: T, op: Op) -> Pending<T> {
+        self.start(value, move |world, value| Box::pin(world.allreduce(std::slice::from_mut(value), op)))
     }
 
     /// Starts a [`barrier`](Self::barrier), as [`start_allreduce`](Self::start_allreduce) does.
@@ -66,8 +82,7 @@ impl World {
         data: I,
     ) -> Pending<(I, Gathered<T>)> {
         self.start((data, Gathered::empty()), move |world, (data, result)| {
-            let data = I::as_ref(data);
-            Box::pin(async move { world.allgatherv(data).await.map(|value| *result = value) })
+            store_in(result, world.allgatherv(I::as_ref(data)))
         })
     }
 
@@ -155,8 +170,7 @@ impl World {
         root: usize,
     ) -> Pending<(I, Option<Vec<T>>)> {
         self.start((data, None), move |world, (data, result)| {
-            let data = I::as_ref(data);
-            Box::pin(async move { world.gather(data, root).await.map(|value| *result = value) })
+            store_in(result, world.gather(I::as_ref(data), root))
         })
     }
 
@@ -167,8 +181,7 @@ impl World {
         root: usize,
     ) -> Pending<(I, Option<Gathered<T>>)> {
         self.start((data, None), move |world, (data, result)| {
-            let data = I::as_ref(data);
-            Box::pin(async move { world.gatherv(data, root).await.map(|value| *result = value) })
+            store_in(result, world.gatherv(I::as_ref(data), root))
         })
     }
 
@@ -193,7 +206,7 @@ impl World {
         let counts = counts.to_vec();
         self.start((data, Vec::new()), move |world, (data, result)| {
             let data = I::as_ref(data);
-            Box::pin(async move { world.scatterv(data, &counts, root).await.map(|value| *result = value) })
+            store_in(result, async move { world.scatterv(data, &counts, root).await })
         })
     }
 
@@ -217,7 +230,7 @@ impl World {
         let counts = counts.to_vec();
         self.start((data, Gathered::empty()), move |world, (data, result)| {
             let data = I::as_ref(data);
-            Box::pin(async move { world.alltoallv(data, &counts).await.map(|value| *result = value) })
+            store_in(result, async move { world.alltoallv(data, &counts).await })
         })
     }
 
@@ -269,7 +282,7 @@ impl World {
                 codec::encode_value(value),
                 0..world.size(),
             );
-            Box::pin(async move { shared.await.map(|values| *all = values) })
+            store_in(all, shared)
         })
     }
 

@@ -84,6 +84,50 @@ fn marked_buckets_are_reduced_before_the_finish() {
 }
 
 #[test]
+fn a_started_registration_returns_at_once_and_matches_an_ordinary_one() {
+    on_ranks(&[3], |mut world| {
+        let (rank, mut tensors) = (world.rank(), SMALL);
+        tensors.rotate_left(rank);
+        let mut buckets = if rank == 1 {
+            world.recv(&mut [0u8], 0, 0).unwrap();
+            let buckets = world.register_buckets::<usize>(&tensors, Op::Sum, 8).unwrap();
+            world.send(&[0u8], 0, 0).unwrap();
+            world.barrier().unwrap();
+            buckets
+        } else {
+            let pending = world.start_register_buckets::<usize>(&tensors, Op::Sum, 8);
+            if rank == 0 {
+                world.send_recv(&[0u8], 1, &mut [0u8], 1, 0).unwrap();
+            }
+            world.barrier().unwrap();
+            assert!(pending.is_finished());
+            pending.wait().unwrap()
+        };
+        for (name, len) in tensors {
+            buckets.get_mut(name).unwrap().fill(len + rank);
+            world.mark_ready(&mut buckets, name).unwrap();
+        }
+        world.finish_buckets(&mut buckets).unwrap();
+        for (name, len) in tensors {
+            assert_eq!(buckets.get(name).unwrap(), vec![3 * len + 3; len]);
+        }
+
+        for (odd, kind, words) in [
+            (&[("a", 2), ("c", 4)], Mismatch, "no \"b\" (which rank 0 has)"),
+            (&[("a", 2), ("a", 2)], InvalidArgument, "two tensors are named \"a\""),
+        ] {
+            assert_fails(&mut world, (kind, &[1], &[words]), |world| {
+                let tensors = if rank == 1 { &odd[..] } else { &SMALL };
+                let (buckets, result) =
+                    world.start_register_buckets::<f32>(tensors, Op::Sum, 8).wait_with_buffer();
+                assert!(buckets.get("a").is_err());
+                result
+            });
+        }
+    });
+}
+
+#[test]
 fn a_layout_that_differs_is_a_mismatch_that_names_the_tensor() {
     on_ranks(&[3], |mut world| {
         for (odd, tensors, words) in [

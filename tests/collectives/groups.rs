@@ -5,7 +5,7 @@ use std::thread;
 use rankwise::{ErrorKind, Op, blocking::World};
 
 use crate::{
-    job::{assert_error, on_ranks},
+    job::{assert_error, assert_fails, on_ranks},
     model::{assert_same, data, reduced},
 };
 
@@ -44,6 +44,77 @@ fn a_split_by_host_follows_the_hosts() {
         let mut host = world.split_by_host().unwrap();
         assert_eq!(members(&mut host, rank), [&[0, 2][..], &[1]][rank % 2]);
         assert_eq!((host.rank(), host.size()), (world.local_rank(), world.local_size()));
+    });
+}
+
+#[test]
+fn started_divisions_return_at_once_and_match_ordinary_ones() {
+    on_ranks(&[1, 5], |mut world| {
+        let (rank, size) = (world.rank(), world.size());
+        let (mut half, mut copy, mut host, sum);
+        if rank == 0 {
+            // The others begin only once all of this rank's calls have been started.
+            for other in 1..size {
+                world.recv(&mut [0u8], other, 0).unwrap();
+            }
+            half = world.split(0, 10).unwrap();
+            sum = world.allreduce_one(rank, Op::Sum).unwrap();
+            copy = world.duplicate().unwrap();
+            host = world.split_by_host().unwrap();
+        } else {
+            let (split, summing) =
+                (world.start_split(rank % 2, 10 - rank), world.start_allreduce_one(rank, Op::Sum));
+            let (duplicate, by_host) = (world.start_duplicate(), world.start_split_by_host());
+            assert!(!split.is_finished());
+            world.send(&[0u8], 0, 0).unwrap();
+            [host, copy, half] = [by_host, duplicate, split].map(|group| group.wait().unwrap().unwrap());
+            sum = summing.wait().unwrap();
+        }
+        world.close().unwrap();
+        assert_eq!(sum, size * (size - 1) / 2);
+        assert_eq!(members(&mut half, rank), Vec::from_iter((rank % 2..size).step_by(2).rev()));
+        assert_eq!(members(&mut copy, rank), Vec::from_iter(0..size));
+        let mut nested = host.start_duplicate().wait().unwrap().unwrap();
+        assert_eq!(members(&mut nested, rank), Vec::from_iter(0..size));
+    });
+}
+
+#[test]
+fn an_async_world_from_a_started_division_does_not_block_its_thread() {
+    on_ranks(&[2], |world| {
+        let rank = world.rank();
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            let mut world = rankwise::World::from(world);
+            let mut copy = world.start_duplicate().await.unwrap().unwrap();
+            if rank == 0 {
+                tokio::try_join!(copy.barrier(), world.barrier()).unwrap();
+            } else {
+                world.barrier().await.unwrap();
+                copy.barrier().await.unwrap();
+            }
+        });
+    });
+}
+
+#[test]
+fn a_started_division_that_fails_gives_no_world_and_one_that_is_dropped_leaves_it() {
+    on_ranks(&[3], |mut world| {
+        let rank = world.rank();
+        assert_fails(&mut world, (ErrorKind::Mismatch, &[2], &["split(", "duplicate("]), |world| {
+            let pending = if rank == 2 { world.start_split(0, 0) } else { world.start_duplicate() };
+            let (group, result) = pending.wait_with_buffer();
+            assert!(group.is_none());
+            result
+        });
+        let pending = world.start_duplicate();
+        if rank == 1 {
+            drop(pending);
+        } else {
+            let error = pending.wait().unwrap().unwrap().barrier().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::RankLeft, "{error}");
+            assert!(error.ranks().contains(&1), "{error}");
+        }
+        assert_eq!(world.allreduce_one(1, Op::Sum).unwrap(), 3);
     });
 }
 

@@ -52,6 +52,9 @@ async fn every_call() -> Result<()> {
     world.mark_ready(&mut buckets, "a")?;
     world.finish_buckets(&mut buckets).await?;
 
+    world.start_register_buckets::<f32>(&[("a", 1)], Op::Sum, 0).await?;
+    world.start_split(0, 0).await?.unwrap().start_allreduce_one(1, Op::Sum).await?;
+
     // A job of one process cannot shrink.
     assert!(world.shrink().await.is_err() && world.recover(&mut 0, &mut Cell::new(1)).await.is_err());
 

@@ -38,6 +38,16 @@ macro_rules! new_world {
     };
 }
 
+/// Starts such a call, and waits for it.
+macro_rules! started_world {
+    ($world:ident.$($call:tt)*) => {
+        match $world {
+            World::Async(world) => World::Async(world.$($call)*.wait().unwrap().unwrap()),
+            World::Blocking(world) => World::Blocking(world.$($call)*.wait().unwrap().unwrap()),
+        }
+    };
+}
+
 /// Makes a call that is a plain function in both APIs.
 macro_rules! plain {
     ($world:ident.$($call:tt)*) => {
@@ -47,7 +57,7 @@ macro_rules! plain {
         }
     };
 }
-pub(crate) use {call, new_world, plain};
+pub(crate) use {call, new_world, plain, started_world};
 
 /// Waits for a started call, and checks what it gives.
 pub type Started = Box<dyn FnOnce(Waiting)>;

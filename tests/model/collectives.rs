@@ -268,7 +268,11 @@ pub fn buckets<T: Model>(world: &mut World, call: Collective) {
     rng.shuffle(&mut order);
     let tensors = Vec::from_iter(order.iter().map(|&at| (at.to_string(), lens[at])));
     let bytes = 1 + call.len * size_of::<T>();
-    let mut buckets = call!(world.register_buckets::<T>(&tensors, call.op, bytes)).unwrap();
+    let mut buckets = if rng.bool() {
+        call!(world.register_buckets::<T>(&tensors, call.op, bytes)).unwrap()
+    } else {
+        plain!(world.start_register_buckets::<T>(&tensors, call.op, bytes)).wait().unwrap()
+    };
     // The second step's data lies after the first's.
     let both = lens.repeat(2);
     for first in [0, lens.len()] {

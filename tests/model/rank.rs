@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, thread::sleep, time::Duration};
 use rankwise::ErrorKind;
 
 use crate::{
-    api::{RUNTIME, Started, World, call, new_world, plain},
+    api::{RUNTIME, Started, World, call, new_world, plain, started_world},
     collectives::{buckets, run as collective},
     messages::{rank_in, recv, recv_any, send, send_recv},
     program::{Division, Entry, Exit, Program, RECEIVE, Step, typed},
@@ -93,6 +93,11 @@ impl<'a> Rank<'a> {
                 let key = rank_in(&self.members[number], own);
                 let parent = self.world(world).0;
                 let child = match how {
+                    _ if (number + own) % 2 == 1 => match how {
+                        Division::Split => started_world!(parent.start_split(number, key)),
+                        Division::Duplicate => started_world!(parent.start_duplicate()),
+                        Division::ByHost => started_world!(parent.start_split_by_host()),
+                    },
                     Division::Split => new_world!(parent.split(number, key)),
                     Division::Duplicate => new_world!(parent.duplicate()),
                     Division::ByHost => new_world!(parent.split_by_host()),
