@@ -5,7 +5,7 @@ use std::{
     collections::VecDeque,
     io,
     ops::ControlFlow,
-    sync::{Arc, atomic::Ordering, mpsc as blocking},
+    sync::{Arc, OnceLock, atomic::Ordering, mpsc as blocking},
     time::Duration,
 };
 
@@ -116,12 +116,15 @@ struct Client {
     echoes: VecDeque<blocking::Sender<()>>,
     /// The job's limit on silence, which the coordinator's first heartbeat brings.
     dead_after: watch::Sender<Duration>,
+    /// The process of rank 0, if that hosts the coordinator on this host.
+    coordinator_pid: Arc<OnceLock<u32>>,
 }
 
 /// Runs `connection` in a task, and returns the queues to and from it.
 fn start(
     connection: Connection,
     dead_after: watch::Receiver<Duration>,
+    coordinator_pid: Arc<OnceLock<u32>>,
 ) -> (mpsc::UnboundedSender<Queued>, mpsc::UnboundedReceiver<Result<ToRank, Lost>>) {
     let (outgoing, mut queue) = mpsc::unbounded_channel();
     let (arrivals, incoming) = mpsc::unbounded_channel();
@@ -129,7 +132,8 @@ fn start(
         // The silence may have begun just before the coordinator's next heartbeat was due.
         let limit = *dead_after.borrow();
         Some(limit.saturating_add((limit / 5).min(4 * TICK) + TICK))
-    });
+    })
+    .unless(move || coordinator_pid.get().is_some_and(|&pid| sys::process::is_traced(pid)));
     sys::spawn(async move {
         let deliver = |message| {
             let _ = arrivals.send(Ok(message));
@@ -154,7 +158,8 @@ impl Client {
             joining::reach_coordinator(&config, &mut identity, &mut secret, &mut info).await?;
         config.program = config.program.or_else(|| identity.bootstrap.as_ref()?.program.get().copied());
         let dead_after = watch::Sender::new(Duration::MAX);
-        let (outgoing, incoming) = start(connection, dead_after.subscribe());
+        let coordinator_pid = Arc::new(OnceLock::new());
+        let (outgoing, incoming) = start(connection, dead_after.subscribe(), coordinator_pid.clone());
         let client = Self {
             process: Arc::new(Process::new(&identity, config, secret, info, address, commands)),
             launched: identity.launched,
@@ -165,6 +170,7 @@ impl Client {
             waiting: None,
             echoes: VecDeque::new(),
             dead_after,
+            coordinator_pid,
         };
         Ok((client, acceptors))
     }
@@ -271,6 +277,12 @@ impl Client {
                 self.send(ToCoordinator::Beat);
             }
             ToRank::Welcome { generation, members, peer_table } => {
+                if let Some(first) = peer_table.info(0)
+                    && !self.launched
+                    && first.host_id == self.process.info.host_id
+                {
+                    self.coordinator_pid.get_or_init(|| first.pid);
+                }
                 let (inbox, peer_table) = (self.process.begin_generation(generation), Arc::new(peer_table));
                 self.answer_caller(Ok(Membership { generation, members, peer_table, inbox }));
             }

@@ -127,7 +127,7 @@ impl Coordinator {
     /// Sends heartbeats, and declares silent ranks lost. Returns whether the job is suspended.
     fn count_silence(&mut self, elapsed: Duration) -> bool {
         let Some(limit) = self.rules.dead_after else { return false };
-        let interval = (limit / 5).min(Duration::from_secs(1));
+        let interval = Self::beat_interval(limit);
         let listening = self.listening();
         self.since_beat += elapsed;
         if self.since_beat >= interval {

@@ -5,6 +5,7 @@
 
 mod collectives;
 mod deadlock;
+mod debugged;
 mod events;
 mod group;
 mod membership;

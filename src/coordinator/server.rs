@@ -20,7 +20,7 @@ use crate::{
     job::fault::Ending,
     net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
     store::{Store, link},
-    sys::Tasks,
+    sys::{Tasks, process},
     telemetry::{
         now,
         observer::{self, Answer, Question},
@@ -42,6 +42,7 @@ enum Event {
     Received(usize, ToCoordinator),
     Disconnected(usize),
     Ended(usize, Ending),
+    Traced(usize),
     /// The sender is dropped once the coordinator has closed.
     Close {
         linger: bool,
@@ -106,6 +107,11 @@ impl Server {
 
     pub fn ended(&self, rank: usize, ending: Ending) {
         let _ = self.events.send(Event::Ended(rank, ending));
+    }
+
+    /// Answers [`Notice::Overdue`]: a debugger has this rank.
+    pub fn traced(&self, rank: usize) {
+        let _ = self.events.send(Event::Traced(rank));
     }
 
     /// Asks as an observer would.
@@ -177,6 +183,7 @@ impl Driver {
                                 let before = std::mem::replace(&mut last_tick, Instant::now());
                                 let elapsed = (last_tick - before).min(2 * TICK);
                                 self.coordinator.tick(elapsed);
+                                self.look_for_debuggers();
                                 self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
                                 if self.observers.aggregator.recording {
                                     self.poll();
@@ -200,6 +207,7 @@ impl Driver {
                                 }
                                 Event::Received(rank, message) => self.coordinator.receive(rank, message),
                                 Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
+                                Event::Traced(rank) => self.coordinator.excuse(rank),
                                 Event::Disconnected(rank) => {
                                     self.queues.remove(&rank);
                                     self.observers.aggregator.mark_ended(rank);
@@ -235,6 +243,16 @@ impl Driver {
             self.send(&[rank], &self.observers.poll());
         }
         JoinOutcome::Admitted(outgoing)
+    }
+
+    fn look_for_debuggers(&mut self) {
+        for (rank, pid) in self.coordinator.overdue() {
+            if self.coordinator.rules.supervised {
+                let _ = self.notices.send(Notice::Overdue { rank, pid });
+            } else if process::is_traced(pid) {
+                self.coordinator.excuse(rank);
+            }
+        }
     }
 
     fn poll(&mut self) {

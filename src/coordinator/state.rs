@@ -51,6 +51,14 @@ pub(crate) enum Notice {
     Verdict {
         message: String,
         culprits: Vec<usize>,
+        kind: ErrorKind,
+    },
+    /// These ranks left a world, a subgroup too, while others needed them.
+    Left(Vec<usize>),
+    /// This rank's heartbeat is overdue. If a debugger has its process, say so with [`Coordinator::excuse`].
+    Overdue {
+        rank: usize,
+        pid: u32,
     },
     /// This rank has been declared lost while its process may live, and should be ended.
     Silent(usize),
@@ -187,6 +195,9 @@ impl Coordinator {
             self.lose(higher, fault);
             return self.notify(Notice::Silent(higher));
         }
+        if let Fault::Left { ranks, .. } = &fault {
+            self.notify(Notice::Left(ranks.clone()));
+        }
         if world.id.number == 0 || self.may_survive(&fault) {
             let message =
                 fault.describe(RankNames { peer_table: &self.peer_table, members: &members }, during);
@@ -219,6 +230,7 @@ impl Coordinator {
             self.notify(Notice::Verdict {
                 message: refusal.message.clone(),
                 culprits: refusal.ranks.clone(),
+                kind: refusal.kind,
             });
             self.send(self.listening(), ToRank::Refused(refusal.clone()));
             self.refusal = Some(refusal);
@@ -234,7 +246,7 @@ impl Coordinator {
     fn announce(&mut self, fault: &Fault, message: String) {
         self.notify(match self.may_survive(fault) {
             true => Notice::Warning(message),
-            false => Notice::Verdict { message, culprits: fault.culprits() },
+            false => Notice::Verdict { message, culprits: fault.culprits(), kind: fault.kind() },
         });
     }
 }

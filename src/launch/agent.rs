@@ -93,6 +93,11 @@ impl Agent {
                 Command::Signal(signal) => ranks.signal(signal),
                 Command::Interrupt(signal) => ranks.interrupt(signal),
                 Command::Kill(rank) => ranks.kill(rank),
+                Command::CheckTraced { rank, pid } => {
+                    if sys::process::is_traced(pid) {
+                        emit(Event::Traced(rank));
+                    }
+                }
                 Command::Suspend => {
                     suspended.send_replace(true);
                     ranks.signal(libc::SIGSTOP);

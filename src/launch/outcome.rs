@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::protocol::Summary;
 use crate::{
+    ErrorKind,
     job::fault::Ending,
     text::{seconds, signal_name},
 };
@@ -22,11 +23,20 @@ pub(super) enum Cause {
     },
 }
 
+/// Why the coordinator says that the job cannot go on.
+pub(super) struct Verdict {
+    pub message: String,
+    pub culprits: Vec<usize>,
+    pub kind: ErrorKind,
+}
+
 #[derive(Default)]
 pub(super) struct Outcome {
     cause: Option<Cause>,
-    /// The coordinator's first verdict and its culprits.
-    verdict: Option<(String, Vec<usize>)>,
+    /// The coordinator's first.
+    verdict: Option<Verdict>,
+    /// The ranks that left a world while others needed them, in order.
+    left: Vec<usize>,
     /// The ranks that failed by themselves, in order.
     failures: Vec<(usize, Ending)>,
     /// The statuses of those that failed once we had asked them to stop.
@@ -65,9 +75,17 @@ impl Outcome {
         }
     }
 
-    pub fn verdict(&mut self, message: String, culprits: Vec<usize>) {
+    pub fn verdict(&mut self, verdict: Verdict) {
         if !self.stopping {
-            self.verdict.get_or_insert((message, culprits));
+            self.verdict.get_or_insert(verdict);
+        }
+    }
+
+    pub fn left(&mut self, ranks: Vec<usize>) {
+        for rank in ranks {
+            if self.verdict.is_none() && !self.left.contains(&rank) {
+                self.left.push(rank);
+            }
         }
     }
 
@@ -125,14 +143,20 @@ impl Outcome {
 
     /// A rank that returns an error may exit after those that it made fail, so the verdict goes first.
     fn summarise_failure(&self, describe: impl Fn(usize) -> String) -> Summary {
-        let culprits = self.verdict.as_ref().map_or(&[][..], |(_, culprits)| culprits);
+        let culprits = self.verdict.as_ref().map_or(&[][..], |verdict| &verdict.culprits);
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
+        let first_to_leave =
+            self.left.iter().find_map(|left| self.failures.iter().find(|(rank, _)| rank == left));
         let not_a_loss = self.failures.iter().find(|failure| self.can_continue() && !self.is_loss(failure));
-        let Some((rank, ending)) = culprit.or(not_a_loss).or(self.failures.first()) else {
+        // A rank that returns an error from `main` drops its worlds first. Its failure is the cause, not its leaving.
+        let only_left = self.verdict.as_ref().is_none_or(|verdict| verdict.kind == ErrorKind::RankLeft);
+        let leaver = first_to_leave.filter(|_| only_left && !self.can_continue());
+        let Some((rank, ending)) = leaver.or(culprit).or(not_a_loss).or(self.failures.first()) else {
             return Summary::default();
         };
         let (status, how) = explain(ending);
-        let mut lines = Vec::from_iter(self.verdict.iter().map(|(message, _)| message.clone()));
+        let verdict = self.verdict.as_ref().filter(|_| !only_left || culprit.is_none());
+        let mut lines = Vec::from_iter(verdict.map(|verdict| verdict.message.clone()));
         if lines.is_empty() && self.spare.is_some_and(|spare| self.failures.len() > spare) {
             lines.push("too few ranks are left for --min-ranks".into());
         }

@@ -129,6 +129,11 @@ pub(super) enum Command {
     Interrupt(i32),
     /// Kill one rank, or all.
     Kill(Option<usize>),
+    /// Answer with [`Event::Traced`] if a debugger has this rank's process.
+    CheckTraced {
+        rank: usize,
+        pid: u32,
+    },
     /// Stop the ranks, and expect no heartbeat until `Resume`.
     Suspend,
     Resume,
@@ -179,6 +184,7 @@ pub(super) enum Event {
         rank: usize,
         ending: Ending,
     },
+    Traced(usize),
     /// An agent was asked to stop.
     Interrupted {
         host: usize,

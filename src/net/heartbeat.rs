@@ -14,6 +14,7 @@ pub(crate) struct Heartbeat {
     interval: Duration,
     sends: bool,
     limit: Limit,
+    is_excused: Box<dyn Fn() -> bool + Send + Sync>,
     /// The intervals since the last message. Counting them, rather than reading a clock, leaves out
     /// the time in which this process was stopped too.
     silent: AtomicU32,
@@ -22,7 +23,13 @@ pub(crate) struct Heartbeat {
 impl Heartbeat {
     /// Checks every `interval` that the peer has sent something within `limit`, and sends nothing.
     pub fn expect(interval: Duration, limit: impl Fn() -> Option<Duration> + Send + Sync + 'static) -> Self {
-        Self { interval, sends: false, limit: Box::new(limit), silent: AtomicU32::new(0) }
+        let (limit, is_excused) = (Box::new(limit), Box::new(|| false));
+        Self { interval, sends: false, limit, is_excused, silent: AtomicU32::new(0) }
+    }
+
+    /// Starts counting again if `is_excused` when the limit has passed.
+    pub fn unless(self, is_excused: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { is_excused: Box::new(is_excused), ..self }
     }
 
     /// Also sends a heartbeat after each interval with nothing else to send.
@@ -45,9 +52,9 @@ impl Heartbeat {
             sleep(self.interval).await;
             let silence = self.interval.saturating_mul(self.silent.fetch_add(1, Relaxed) + 1);
             match (self.limit)() {
-                Some(limit) if silence > limit => return,
-                Some(_) => {}
-                None => self.reset(),
+                Some(limit) if silence <= limit => {}
+                Some(_) if !(self.is_excused)() => return,
+                _ => self.reset(),
             }
         }
     }

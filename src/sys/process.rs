@@ -26,7 +26,7 @@ use rustix::{
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "process/portable.rs")]
 mod os;
 
-pub(crate) use os::{Cpus, domains};
+pub(crate) use os::{Cpus, domains, is_traced};
 
 /// The variable with the marks of all the guards above a process, outermost first.
 const MARKS: &str = "RANKWISE_GUARDS";

@@ -153,7 +153,7 @@ impl Sim {
 
     /// The first line that the launcher is given.
     pub fn message(&self) -> &str {
-        match &self.notices[0] {
+        match self.notices.iter().find(|notice| !matches!(notice, Notice::Left(_))).unwrap() {
             Notice::Verdict { message, .. } | Notice::Warning(message) => message,
             other => panic!("{other:?}"),
         }

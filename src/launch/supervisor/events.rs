@@ -10,7 +10,7 @@ use crate::{
         console::Feedback,
         input,
         job::Hosts,
-        outcome::Cause,
+        outcome::{Cause, Verdict},
         pmi::{
             exchange::mapping,
             messages::{JobDescription, PmiRequest},
@@ -60,6 +60,7 @@ impl Supervisor<'_> {
             }
             Event::Pmi { rank, request } if rank < self.pids.len() => self.on_pmi(rank, request),
             Event::Ended { rank, ending } => self.on_end(rank, ending),
+            Event::Traced(rank) => self.coordinator.traced(rank),
             // A host that is about to be shut down takes only its own ranks with it.
             Event::Interrupted { host, signal }
                 if self.phase == Phase::Running && self.job.min_ranks.is_some() =>
@@ -172,7 +173,13 @@ impl Supervisor<'_> {
     pub(super) fn on_notice(&mut self, notice: Notice) {
         match notice {
             Notice::Warning(warning) => self.print(&warning),
-            Notice::Verdict { message, culprits } => self.outcome.verdict(message, culprits),
+            Notice::Verdict { message, culprits, kind } => {
+                self.outcome.verdict(Verdict { message, culprits, kind })
+            }
+            Notice::Left(ranks) => self.outcome.left(ranks),
+            Notice::Overdue { rank, pid } => {
+                self.send(self.host_of(rank), Command::CheckTraced { rank, pid })
+            }
             Notice::Shrunk(survivors) => {
                 self.print(&format!(
                     "the job goes on with {} of its {} ranks",

@@ -1,6 +1,6 @@
 //! What Linux adds: a signal on the parent's death, `/proc`, and CPU affinity.
 //!
-//! All but `domains` and `Cpus::new` runs after a fork, so it must not allocate.
+//! What is `pub(super)` runs after a fork, so it must not allocate.
 
 use std::{collections::HashMap, ffi::CStr, fs, io, mem::MaybeUninit, os::fd::AsRawFd, time::Duration};
 
@@ -80,6 +80,13 @@ fn has_mark(all: &OwnedFd, pid: &CStr, mark: &[u8]) -> rustix::io::Result<bool> 
         // The mark may straddle two reads.
         offset += (read - mark.len()) as u64;
     }
+}
+
+/// Whether a debugger, or another tracer, is attached to the process.
+pub(crate) fn is_traced(pid: u32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    status.lines().filter_map(|line| line.strip_prefix("TracerPid:")).any(|tracer| tracer.trim() != "0")
 }
 
 /// The CPUs that a process may run on.

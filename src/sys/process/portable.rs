@@ -20,6 +20,10 @@ pub(super) unsafe fn close_from(_first: u32) -> bool {
 
 pub(super) fn kill_marked(_mark: &[u8]) {}
 
+pub(crate) fn is_traced(_pid: u32) -> bool {
+    false
+}
+
 /// The CPUs that a process may run on.
 pub(crate) struct Cpus;
 
