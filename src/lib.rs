@@ -54,6 +54,8 @@ mod text;
 mod transport;
 mod world;
 
+#[doc(hidden)]
+pub use config::parse_duration;
 pub use config::{Config, Transport};
 pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};

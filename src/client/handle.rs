@@ -19,6 +19,7 @@ use super::{
 use crate::{
     Config, Error, Result,
     bootstrap::identity::Identity,
+    config::misspelt,
     job::peers::PeerInfo,
     sys::{self, lock},
     transport::shm::attach,
@@ -47,6 +48,11 @@ impl ProcessHandle {
     /// Joins the job that `config` describes, if it describes one.
     pub async fn join(config: &Config) -> Result<Option<(Self, Membership)>> {
         let mut config = config.clone();
+        if config.detect_launcher {
+            for warning in misspelt(std::env::vars_os().map(|(name, _)| name)) {
+                tracing::warn!(target: "rankwise", "{warning}");
+            }
+        }
         let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
         sys::require_descriptors(descriptors(&identity, &config))?;
 

@@ -28,6 +28,7 @@ mod spawn;
 mod ssh;
 mod supervisor;
 mod tree;
+mod warnings;
 
 use std::{env, io::Write, process};
 

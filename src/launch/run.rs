@@ -6,6 +6,7 @@ use super::{
     remote,
     runtime::run_on_own_thread,
     supervisor::attempts::supervise,
+    warnings,
 };
 use crate::Result;
 
@@ -29,6 +30,7 @@ impl Job {
     /// If the job cannot be set up. Later failures are printed, and give a status other than 0.
     pub fn run(&self) -> Result<i32> {
         let layout = Layout::of(self)?;
+        warnings::check_environment(self, layout.placements.len());
         match &self.hosts {
             Hosts::Nodes { this, addr, .. } if *this > 0 => {
                 run_on_own_thread(|| remote::join(self, layout, *this, addr))

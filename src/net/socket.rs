@@ -70,7 +70,10 @@ pub(crate) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
     let all = if_addrs::get_if_addrs().map_err(|cause| Error::io("list the network interfaces", cause))?;
     let mut all = Vec::from_iter(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())));
     // Such an address means nothing without an interface number, which differs from host to host.
-    all.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    all.retain(|(_, ip)| match ip {
+        IpAddr::V4(ip) => !ip.is_link_local(),
+        IpAddr::V6(ip) => !ip.is_unicast_link_local(),
+    });
     sort_by_key(&mut all, |(_, ip)| ip.is_ipv6());
     Ok(all)
 }

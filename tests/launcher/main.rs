@@ -6,6 +6,7 @@ pub mod common;
 mod elastic;
 mod elastic_chaos;
 mod endings;
+mod environment;
 mod harness;
 mod hosts;
 mod live;

@@ -21,11 +21,11 @@ pub struct Options {
     #[command(flatten)]
     first: Part,
 
-    /// Stop the job after this many seconds, with status 124
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// Stop the job after this long, as in 90 (seconds) or 2h, with status 124
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<Duration>,
-    /// Seconds between asking ranks to stop and killing them [default: 5]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// The time between asking ranks to stop and killing them [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
     grace: Option<Duration>,
     /// Go on after ranks die, while this many are left; the survivors call shrink
     #[arg(long, value_name = "M")]
@@ -196,8 +196,7 @@ fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.ok_or("expected a number of seconds, such as 30 or 0.5")
+    rankwise::parse_duration(text).ok_or("expected a number of seconds, or a time such as 90s, 5m or 2h")
 }
 
 fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {

@@ -1,6 +1,10 @@
 //! Settings, and the variables that they come from.
 
+mod spelling;
+
 use std::{env, fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+
+pub(crate) use spelling::misspelt;
 
 use crate::{Error, Result, text::escape};
 
@@ -82,7 +86,7 @@ impl Config {
     pub fn new() -> Self {
         let mut config = Self { detect_launcher: true, ..Self::isolated() };
         let whole = "a whole number";
-        let time = "a number of seconds";
+        let time = "a number of seconds, or a time such as 90s or 2h";
         config.rank = config.read("RANKWISE_RANK", whole, |text| text.parse().ok());
         config.size = config.read("RANKWISE_SIZE", whole, |text| text.parse().ok());
         config.addr = config.read("RANKWISE_ADDR", "host:port", |text| Some(text.into()));
@@ -105,11 +109,12 @@ impl Config {
         {
             config.transport = transport;
         }
-        let positive = |text: &str| parse_seconds(text).filter(|time| !time.is_zero());
-        if let Some(timeout) = config.read("RANKWISE_TIMEOUT", "a positive number of seconds", positive) {
+        let positive = |text: &str| parse_duration(text).filter(|time| !time.is_zero());
+        let positive_time = "a positive number of seconds, or a time such as 90s or 2h";
+        if let Some(timeout) = config.read("RANKWISE_TIMEOUT", positive_time, positive) {
             config.timeout = timeout;
         }
-        match config.read("RANKWISE_DEAD_AFTER", time, parse_seconds) {
+        match config.read("RANKWISE_DEAD_AFTER", time, parse_duration) {
             Some(limit) => config.dead_after(limit),
             None => config,
         }
@@ -215,6 +220,7 @@ impl Config {
 
     #[inline(never)]
     fn text_of(&mut self, name: &'static str) -> Option<String> {
+        debug_assert!(spelling::is_known(name), "{name} is missing from the list of variables");
         let value = env::var_os(name)?;
         let Some(text) = value.to_str().map(str::trim) else {
             self.reject(name, "is not valid UTF-8");
@@ -235,8 +241,14 @@ impl Default for Config {
     }
 }
 
-fn parse_seconds(text: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+/// Reads a number of seconds, or a time with units, such as `500ms`, `1.5h` or `1h30m`. For the binary only.
+#[doc(hidden)]
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // Nobody who types `5M` here means five months.
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    }
 }
 
 /// Reads `5000-5100`.
@@ -267,5 +279,22 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret(…)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_seconds_unless_they_have_units() {
+        let times =
+            [("0", 0), ("0.5", 500), ("250ms", 250), ("2s", 2000), ("5M", 300_000), ("1.5h", 5_400_000)];
+        for (text, milliseconds) in times.into_iter().chain([("1h 30min", 5_400_000), ("1d", 86_400_000)]) {
+            assert_eq!(parse_duration(text), Some(Duration::from_millis(milliseconds)), "{text}");
+        }
+        for text in ["", "-1", "-1s", "nan", "h", "2x", "1h30", "1:30", "99999999999999999999d"] {
+            assert_eq!(parse_duration(text), None, "{text}");
+        }
     }
 }
