@@ -3,6 +3,10 @@
 
 use std::{fmt::Display, io, path::Path};
 
+use rustix::{
+    io::Errno,
+    process::{Pid, test_kill_process},
+};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -66,11 +70,34 @@ fn find(target: Option<&str>) -> Result<Vec<Target>> {
     let found = Vec::from_iter(LocalTarget::all().into_iter().filter(named).map(Target::Local));
     match target.filter(|_| found.is_empty()) {
         None => Ok(found),
-        Some(pid) if pid.parse::<u32>().is_ok() => {
-            Err(Error::config(format!("process {pid} hosts no job or service of yours")))
-        }
-        Some(address) => socket::split_address(address).map(|_| vec![Target::Remote(address.into())]),
+        Some(target) => match target.parse() {
+            Ok(pid) => find_by_rank(pid),
+            Err(_) => socket::split_address(target).map(|_| vec![Target::Remote(target.into())]),
+        },
     }
+}
+
+/// The job on this host that has a rank with this process id.
+fn find_by_rank(pid: u32) -> Result<Vec<Target>> {
+    let mut found = Vec::new();
+    // A rank on another host may have any number.
+    let exists = i32::try_from(pid)
+        .ok()
+        .and_then(Pid::from_raw)
+        .is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH));
+    for answer in ask(if exists { find(None)? } else { Vec::new() }, Question::Status)? {
+        if let Ok(Answer::Status(status)) = answer
+            && status.has_rank_with_pid(pid)
+        {
+            found.push(Target::Local(LocalTarget { pid: status.pid, address: status.address }));
+        }
+    }
+    if found.is_empty() {
+        let why =
+            "hosts no job or service of yours, and is no rank of a job whose coordinator is on this host";
+        return Err(Error::config(format!("process {pid} {why}")));
+    }
+    Ok(found)
 }
 
 fn ask_one(target: Option<&str>, question: Question) -> Result<Answer> {

@@ -11,24 +11,28 @@ use super::{
     inbox::{Inbox, Lane},
     job_info::JobInfo,
     process::Membership,
+    snapshot::WorldView,
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
     coordinator::protocol::ToCoordinator,
     job::{
-        WorldId, WorldKey,
+        WorldId, WorldKey, WorldName,
         fault::Fault,
         peers::{PeerInfo, PeerTable, RankNames},
     },
     net::handshake::LinkId,
-    signature::digest,
+    signature::{Kind, digest},
     sys::{self, ForkGuard, lock},
     telemetry::stats::CallStats,
     transport::{links::Link, shm::Layout},
 };
 
-/// The name and the inbox of a world that is about to be formed.
-pub(crate) struct Reservation(WorldId, Arc<Inbox>);
+/// The most characters in a world's name.
+const MAX_NAME: usize = 128;
+
+/// The id and the inbox of a world that is about to be formed, and the title of the call that forms it.
+pub(crate) struct Reservation(WorldId, Arc<Inbox>, String);
 
 /// Who must hear of a failure from this rank.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +51,7 @@ pub(crate) struct Comm {
     pub members: Vec<usize>,
     pub peer_table: Arc<PeerTable>,
     pub inbox: Arc<Inbox>,
+    pub view: Arc<WorldView>,
     /// A process that is a job by itself has none.
     pub process: Option<ProcessHandle>,
     pub job: Arc<JobInfo>,
@@ -92,7 +97,13 @@ impl Comm {
     /// The communicator of the first world of a generation.
     pub fn admitted(process: ProcessHandle, membership: Membership, job: Arc<JobInfo>) -> Result<Self> {
         let Membership { generation, members, peer_table, inbox } = membership;
-        Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(process), job)
+        let name = lock(&process.world_name).clone();
+        let comm =
+            Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(process), job)?;
+        if let Some(name) = name {
+            comm.set_name(&name);
+        }
+        Ok(comm)
     }
 
     fn new(
@@ -108,8 +119,15 @@ impl Comm {
         let rank = rank.filter(|_| members.iter().all(|&member| peer_table.info(member).is_some()));
         let rank =
             rank.ok_or_else(|| Error::config("the job sent a list of members that cannot be right"))?;
+        let key = WorldKey { id, first: members[0] };
+        let registry = process.as_ref().map_or_else(Arc::default, |process| process.registry.clone());
+        let view = WorldView::new(key, registry.world(key.digest(), WorldName::default()));
+        if let Some(process) = &process {
+            process.views.add(&view);
+        }
         Ok(Self {
-            key: WorldKey { id, first: members[0] },
+            key,
+            view,
             rank,
             load: peer_table.load(job_rank),
             members,
@@ -124,18 +142,23 @@ impl Comm {
     }
 
     /// Prepares for the world that collective number `call` forms. Peers may dial as soon as that call ends.
-    pub fn reserve(&self, call: u64) -> Reservation {
+    pub fn reserve(&self, kind: Kind, call: u64) -> Reservation {
         let id = WorldId { number: digest([self.key.id.number, call]), ..self.key.id };
         *lock(&self.forming) = Some(id);
-        Reservation(id, self.process.as_ref().map_or_else(Inbox::new, |process| process.open_inbox(id)))
+        let inbox = self.process.as_ref().map_or_else(Inbox::new, |process| process.open_inbox(id));
+        Reservation(id, inbox, format!("{} #{call}", kind.name()))
     }
 
     /// The communicator of the world of these of our `ranks`.
-    pub fn subgroup(&self, Reservation(id, inbox): Reservation, ranks: &[usize]) -> Result<Self> {
+    pub fn subgroup(&self, Reservation(id, inbox, origin): Reservation, ranks: &[usize]) -> Result<Self> {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
         let comm =
             Self::new(id, members, self.peer_table.clone(), inbox, self.process.clone(), self.job.clone())?;
         comm.report(ToCoordinator::Formed(comm.key, comm.members.clone()));
+        lock(&comm.view.stats.name).origin = Some(origin);
+        if comm.rank == 0 {
+            comm.report(ToCoordinator::Named(comm.key, comm.name()));
+        }
         *lock(&self.forming) = None;
         Ok(comm)
     }
@@ -174,9 +197,7 @@ impl Comm {
 
     /// The statistics of this world's collectives, or of its messages.
     pub fn stats(&self, collectives: bool) -> Arc<CallStats> {
-        let WorldKey { id, first } = self.key;
-        let registry = self.process.as_ref().map_or_else(Arc::default, |process| process.registry.clone());
-        registry.stats(digest([id.generation.into(), id.number, first as u64]), collectives)
+        self.view.stats.calls(collectives)
     }
 
     #[inline]
@@ -201,13 +222,33 @@ impl Comm {
         (0..self.size()).filter(|&rank| self.info(rank).host_id == self.info(self.rank).host_id)
     }
 
+    pub fn name(&self) -> WorldName {
+        lock(&self.view.stats.name).clone()
+    }
+
+    /// An empty `name` is none.
+    pub fn set_name(&self, name: &str) {
+        // The parent's threads may have held these locks.
+        if self.fork.in_child() {
+            return;
+        }
+        let name = Some(String::from_iter(name.chars().take(MAX_NAME))).filter(|name| !name.is_empty());
+        if let Some(process) = self.process.as_ref().filter(|_| self.key.id.number == 0) {
+            lock(&process.world_name).clone_from(&name);
+        }
+        lock(&self.view.stats.name).given = name;
+        self.report(ToCoordinator::Named(self.key, self.name()));
+    }
+
     pub fn names(&self) -> RankNames<'_> {
         RankNames { peer_table: &self.peer_table, members: &self.members }
     }
 
     /// The error for `fault` in the call titled `during`.
     pub fn error(&self, fault: &Fault, during: &str) -> Error {
-        fault.details(self.names(), during).into_error()
+        let mut details = fault.details(self.names(), during);
+        details.message = self.name().prefix(details.message);
+        details.into_error()
     }
 
     pub fn report(&self, report: ToCoordinator) {

@@ -17,6 +17,7 @@ use tokio::{
 
 use super::{
     dialling,
+    job_info::is_anyone_waiting,
     joining::{self, Acceptors, Reached},
     process::{Closed, Command, Membership, Process},
 };
@@ -307,6 +308,10 @@ impl Client {
                 let registry = &self.process.registry;
                 registry.recording.store(record, Ordering::Relaxed);
                 self.send(ToCoordinator::Stats(Some([asked, telemetry::now()]), registry.read()));
+            }
+            ToRank::Inquire => {
+                let snapshot = self.process.views.snapshot(&self.process.registry, is_anyone_waiting);
+                self.send(ToCoordinator::Snapshot(snapshot));
             }
             ToRank::Failed(fault) => self.process.fail(&fault),
             ToRank::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),

@@ -1,6 +1,13 @@
 //! What a process has of its job as a whole, whichever world it asks through.
 
-use std::{future::Future, sync::Arc, time::Duration};
+use std::{
+    future::Future,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use tokio::{runtime::Handle, time::sleep};
 
@@ -57,6 +64,14 @@ impl Drop for JobInfo {
     }
 }
 
+/// The calls of [`within`] that are under way in this process.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether a thread may be waiting for something that a control thread will bring.
+pub(super) fn is_anyone_waiting() -> bool {
+    WAITING.load(Ordering::SeqCst) > 0
+}
+
 /// Awaits `work` on any executor, with the clock of `runtime`. Gives up after `limit`, or once `give_up`
 /// says so. Ticks are counted, so a suspended job does not age.
 pub(crate) async fn within<T>(
@@ -65,6 +80,16 @@ pub(crate) async fn within<T>(
     give_up: impl Fn() -> bool + Send + 'static,
     work: impl Future<Output = T>,
 ) -> Option<T> {
+    struct Counted;
+
+    impl Drop for Counted {
+        fn drop(&mut self) {
+            WAITING.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+
+    WAITING.fetch_add(1, Ordering::SeqCst);
+    let _counted = Counted;
     let expiry = async {
         let mut timer = Tasks::new();
         let count = async move {

@@ -11,4 +11,5 @@ pub(crate) mod inbox;
 pub(crate) mod job_info;
 mod joining;
 pub(crate) mod process;
+pub(crate) mod snapshot;
 pub(crate) mod watchdog;

@@ -15,7 +15,7 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
 };
 
-use super::inbox::Inbox;
+use super::{inbox::Inbox, snapshot::Views};
 use crate::{
     Config, Error, ErrorKind, Result,
     bootstrap::identity::Identity,
@@ -42,6 +42,9 @@ pub(crate) struct Process {
     /// The control thread's runtime.
     pub runtime: Handle,
     pub registry: Arc<Registry>,
+    pub(super) views: Views,
+    /// The name of the world from `init`, which it keeps when its members change.
+    pub(super) world_name: Mutex<Option<String>>,
     pub(super) secret: Secret,
     /// This process's entry in the peer table.
     pub(super) info: PeerInfo,
@@ -105,6 +108,8 @@ impl Process {
             config,
             runtime: Handle::current(),
             registry: Arc::default(),
+            views: Views::default(),
+            world_name: Mutex::default(),
             secret,
             info,
             coordinator,

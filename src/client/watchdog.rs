@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{comm::Comm, process::Closed};
 use crate::{
     coordinator::protocol::{AwaitedBy, EXIT_GRACE, MessageWait, ToCoordinator, Wait},
-    job::fault::{Callers, Death, Fault},
+    job::fault::{Callers, Death, Fault, at_site},
     signature::Signature,
     sys,
     transport::{LinkError, frame::Kind},
@@ -24,6 +24,8 @@ pub(crate) struct Stall {
     pub call: Signature,
     /// What the call's digest stands for, in words.
     pub note: String,
+    /// Where the program made the call.
+    pub site: Option<String>,
     /// Whether the signature exchange is over.
     pub all_arrived: bool,
     pub on: Vec<usize>,
@@ -111,7 +113,7 @@ impl Watchdog {
         fault.map_or(Ok(()), Err)
     }
 
-    fn report(&self, comm: &Comm, Stall { call, note, all_arrived, on, awaited_by, messages }: Stall) {
+    fn report(&self, comm: &Comm, Stall { call, note, site, all_arrived, on, awaited_by, messages }: Stall) {
         let broken = self.broken.as_ref().and_then(|(peer, error)| {
             let cause = match error {
                 LinkError::Closed(cause) | LinkError::NoMemory(cause) => sys::explain(cause),
@@ -126,7 +128,7 @@ impl Watchdog {
             };
             Some((*peer, cause))
         });
-        let wait = Wait { call, note, all_arrived, on, waited: self.waited, broken, awaited_by };
+        let wait = Wait { call, note, site, all_arrived, on, waited: self.waited, broken, awaited_by };
         comm.report(match messages {
             Some(messages) => ToCoordinator::MessageWait(comm.key, Some((wait, messages))),
             None => ToCoordinator::CollectiveWait(comm.key, Some(wait)),
@@ -144,8 +146,14 @@ impl Watchdog {
             if rank_0_died && self.waited >= EXIT_GRACE && comm.members.contains(&0) {
                 return Some(died(0));
             }
-            let late =
-                || Fault::Late { ranks: stall.on.clone(), arrived: stall.all_arrived, waited: self.waited };
+            let late = || {
+                let place = stall
+                    .site
+                    .is_some()
+                    .then(|| (vec![comm.job_rank()], format!("waiting{}", at_site(&stall.site))));
+                let (ranks, places) = (stall.on.clone(), Vec::from_iter(place));
+                Fault::Late { ranks, arrived: stall.all_arrived, waited: self.waited, places }
+            };
             return expired.then(late);
         };
         Some(match error {
@@ -154,8 +162,13 @@ impl Watchdog {
             }
             LinkError::Unexpected(header) => match Signature::from_label(header.label, stall.call.number) {
                 Some(theirs) => Fault::Mismatch(vec![
-                    Callers { call: stall.call, note: stall.note.clone(), ranks: vec![comm.job_rank()] },
-                    Callers { call: theirs, note: String::new(), ranks: vec![*peer] },
+                    Callers {
+                        call: stall.call,
+                        note: stall.note.clone(),
+                        sites: Vec::from_iter(stall.site.clone()),
+                        ranks: vec![comm.job_rank()],
+                    },
+                    Callers { call: theirs, note: String::new(), sites: Vec::new(), ranks: vec![*peer] },
                 ]),
                 None => died(*peer),
             },

@@ -13,6 +13,7 @@ use crate::{
         fault::{Callers, Fault},
     },
     ordered::Map,
+    text::MAX_LISTED,
 };
 
 #[derive(Default)]
@@ -109,10 +110,17 @@ impl Stall for StuckCall<'_> {
         let (mut sides, mut index) = (Vec::new(), HashMap::new());
         for (rank, wait) in self.waits() {
             let side = *index.entry(wait.call.label()).or_insert_with(|| {
-                sides.push(Callers { call: wait.call, note: wait.note.clone(), ranks: Vec::new() });
+                let (sites, ranks) = Default::default();
+                sides.push(Callers { call: wait.call, note: wait.note.clone(), sites, ranks });
                 sides.len() - 1
             });
-            sides[side].ranks.push(rank);
+            let Callers { sites, ranks, .. } = &mut sides[side];
+            ranks.push(rank);
+            if let Some(site) =
+                wait.site.as_ref().filter(|site| sites.len() < MAX_LISTED && !sites.contains(site))
+            {
+                sites.push(site.clone());
+            }
         }
         (sides.len() > 1).then_some(Fault::Mismatch(sides))
     }

@@ -14,7 +14,6 @@ use crate::{
     job::{
         WorldId, WorldKey,
         fault::{Blocked, Death, Ending, Fault},
-        peers::RankNames,
     },
     ordered::Map,
 };
@@ -38,8 +37,21 @@ impl Coordinator {
             return;
         }
         self.ranks[rank].silence = Duration::ZERO;
+        if !matches!(report, ToCoordinator::Beat | ToCoordinator::Stats(..) | ToCoordinator::Snapshot(_)) {
+            self.snapshots.forget(rank);
+        }
         match report {
             ToCoordinator::Beat | ToCoordinator::Stats(..) => {}
+            ToCoordinator::Snapshot(snapshot) => self.snapshots.set(rank, snapshot),
+            ToCoordinator::Named(world, name) => {
+                if let Some(group) = self
+                    .groups
+                    .get_mut(&world)
+                    .filter(|group| name.given.is_some() || group.name.given.is_none())
+                {
+                    group.name = name;
+                }
+            }
             ToCoordinator::Echo => self.send(vec![rank], ToRank::Echo),
             ToCoordinator::CollectiveWait(world, wait) => {
                 self.update(world, |group| group.set_collective_wait(rank, wait))
@@ -107,6 +119,7 @@ impl Coordinator {
         }
         self.wait_for_late_joiners(elapsed);
         self.review();
+        self.inquire(elapsed);
         if let Some(everyone) = self.all_blocked() {
             self.fail_job(Fault::Deadlock(everyone));
         }
@@ -115,11 +128,19 @@ impl Coordinator {
     /// Every rank's wait, if all have waited for `deadlock_after`.
     fn all_blocked(&self) -> Option<Vec<Blocked>> {
         let limit = self.rules.deadlock_after?;
-        let waits = self.groups.values().flat_map(Group::waits);
-        let waits = Map::from_iter(
-            waits.filter(|(_, wait)| wait.awaited_by != AwaitedBy::Nobody && wait.waited >= limit),
-        );
-        let blocked = |rank| waits.get(&rank).map(|wait| wait.blocked(rank, wait.on.clone()));
+        let mut waits = Map::default();
+        for group in self.groups.values() {
+            for (rank, wait) in group.waits() {
+                if wait.awaited_by != AwaitedBy::Nobody && wait.waited >= limit {
+                    waits.insert(rank, (wait, &group.name));
+                }
+            }
+        }
+        let any_subgroup = waits.values().any(|(_, name)| name.origin.is_some());
+        let blocked = |rank| {
+            let &(wait, name) = waits.get(&rank)?;
+            Some(Blocked { world: any_subgroup.then(|| name.clone()), ..wait.blocked(rank, wait.on.clone()) })
+        };
         let everyone: Vec<Blocked> = self.listening().into_iter().map(blocked).collect::<Option<_>>()?;
         (!everyone.is_empty()).then_some(everyone)
     }
@@ -153,6 +174,7 @@ impl Coordinator {
 
     /// A death, and the last arrival at `init` or `shrink`, take effect at once. The rest may wait for a tick.
     fn rank_changed(&mut self, rank: usize) {
+        self.snapshots.forget(rank);
         let was_last = self.absent.len() == 1 && self.absent.contains(&rank);
         self.check_rank(rank);
         if self.throttle.is_due(self.rules.size) || was_last && self.absent.is_empty() {
@@ -210,11 +232,13 @@ impl Coordinator {
         for finding in findings {
             match finding {
                 Finding::Lost(rank) => self.lose(rank, Fault::Died { rank, how: Death::Vanished }),
-                Finding::Broken { from, fault, during } => self.fail_world(world, from, fault, &during),
-                Finding::Slow { fault, during, waiting } => {
-                    let names =
-                        RankNames { peer_table: &self.peer_table, members: self.groups[&world].members() };
-                    self.warn(waiting, fault.describe(names, &during));
+                Finding::Broken { from, mut fault, during } => {
+                    self.locate(world, &mut fault);
+                    self.fail_world(world, from, fault, &during);
+                }
+                Finding::Slow { mut fault, during, waiting } => {
+                    self.locate(world, &mut fault);
+                    self.warn(waiting, self.describe_in(world, &fault, &during));
                 }
             }
         }

@@ -10,9 +10,11 @@ use super::{
     stall::{Finding, Members},
     work::Throttle,
 };
-use crate::job::fault::Fault;
+use crate::job::{WorldName, fault::Fault};
 
 pub(super) struct Group {
+    /// As a member last gave it.
+    pub name: WorldName,
     members: Vec<usize>,
     collectives: CollectiveWaits,
     messages: MessageWaits,
@@ -27,8 +29,8 @@ pub(super) struct Group {
 
 impl Group {
     pub fn new(members: Vec<usize>) -> Self {
-        let (collectives, messages, left, throttle) = Default::default();
-        Self { members, collectives, messages, left, broken_from: u64::MAX, changed: false, throttle }
+        let (name, collectives, messages, left, throttle) = Default::default();
+        Self { name, members, collectives, messages, left, broken_from: u64::MAX, changed: false, throttle }
     }
 
     pub fn members(&self) -> &[usize] {
@@ -37,6 +39,17 @@ impl Group {
 
     pub fn all_have_left(&self) -> bool {
         self.left.len() >= self.members.len()
+    }
+
+    /// Whether no verdict has broken it.
+    pub fn is_whole(&self) -> bool {
+        self.broken_from == u64::MAX
+    }
+
+    /// The counts of `rank`, if it has left.
+    pub fn final_counts(&self, rank: usize) -> Option<&MessageCounts> {
+        static NONE: MessageCounts = MessageCounts { sent: BTreeMap::new(), read: BTreeMap::new() };
+        self.left.contains_key(&rank).then(|| self.messages.counts.get(&rank).unwrap_or(&NONE))
     }
 
     pub fn first_impossible_call(&self) -> Option<(u64, Fault)> {
@@ -48,8 +61,7 @@ impl Group {
         let collectives =
             self.collectives.waits.iter().filter(|(_, wait)| wait.call.number < self.broken_from);
         let messages = self.messages.waits.iter().map(|(rank, (wait, _))| (rank, wait));
-        let messages =
-            messages.filter(|(_, wait)| self.broken_from == u64::MAX && wait.awaited_by != AwaitedBy::Nobody);
+        let messages = messages.filter(|(_, wait)| self.is_whole() && wait.awaited_by != AwaitedBy::Nobody);
         collectives.chain(messages).map(|(&rank, wait)| (rank, wait))
     }
 
@@ -103,7 +115,7 @@ impl Group {
         let members = Members::new(&self.members, &self.left, presence, supervised);
         match self.collectives.judge(&members, self.broken_from) {
             Some(finding) => vec![finding],
-            None if self.broken_from == u64::MAX => {
+            None if self.is_whole() => {
                 self.messages.judge(&members, &self.collectives.waits, take(&mut self.changed))
             }
             None => Vec::new(),

@@ -171,7 +171,7 @@ impl Coordinator {
         if self.absent.is_empty() {
             return;
         }
-        let late = Fault::Late { ranks: self.absent.iter().copied().collect(), arrived: false, waited };
+        let late = Fault::late(self.absent.iter().copied().collect(), false, waited);
         if waited >= timeout {
             self.refuse(self.describe(&late, call));
         } else if before < WARN_AFTER && waited >= WARN_AFTER {

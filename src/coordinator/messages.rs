@@ -97,7 +97,9 @@ impl StuckMessages<'_> {
 
     /// The same, and `peer` is not about to read something that it would answer without a call.
     fn is_stuck_on(&self, rank: usize, peer: usize) -> bool {
-        self.needs_call(rank, peer) && self.read(rank, peer).is_none_or(|read| read == self.sent(rank, peer))
+        let none = MessageCounts::default();
+        let [ours, theirs] = [rank, peer].map(|rank| self.counts.get(&rank).unwrap_or(&none));
+        self.needs_call(rank, peer) && ours.is_quiet(rank, peer, theirs)
     }
 
     /// Whether `peer` has departed, and nothing more will come from it to `rank`.

@@ -8,12 +8,14 @@ mod deadlock;
 mod debugged;
 mod events;
 mod group;
+mod inquiry;
 mod membership;
 mod messages;
 mod observers;
 mod presence;
 pub(crate) mod protocol;
 pub(crate) mod server;
+mod snapshots;
 mod stall;
 mod state;
 #[cfg(test)]

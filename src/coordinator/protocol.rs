@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::Details,
-    job::{WorldId, WorldKey},
+    job::{WorldId, WorldKey, WorldName},
     job::{
         fault::{Blocked, Fault},
         peers::{PeerInfo, PeerTable},
     },
     signature::Signature,
-    telemetry::ProcessStats,
+    telemetry::{Activity, ProcessStats},
 };
 
 /// How long a call goes on although a member has exited without closing the world. If that member finished the
@@ -43,6 +43,10 @@ pub(crate) enum ToCoordinator {
     MessageCounts(WorldKey, MessageCounts),
     /// This rank is in a new world, of these members.
     Formed(WorldKey, Vec<usize>),
+    /// This rank knows a world by this name.
+    Named(WorldKey, WorldName),
+    /// The answer to [`ToRank::Inquire`].
+    Snapshot(Snapshot),
     /// This rank failed inside the `split` or `duplicate` that forms the worlds with this id, and will never join
     /// its one. That world is broken from its first call, whether the others have formed it yet or not.
     NotFormed(WorldId, Fault),
@@ -68,6 +72,8 @@ pub(crate) struct Wait {
     pub call: Signature,
     /// What the call's digest stands for, in words.
     pub note: String,
+    /// Where the program made the call.
+    pub site: Option<String>,
     /// Whether the signature exchange is over, which shows that all ranks have arrived.
     pub all_arrived: bool,
     /// The peers that it waits for.
@@ -112,13 +118,60 @@ pub(crate) struct MessageCounts {
     pub read: BTreeMap<usize, u64>,
 }
 
+impl MessageCounts {
+    /// Whether `rank`, whose counts these are, has read all that `peer` has sent, and `peer` is not about to read
+    /// something that it would answer without a call.
+    pub fn is_quiet(&self, rank: usize, peer: usize, theirs: &Self) -> bool {
+        let sent = |counts: &Self, to| counts.sent.get(&to).copied().unwrap_or(0);
+        self.read.get(&peer) == Some(&sent(theirs, rank))
+            && theirs.read.get(&rank).is_none_or(|&read| read == sent(self, peer))
+    }
+}
+
+/// A whole process at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    /// Whether no thread of it can run until one of its worlds' needs is met.
+    pub is_blocked: bool,
+    pub worlds: Vec<WorldSnapshot>,
+    pub activities: Vec<Activity>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WorldSnapshot {
+    pub key: WorldKey,
+    pub name: WorldName,
+    /// How many collectives it has begun or started.
+    pub collectives: u64,
+    pub counts: MessageCounts,
+    pub needs: Vec<Need>,
+}
+
+/// A call whose end will wake a thread or a task, or run a callback.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Need {
+    pub call: Signature,
+    pub note: String,
+    pub site: Option<String>,
+    pub peers: Peers,
+}
+
+/// Whose further calls a [`Need`] takes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Peers {
+    /// Those of the members that have not begun the call.
+    Collective,
+    All(Vec<usize>),
+    Any(Vec<usize>),
+}
+
 impl Wait {
     pub fn broken_peer(&self) -> Option<usize> {
         self.broken.as_ref().map(|(peer, _)| *peer)
     }
 
     pub fn blocked(&self, rank: usize, on: Vec<usize>) -> Blocked {
-        Blocked { rank, call: self.call, note: self.note.clone(), on }
+        Blocked { rank, call: self.call, note: self.note.clone(), site: self.site.clone(), world: None, on }
     }
 }
 
@@ -154,6 +207,8 @@ pub(crate) enum ToRank {
         record: bool,
         asked: u64,
     },
+    /// Asks for a [`ToCoordinator::Snapshot`].
+    Inquire,
     /// Rank 0, which hosts the coordinator, is leaving in good order.
     Closing,
     Echo,

@@ -71,7 +71,7 @@ impl<'a> Members<'a> {
     /// Blames `late` for a wait of `rank`'s or, if it waits for nobody in particular, all the others.
     pub fn blame_late(&self, rank: usize, late: Vec<usize>, arrived: bool, waited: Duration) -> Fault {
         let others = || self.those(|member| member != rank || self.all.len() == 1);
-        Fault::Late { ranks: if late.is_empty() { others() } else { late }, arrived, waited }
+        Fault::late(if late.is_empty() { others() } else { late }, arrived, waited)
     }
 
     fn needed_and_vanished(&self, wait: &Wait) -> Option<usize> {

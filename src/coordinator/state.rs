@@ -9,6 +9,7 @@ use super::{
     group::Group,
     presence::{Liveness, Presence},
     protocol::ToRank,
+    snapshots::Snapshots,
     work::Throttle,
 };
 use crate::{
@@ -92,6 +93,7 @@ pub(crate) struct Coordinator {
     pub(super) groups: Map<WorldKey, Group>,
     /// By rank, oldest first: the worlds that it has failed to join, and that no other member has formed yet.
     pub(super) not_formed: Map<usize, VecDeque<(WorldId, Fault)>>,
+    pub(super) snapshots: Snapshots,
     pub(super) since_beat: Duration,
     pub(super) throttle: Throttle,
     actions: Vec<Action>,
@@ -112,6 +114,7 @@ impl Coordinator {
             failed: false,
             groups: Map::default(),
             not_formed: Map::default(),
+            snapshots: Snapshots::default(),
             since_beat: Duration::ZERO,
             throttle: Throttle::default(),
             actions: Vec::new(),
@@ -199,9 +202,10 @@ impl Coordinator {
             self.notify(Notice::Left(ranks.clone()));
         }
         if world.id.number == 0 || self.may_survive(&fault) {
-            let message =
-                fault.describe(RankNames { peer_table: &self.peer_table, members: &members }, during);
-            self.announce(&fault, message);
+            self.announce(&fault, self.describe_in(world, &fault, during));
+        }
+        for &rank in &members {
+            self.snapshots.forget(rank);
         }
         self.send(members, ToRank::Broken { world: world.id, from, fault });
     }
@@ -215,6 +219,7 @@ impl Coordinator {
             self.announce(&fault, self.describe(&fault, &during).message);
             self.send(self.listening(), ToRank::Failed(fault.clone()));
             self.groups.clear();
+            self.snapshots = Snapshots::default();
             self.not_formed.clear();
             self.absent = self.survivors().into_iter().collect();
         }
@@ -241,6 +246,14 @@ impl Coordinator {
     pub(super) fn describe(&self, fault: &Fault, during: &str) -> Details {
         let members = Vec::from_iter(0..self.rules.size);
         fault.details(RankNames { peer_table: &self.peer_table, members: &members }, during)
+    }
+
+    /// Describes `fault` as the members of `world` would.
+    pub(super) fn describe_in(&self, world: WorldKey, fault: &Fault, during: &str) -> String {
+        let group = &self.groups[&world];
+        group.name.prefix(
+            fault.describe(RankNames { peer_table: &self.peer_table, members: group.members() }, during),
+        )
     }
 
     fn announce(&mut self, fault: &Fault, message: String) {

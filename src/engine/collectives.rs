@@ -12,6 +12,7 @@ use crate::{
     coordinator::protocol::AwaitedBy,
     schedule::plan::Plan,
     signature::{Kind, Label, Signature},
+    sys::describe_site,
     telemetry::stats::CallStats,
     transport::{Progress, links::BrokenLink},
 };
@@ -114,6 +115,7 @@ impl Collectives {
         Stall {
             call: self.signature,
             note: self.note.clone(),
+            site: describe_site(self.stats.site.get()),
             all_arrived: self.all_arrived,
             on,
             awaited_by,

@@ -160,11 +160,14 @@ impl Driver {
 /// Waits after a poll in which nothing moved. With `None`, the next poll is due.
 #[inline(never)]
 fn wait(engine: &mut Engine, goal: &Goal<'_, '_>, mode: Mode) -> Option<Halt> {
-    match if engine.needs_control_thread() {
+    let next = if engine.needs_control_thread() {
+        engine.backoff.look_at_clock();
         Next::Sleep
     } else {
         engine.backoff.pause(mode, engine.endpoint.links.waits_on_memory())
-    } {
+    };
+    engine.count_waiting();
+    match next {
         Next::Poll => return None,
         Next::Yield => return Some(Halt::Yield),
         Next::Sleep => {}

@@ -16,7 +16,8 @@ use super::callbacks::Callbacks;
 use crate::{
     Error, ErrorKind, Result,
     client::comm::Comm,
-    sys::{block_on, lock},
+    sys::{Site, block_on, lock},
+    telemetry::waiting::{Exposure, WaitClock},
 };
 
 const FORKED: &str = "this call belongs to the parent process; a forked child cannot wait for it";
@@ -29,6 +30,7 @@ const FORKED: &str = "this call belongs to the parent process; a forked child ca
 pub struct Pending<B> {
     shared: Arc<Shared<B>>,
     callbacks: Arc<Callbacks>,
+    clock: Arc<WaitClock>,
     /// The process that started it.
     pid: u32,
 }
@@ -41,7 +43,7 @@ struct Shared<B> {
 }
 
 enum State<B> {
-    Running(Option<Waker>),
+    Running(Option<(Waker, Exposure)>),
     WithCallback(Box<dyn FnOnce(B, Result<()>) + Send>),
     Finished(B, Result<()>),
     Taken,
@@ -74,6 +76,7 @@ impl<B> Pending<B> {
     /// ```
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let is_running = |state: &mut State<B>| matches!(state, State::Running(_));
+        let _exposure = (!self.in_forked_child() && !self.is_finished()).then(|| self.clock.expose());
         let waited = self.shared.finished.wait_timeout_while(lock(&self.shared.state), timeout, is_running);
         !is_running(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
     }
@@ -124,7 +127,13 @@ impl<B> Pending<B> {
             State::Finished(buffer, result) => forward(buffer, result),
             _ => *state = State::WithCallback(Box::new(forward)),
         }
-        self.shared.awaited.store(true, Ordering::Relaxed);
+        self.set_awaited();
+    }
+
+    fn set_awaited(&self) {
+        if !self.shared.awaited.swap(true, Ordering::Relaxed) {
+            self.clock.note_await();
+        }
     }
 
     fn in_forked_child(&self) -> bool {
@@ -135,9 +144,10 @@ impl<B> Pending<B> {
         let mut state = lock(&self.shared.state);
         match std::mem::replace(&mut *state, State::Taken) {
             State::Finished(buffer, result) => Poll::Ready((buffer, result)),
-            State::Running(_) => {
-                *state = State::Running(Some(context.waker().clone()));
-                self.shared.awaited.store(true, Ordering::Relaxed);
+            State::Running(before) => {
+                let exposure = before.map_or_else(|| self.clock.expose(), |(_, exposure)| exposure);
+                *state = State::Running(Some((context.waker().clone(), exposure)));
+                self.set_awaited();
                 Poll::Pending
             }
             _ => panic!("a `Pending` was polled after it had given its result"),
@@ -158,7 +168,10 @@ impl<B> Future for Pending<B> {
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        if !self.in_forked_child() && matches!(*lock(&self.shared.state), State::Running(_)) {
+        if !self.in_forked_child()
+            && let State::Running(waiter) = &mut *lock(&self.shared.state)
+        {
+            *waiter = None;
             self.shared.awaited.store(false, Ordering::Relaxed);
         }
     }
@@ -175,14 +188,17 @@ pub(crate) struct Completer<B> {
     buffer: Option<B>,
     shared: Arc<Shared<B>>,
     comm: Arc<Comm>,
+    /// Where the call was started.
+    pub(super) site: Site,
 }
 
 impl<B> Completer<B> {
     pub(super) fn new(buffer: B, comm: Arc<Comm>, callbacks: Arc<Callbacks>) -> (Self, Pending<B>) {
         let state = Mutex::new(State::Running(None));
         let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default() });
-        let pending = Pending { shared: shared.clone(), callbacks, pid: std::process::id() };
-        (Self { buffer: Some(buffer), shared, comm }, pending)
+        let clock = comm.view.stats.clock.clone();
+        let pending = Pending { shared: shared.clone(), callbacks, clock, pid: std::process::id() };
+        (Self { buffer: Some(buffer), shared, comm, site: None }, pending)
     }
 
     pub fn buffer(&mut self) -> &mut B {
@@ -202,7 +218,7 @@ impl<B> Completer<B> {
                 *state = State::Finished(buffer, result);
                 drop(state);
                 self.shared.finished.notify_all();
-                if let State::Running(Some(waker)) = before {
+                if let State::Running(Some((waker, _))) = before {
                     waker.wake();
                 }
             }

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     driver::{Driver, Goal},
-    state::Engine,
+    state::{Caller, Engine},
     wait::Mode,
 };
 use crate::{
@@ -148,7 +148,10 @@ impl Shared {
             caller.wake();
         }
         if engine.has_background() {
+            let clock = engine.endpoint.comm.view.stats.clock.clone();
+            clock.set_background(engine.caller == Caller::Nothing);
             driver.run(Goal::Idle(&self.wanted), Mode::Background);
+            clock.set_background(false);
         }
     }
 }

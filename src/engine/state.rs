@@ -19,8 +19,12 @@ use super::{
 };
 use crate::{
     Error,
-    client::comm::{Comm, Tell},
-    coordinator::protocol::{AwaitedBy, MessageCounts, ToCoordinator},
+    client::{
+        comm::{Comm, Tell},
+        snapshot::Stuck,
+        watchdog::Stall,
+    },
+    coordinator::protocol::{AwaitedBy, MessageCounts, Need, Peers, ToCoordinator},
     job::fault::{Death, Fault},
     schedule::plan::Plan,
     signature::Signature,
@@ -64,6 +68,8 @@ pub(super) struct Engine {
     pub bell: Arc<Bell>,
     /// What the coordinator was last told.
     reported_counts: MessageCounts,
+    /// What the next sleep waits for, if nothing has moved for long.
+    stuck: Option<Stuck>,
 }
 
 impl Engine {
@@ -81,6 +87,7 @@ impl Engine {
             sleeper: None,
             backoff: Backoff::new(comm.load.is_gt()),
             reported_counts: MessageCounts::default(),
+            stuck: None,
             endpoint: Endpoint::new(comm),
         })
     }
@@ -187,20 +194,51 @@ impl Engine {
         if !in_messages && self.messages.has_work() {
             self.check_messages(None, false)?;
         }
+        let is_broken = self.collectives.watchdog.is_broken() || self.messages.watchdog.is_broken();
+        self.stuck = (due && !is_broken).then(|| self.describe_stuck(exchange));
         Ok(())
     }
 
+    fn describe_stuck(&self, exchange: Option<&Exchange<'_>>) -> Stuck {
+        let comm = &self.endpoint.comm;
+        let awaits = comm.view.stats.clock.awaits();
+        let waiting = match exchange {
+            Some(exchange) => Waiting::Caller(exchange),
+            None if self.caller == Caller::AllStarted && self.messages.has_requests() => Waiting::ForAll,
+            None => Waiting::Pendings,
+        };
+        let mut needs = self.messages.needs(comm, waiting);
+        let awaited_by = self.collective_awaited_by();
+        if self.collectives.underway && awaited_by != AwaitedBy::Nobody {
+            let Stall { call, note, site, .. } = self.collectives.stall(&self.endpoint, awaited_by);
+            needs.push(Need { call, note, site, peers: Peers::Collective });
+        }
+        let begun = self.started.len().max(self.collectives.underway.into());
+        let collectives = self.collectives.finished + begun as u64;
+        Stuck { awaits, collectives, counts: self.messages.counts(comm, exchange), needs }
+    }
+
+    fn collective_awaited_by(&self) -> AwaitedBy {
+        match self.caller {
+            Caller::Collective | Caller::StartedCollectives | Caller::AllStarted => AwaitedBy::Caller,
+            _ if self.started.iter().any(|call| call.awaited.load(Ordering::Relaxed)) => AwaitedBy::Pending,
+            _ => AwaitedBy::Nobody,
+        }
+    }
+
+    /// Adds to the world's statistics what the loop has waited up to its last look at the clock.
+    #[inline]
+    pub fn count_waiting(&mut self) {
+        let (time, streak) = self.backoff.take_waited();
+        self.endpoint.comm.view.stats.clock.add(time, streak, self.caller != Caller::Nothing);
+    }
+
     fn check_collective(&mut self, absent: bool) -> Result<(), Failed> {
+        let is_due = self.collectives.watchdog.is_due() && !absent;
+        let awaited_by = is_due.then(|| self.collective_awaited_by());
         let Self { collectives, endpoint, .. } = self;
         let mut own = None;
-        if collectives.watchdog.is_due() && !absent {
-            let awaited_by = match self.caller {
-                Caller::Collective | Caller::StartedCollectives | Caller::AllStarted => AwaitedBy::Caller,
-                _ if self.started.iter().any(|call| call.awaited.load(Ordering::Relaxed)) => {
-                    AwaitedBy::Pending
-                }
-                _ => AwaitedBy::Nobody,
-            };
+        if let Some(awaited_by) = awaited_by {
             let stall = collectives.stall(endpoint, awaited_by);
             own = collectives.watchdog.check(&endpoint.comm, stall).err();
         }
@@ -263,11 +301,14 @@ impl Engine {
         let limit =
             watchdogs.iter().flatten().map(|watchdog| watchdog.next_check()).min().unwrap_or_default();
         let began = Instant::now();
-        let slept = self.endpoint.links.sleep(self.bell.as_fd(), limit);
+        let Endpoint { comm, links, .. } = &mut self.endpoint;
+        let slept = comm.view.while_asleep(self.stuck.take(), || links.sleep(self.bell.as_fd(), limit));
         self.bell.clear();
         for watchdog in watchdogs.iter_mut().flatten() {
             watchdog.slept(began.elapsed());
         }
+        self.backoff.look_at_clock();
+        self.count_waiting();
         slept.map_err(|cause| self.fail_for_lack_of("wait", &cause))
     }
 

@@ -48,6 +48,9 @@ pub(super) struct Backoff {
     polls: u32,
     /// When the quick polls ended.
     since: Option<Instant>,
+    /// When the clock was last read since then, and the waiting that has not been taken.
+    seen: Instant,
+    waited: Duration,
     no_yield_until: Option<Instant>,
     /// The polls that have moved something in this time slice, and when the clock was first read in it.
     moves: u32,
@@ -56,7 +59,16 @@ pub(super) struct Backoff {
 
 impl Backoff {
     pub fn new(oversubscribed: bool) -> Self {
-        Self { oversubscribed, polls: 0, since: None, no_yield_until: None, moves: 0, slice: None }
+        Self {
+            oversubscribed,
+            polls: 0,
+            since: None,
+            seen: Instant::now(),
+            waited: Duration::ZERO,
+            no_yield_until: None,
+            moves: 0,
+            slice: None,
+        }
     }
 
     /// Something moved: the next wait starts afresh.
@@ -88,13 +100,30 @@ impl Backoff {
         self.polls <= QUICK_POLLS && !self.oversubscribed
     }
 
+    /// Counts the time since the last look as waiting, unless something has moved meanwhile. Returns the time.
+    pub fn look_at_clock(&mut self) -> Instant {
+        let now = Instant::now();
+        match self.since {
+            Some(_) => self.waited += now - self.seen,
+            None => self.since = Some(now),
+        }
+        self.seen = now;
+        now
+    }
+
+    /// The waiting since the last call, and for how long nothing has moved.
+    #[inline]
+    pub fn take_waited(&mut self) -> (Duration, Duration) {
+        (std::mem::take(&mut self.waited), self.since.map_or(Duration::ZERO, |since| self.seen - since))
+    }
+
     /// Lets a moment pass.
     ///
     /// A poll of sockets costs more than a yield, so a rank that waits for one never `spins`. That matters where
     /// ranks share cores without knowing it, as containers do.
     pub fn pause(&mut self, mode: Mode, spins: bool) -> Next {
-        let now = Instant::now();
-        let awake = now - *self.since.get_or_insert(now);
+        let now = self.look_at_clock();
+        let awake = now - self.since.unwrap_or(now);
         if awake >= STAY_AWAKE {
             return Next::Sleep;
         }
@@ -107,7 +136,7 @@ impl Backoff {
             return Next::Sleep;
         } else {
             thread::yield_now();
-            let lost = now.elapsed();
+            let lost = self.look_at_clock() - now;
             if mode != Mode::Background && lost >= LOST_SLICE {
                 self.no_yield_until = Some(now + lost.min(STAY_AWAKE) * SLEEPS_PER_LOST_SLICE);
             }

@@ -4,11 +4,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::peers::RankNames;
+use super::{WorldName, peers::RankNames};
 use crate::{
     error::{Details, ErrorKind},
     signature::Signature,
-    text::{escape, list, seconds, signal_name},
+    text::{MAX_LISTED, escape, list, seconds, signal_name},
 };
 
 /// How a launcher saw a rank's process end.
@@ -34,6 +34,8 @@ pub(crate) enum Death {
 pub(crate) struct Callers {
     pub call: Signature,
     pub note: String,
+    /// The distinct places at which they made it.
+    pub sites: Vec<String>,
     pub ranks: Vec<usize>,
 }
 
@@ -43,6 +45,9 @@ pub(crate) struct Blocked {
     pub rank: usize,
     pub call: Signature,
     pub note: String,
+    pub site: Option<String>,
+    /// The call's world, if the cycle passes through several.
+    pub world: Option<WorldName>,
     /// The ranks of the cycle that it waits for. Empty beyond the entries that an error shows.
     pub on: Vec<usize>,
 }
@@ -73,6 +78,8 @@ pub(crate) enum Fault {
         ranks: Vec<usize>,
         arrived: bool,
         waited: Duration,
+        /// Where ranks of either side are in their programs, in words that follow "is".
+        places: Vec<(Vec<usize>, String)>,
     },
     LinkDown {
         ends: [usize; 2],
@@ -101,6 +108,11 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
+    /// [`Late`](Self::Late), with no places.
+    pub fn late(ranks: Vec<usize>, arrived: bool, waited: Duration) -> Self {
+        Self::Late { ranks, arrived, waited, places: Vec::new() }
+    }
+
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Died { .. } | Self::LinkDown { .. } | Self::LauncherLost(_) => ErrorKind::RankLost,
@@ -124,7 +136,11 @@ impl Fault {
             | Self::Unable { rank, .. } => vec![*rank],
             Self::Left { ranks, .. } | Self::Late { ranks, .. } => ranks.clone(),
             Self::LinkDown { ends, .. } | Self::PairMismatch { ends, .. } => ends.to_vec(),
-            Self::Deadlock(cycle) => cycle.iter().map(|blocked| blocked.rank).collect(),
+            Self::Deadlock(cycle) => {
+                let mut ranks = Vec::from_iter(cycle.iter().map(|blocked| blocked.rank));
+                ranks.dedup();
+                ranks
+            }
             Self::LauncherLost(_) => Vec::new(),
             Self::Mismatch(sides) => {
                 let most = sides.iter().map(|side| side.ranks.len()).max();
@@ -164,7 +180,8 @@ impl Fault {
                 let number = sides.first().map_or(0, |side| side.call.number);
                 let calls = list(sides.iter().map(|side| {
                     let note = with(&side.note);
-                    format!("{} called {}{note}", names.list(&side.ranks), side.call)
+                    let sites = at_site(&Some(list(&side.sites)).filter(|sites| !sites.is_empty()));
+                    format!("{} called {}{note}{sites}", names.list(&side.ranks), side.call)
                 }));
                 format!("ranks disagree on collective #{number}: {calls}")
             }
@@ -175,25 +192,19 @@ impl Fault {
                 );
                 format!("ranks disagree on {what}: {from} sends {sent}, but {to} expects {expected}")
             }
-            Self::Deadlock(cycle) => {
-                let waits = cycle.iter().map(|Blocked { rank, call, note, on }| {
-                    let number = if call.number == 0 { String::new() } else { format!(" #{}", call.number) };
-                    format!(
-                        "{} waits for {} in {call}{number}{}",
-                        names.name(*rank),
-                        names.list(on),
-                        with(note)
-                    )
-                });
-                format!("deadlock: {}", list(waits))
-            }
-            Self::Late { ranks, arrived, waited } => {
+            Self::Deadlock(cycle) => describe_deadlock(cycle, names),
+            Self::Late { ranks, arrived, waited, places } => {
                 let state = if *arrived {
                     format!("made no progress{}", at("in"))
                 } else {
                     format!("not arrived{}", at("at"))
                 };
-                describe_late(&names.list(ranks), ranks.len(), &state, *waited)
+                let mut message = describe_late(&names.list(ranks), ranks.len(), &state, *waited);
+                for (ranks, place) in places.iter().take(MAX_LISTED) {
+                    let verb = if ranks.len() == 1 { "is" } else { "are" };
+                    message += &format!("; {} {verb} {}", names.brief_list(ranks), escape(place));
+                }
+                message
             }
             Self::LinkDown { ends, cause } => {
                 let (ends, during, cause) = (names.list(ends), at("during"), escape(cause));
@@ -220,6 +231,33 @@ impl Fault {
             Self::LauncherLost(cause) => format!("the launcher was lost{}: {}", at("during"), escape(cause)),
         }
     }
+}
+
+fn describe_deadlock(cycle: &[Blocked], names: RankNames<'_>) -> String {
+    // Each world numbers the ranks in its own way, so a cycle through several goes by the job's numbers.
+    let spans_worlds = cycle.iter().any(|blocked| blocked.world.is_some());
+    let everyone = Vec::from_iter(0..if spans_worlds { names.peer_table.0.len() } else { 0 });
+    let names = if spans_worlds { RankNames { members: &everyone, ..names } } else { names };
+    let waits = cycle.iter().map(|Blocked { rank, call, note, site, world, on }| {
+        let number = if call.number == 0 { String::new() } else { format!(" #{}", call.number) };
+        let world = world.as_ref().map_or_else(String::new, |world| format!(" of {world}"));
+        let (who, whom, note, site) = (names.name(*rank), names.list(on), with(note), at_site(site));
+        format!("{who} waits for {whom} in {call}{number}{note}{world}{site}")
+    });
+    if !spans_worlds {
+        return format!("deadlock: {}", list(waits));
+    }
+    // A world is not told all of a long cycle, so the rest cannot be counted.
+    let more = if cycle.len() > MAX_LISTED { "; and so on" } else { "" };
+    let waits = Vec::from_iter(waits.take(MAX_LISTED)).join("; ");
+    format!(
+        "deadlock: {waits}{more}. Ranks go by their numbers in the job, and must use shared worlds in one order"
+    )
+}
+
+/// " at src/main.rs:12", if the place is known.
+pub(crate) fn at_site(site: &Option<String>) -> String {
+    site.as_ref().map_or_else(String::new, |site| format!(" at {}", escape(site)))
 }
 
 fn with(note: &str) -> String {

@@ -114,6 +114,11 @@ impl RankNames<'_> {
         }
     }
 
+    /// [`list`](Self::list), without hosts and process ids.
+    pub fn brief_list(&self, job_ranks: &[usize]) -> String {
+        RankNames { peer_table: &PeerTable::default(), ..*self }.list(job_ranks)
+    }
+
     pub fn list(&self, job_ranks: &[usize]) -> String {
         crate::text::list(job_ranks.iter().map(|&rank| self.name(rank)))
     }

@@ -100,6 +100,7 @@ impl Calls {
                 start,
                 end: now(),
                 bytes: bytes as u64,
+                ..Record::default()
             };
             self.aggregator.update(
                 0,
@@ -116,7 +117,7 @@ impl Calls {
         let oldest = self.running.values().min_by_key(|(_, start)| start);
         let call = oldest.map(|(name, _)| format!("{name} ({} in flight)", self.running.len()));
         let lasted = oldest.map_or(self.last_end.elapsed(), |(_, start)| Duration::from_nanos(now() - start));
-        let activities = vec![Activity { world: 0, begun: None, call, peer: None, lasted }];
+        let activities = vec![Activity { call, lasted, ..Activity::default() }];
         self.aggregator.update(
             0,
             None,

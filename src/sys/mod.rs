@@ -19,11 +19,15 @@ mod os;
 #[cfg_attr(all(target_os = "linux", not(rankwise_portable)), path = "splice/linux.rs")]
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "splice/portable.rs")]
 mod splice;
+#[cfg_attr(all(target_os = "linux", not(rankwise_portable)), path = "threads/linux.rs")]
+#[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "threads/portable.rs")]
+mod threads;
 
 mod block_on;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
+mod site;
 mod task;
 mod watch;
 
@@ -36,8 +40,10 @@ pub(crate) use os::{
     is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
     stop_pacing, unanswered_for,
 };
+pub(crate) use site::{AtomicSite, Site, describe_site};
 pub(crate) use splice::{MORE, Splicer};
 pub(crate) use task::{RUNTIME_DESCRIPTORS, Runtime, Tasks, runtime, spawn, spawn_on, spawn_thread};
+pub(crate) use threads::{SleepingThreads, thread_id};
 pub(crate) use watch::watch;
 
 pub(crate) fn host_name() -> String {

@@ -1,12 +1,14 @@
 //! Merges the statistics of a job's ranks, and aligns their clocks. No I/O.
 
+use std::mem::take;
+
 use super::{
     ProcessStats,
     observer::{Answer, Question},
     profile::{Profile, Row},
     status::{RankStatus, Status},
 };
-use crate::ordered::Map;
+use crate::{job::WorldName, ordered::Map};
 
 /// The most records in one recording. Later calls are only counted.
 const RECORDS: usize = 1_000_000;
@@ -26,6 +28,8 @@ struct Entry {
     /// When we sent the latest poll that it has answered.
     answered: u64,
     stats: ProcessStats,
+    /// Of the worlds in its records.
+    names: Map<u64, WorldName>,
     /// The quickest round trip so far, and by how much that showed its clock to be ahead of ours.
     clock: Option<(u64, i64)>,
 }
@@ -64,7 +68,13 @@ impl Aggregator {
         for activity in &mut stats.activities {
             activity.name_control_call();
         }
-        (entry.stats.activities, entry.stats.bytes) = (stats.activities, stats.bytes);
+        if !entry.stats.records.is_empty() {
+            for (world, name) in stats.names.drain(..) {
+                entry.names.insert(world, name);
+            }
+        }
+        entry.stats =
+            ProcessStats { records: take(&mut entry.stats.records), dropped: entry.stats.dropped, ..stats };
     }
 
     /// Whether every rank that is still there has answered a poll from `since` or later.
@@ -106,22 +116,16 @@ impl Aggregator {
                 RankStatus::new(rank, host, *pid, *ended, *answered >= since, stats)
             }
         };
-        let activities = self.ranks.iter().filter(|(_, entry)| !entry.ended && entry.answered >= since);
-        let activities = activities
-            .flat_map(|(&rank, entry)| entry.stats.activities.iter().map(move |activity| (rank, activity)));
-        Status::new(
-            address,
-            self.recording,
-            (0..size).map(rank_status).collect(),
-            &Vec::from_iter(activities),
-        )
+        let heard = self.ranks.iter().filter(|(_, entry)| !entry.ended && entry.answered >= since);
+        let heard = Vec::from_iter(heard.map(|(&rank, entry)| (rank, &entry.stats)));
+        Status::new(address, self.recording, (0..size).map(rank_status).collect(), &heard)
     }
 
     /// Takes all that has been recorded.
     fn take_profile(&mut self) -> Profile {
         self.records = 0;
         let row = |(&rank, entry): (&usize, &mut Entry)| {
-            let mut records = std::mem::take(&mut entry.stats.records);
+            let mut records = take(&mut entry.stats.records);
             let ahead = entry.clock.map_or(0, |(_, ahead)| ahead as u64);
             for record in &mut records {
                 (record.start, record.end) =
@@ -132,7 +136,8 @@ impl Aggregator {
                 host: entry.host.clone(),
                 pid: entry.pid,
                 records,
-                dropped: std::mem::take(&mut entry.stats.dropped),
+                names: take(&mut entry.names).into_entries(),
+                dropped: take(&mut entry.stats.dropped),
             }
         };
         Profile(self.ranks.iter_mut().map(row).collect())
@@ -145,7 +150,7 @@ mod tests {
     use crate::telemetry::Record;
 
     fn stats(start: u64, count: usize) -> ProcessStats {
-        let record = Record { name: "barrier".into(), world: 0, number: 1, start, end: start + 5, bytes: 0 };
+        let record = Record { name: "barrier".into(), number: 1, start, end: start + 5, ..Record::default() };
         ProcessStats { records: vec![record; count], ..ProcessStats::default() }
     }
 

@@ -63,9 +63,10 @@ pub(crate) async fn serve(mut connection: Connection, queries: QuerySender) {
             Answer::Started => Part::Started,
             Answer::Refused(why) => Part::Refused(why),
             Answer::Profile(Profile(rows)) => {
-                for row in rows {
+                for mut row in rows {
                     for chunk in row.records.chunks(CHUNK).chain([&[][..]]) {
-                        let part = Row { records: chunk.to_vec(), host: row.host.clone(), ..row };
+                        let (host, names) = (row.host.clone(), std::mem::take(&mut row.names));
+                        let part = Row { records: chunk.to_vec(), host, names, ..row };
                         connection.send(&Part::Row(part)).await.ok()?;
                     }
                 }

@@ -1,11 +1,20 @@
 //! What `rankwise status` shows. The field names are those of `--json`.
 
-use std::{collections::HashMap, fmt};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, ControlCall, ProcessStats};
-use crate::text::{escape, list};
+use super::{
+    Activity, ControlCall, Period, ProcessStats,
+    straggler::{self, Straggler},
+};
+use crate::{
+    job::fault::at_site,
+    text::{MAX_LISTED, escape, list},
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -14,25 +23,36 @@ pub(crate) struct Status {
     pub pid: u32,
     recording: bool,
     ranks: Vec<RankStatus>,
-    /// The ranks that others wait for, and that wait for nobody themselves.
+    /// The ranks that others wait for, and that wait for nobody themselves; or else the recent stragglers.
     holding_up: Vec<usize>,
+    /// Those of the last seconds, or else of the whole run.
+    stragglers: Vec<Straggler>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RankStatus {
     rank: usize,
     host: Option<String>,
     pid: Option<u32>,
     state: State,
     call: Option<String>,
+    /// A started call that goes on while the rank computes.
+    background: Option<String>,
+    /// The world of either call, unless it is the one from `init` and has no name, and the place of the call.
+    world: Option<String>,
+    at: Option<String>,
     /// In that call, or else since the last.
     seconds: Option<f64>,
     bytes: u64,
+    /// Running totals.
+    exposed_seconds: f64,
+    hidden_seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum State {
+    #[default]
     Absent,
     Joining,
     Calling,
@@ -43,7 +63,7 @@ enum State {
 
 impl RankStatus {
     pub fn absent(rank: usize) -> Self {
-        Self { rank, host: None, pid: None, state: State::Absent, call: None, seconds: None, bytes: 0 }
+        Self { rank, ..Self::default() }
     }
 
     pub fn new(rank: usize, host: &str, pid: u32, ended: bool, answered: bool, stats: &ProcessStats) -> Self {
@@ -51,30 +71,87 @@ impl RankStatus {
         let longest_call = activities
             .clone()
             .filter(|activity| activity.call.is_some())
-            .max_by_key(|activity| activity.lasted);
+            .max_by_key(|activity| (!activity.is_hidden, activity.lasted));
         let shown = longest_call.or(activities.min_by_key(|activity| activity.lasted));
         let state = match shown {
             _ if ended => State::Ended,
             _ if !answered => State::Silent,
             None => State::Joining,
-            Some(Activity { call: Some(_), .. }) => State::Calling,
+            Some(Activity { call: Some(_), is_hidden: false, .. }) => State::Calling,
             Some(_) => State::Computing,
         };
-        let (call, seconds) =
-            (shown.and_then(|shown| shown.call.clone()), shown.map(|shown| shown.lasted.as_secs_f64()));
-        Self { rank, host: Some(host.into()), pid: Some(pid), state, call, seconds, bytes: stats.bytes }
+        let call = longest_call.and_then(|activity| activity.call.clone());
+        let (call, background) = if state == State::Calling { (call, None) } else { (None, call) };
+        let world = longest_call.map(|activity| &activity.name);
+        Self {
+            rank,
+            host: Some(host.into()),
+            pid: Some(pid),
+            state,
+            call,
+            background,
+            world: world.and_then(|name| name.given.clone().or_else(|| name.origin.clone())),
+            at: longest_call.and_then(|activity| activity.site.clone()),
+            seconds: shown.map(|shown| shown.lasted.as_secs_f64()),
+            bytes: stats.bytes,
+            exposed_seconds: stats.waited.exposed.as_secs_f64(),
+            hidden_seconds: stats.waited.hidden.as_secs_f64(),
+        }
+    }
+
+    fn doing(&self) -> String {
+        let world = self.world.as_ref().map_or_else(String::new, |world| format!(" in {world}"));
+        let in_full = |call: &String| format!("{call}{world}{}", at_site(&self.at));
+        match (self.state, &self.background) {
+            (State::Absent, _) => "has not called init".into(),
+            (State::Joining, _) => "init".into(),
+            (State::Calling, _) => self.call.as_ref().map(in_full).unwrap_or_default(),
+            (State::Computing, None) => "its own work".into(),
+            (State::Computing, Some(call)) => {
+                format!("its own work, and in the background {}", in_full(call))
+            }
+            (State::Silent, _) => "does not answer: stopped, or out of reach".into(),
+            (State::Ended, _) => "has ended".into(),
+        }
     }
 }
 
 impl Status {
+    pub fn has_rank_with_pid(&self, pid: u32) -> bool {
+        self.ranks.iter().any(|rank| rank.pid == Some(pid) && rank.state != State::Ended)
+    }
+
+    /// `heard` has the statistics of the ranks that have answered.
     pub fn new(
         address: &str,
         recording: bool,
         ranks: Vec<RankStatus>,
-        activities: &[(usize, &Activity)],
+        heard: &[(usize, &ProcessStats)],
     ) -> Self {
-        let calls =
-            || activities.iter().map(|(_, activity)| activity).filter(|activity| activity.call.is_some());
+        let stragglers_in = |period: fn(&ProcessStats) -> Period| {
+            straggler::find(&Vec::from_iter(heard.iter().map(|&(rank, stats)| (rank, period(stats)))))
+        };
+        let mut stragglers = stragglers_in(|stats| stats.recent);
+        let mut holding_up = Self::holding_up_now(&ranks, heard);
+        if holding_up.is_empty() {
+            holding_up.extend(stragglers.iter().map(|straggler| straggler.rank));
+        }
+        if stragglers.is_empty() {
+            stragglers =
+                stragglers_in(|stats| Period { length: stats.lifetime, exposed: stats.waited.exposed });
+        }
+        Self { address: address.into(), pid: std::process::id(), recording, ranks, holding_up, stragglers }
+    }
+
+    fn holding_up_now(ranks: &[RankStatus], heard: &[(usize, &ProcessStats)]) -> Vec<usize> {
+        let activities = heard
+            .iter()
+            .flat_map(|&(rank, stats)| stats.activities.iter().map(move |activity| (rank, activity)));
+        let activities = Vec::from_iter(activities);
+        let calls = || {
+            let activities = activities.iter().map(|(_, activity)| activity);
+            activities.filter(|activity| activity.call.is_some() && !activity.is_hidden)
+        };
         // The earliest collective in progress in each world is the one that everything else waits for.
         let mut current = HashMap::new();
         for (world, number) in calls().filter_map(|activity| Some((activity.world, activity.begun?))) {
@@ -86,8 +163,9 @@ impl Status {
         let behind = |activity: &Activity| {
             activity.begun.zip(current.get(&activity.world)).is_some_and(|(begun, current)| begun < *current)
         };
-        let mut awaited =
-            Vec::from_iter(activities.iter().filter(|(_, activity)| behind(activity)).map(|(rank, _)| *rank));
+        let mut awaited = BTreeSet::from_iter(
+            activities.iter().filter(|(_, activity)| behind(activity)).map(|(rank, _)| *rank),
+        );
         awaited.extend(calls().filter_map(|activity| activity.peer));
         let anyone_waits = ranks.iter().any(|status| matches!(status.state, State::Calling | State::Joining));
         let shrinking = calls().any(|activity| activity.is(ControlCall::Shrink));
@@ -96,8 +174,7 @@ impl Status {
             State::Computing => shrinking || awaited.contains(&status.rank),
             State::Joining | State::Calling | State::Ended => false,
         };
-        let holding_up = ranks.iter().filter(holds_up).map(|status| status.rank).collect();
-        Self { address: address.into(), pid: std::process::id(), recording, ranks, holding_up }
+        ranks.iter().filter(holds_up).map(|status| status.rank).collect()
     }
 }
 
@@ -108,24 +185,31 @@ impl fmt::Display for Status {
         let hosts =
             Vec::from_iter(self.ranks.iter().map(|status| escape(status.host.as_deref().unwrap_or("-"))));
         let width = hosts.iter().map(|host| host.chars().count()).fold(4, usize::max);
-        writeln!(f, "{:>6}  {:width$}  {:>8}  {:>10}  {:>9}  doing", "rank", "host", "pid", "moved", "for")?;
-        for (status, host) in self.ranks.iter().zip(hosts) {
-            let doing = match status.state {
-                State::Absent => "has not called init",
-                State::Joining => "init",
-                State::Calling => status.call.as_deref().unwrap_or_default(),
-                State::Computing => "its own work",
-                State::Silent => "does not answer: stopped, or out of reach",
-                State::Ended => "has ended",
-            };
-            let pid = status.pid.map_or("-".into(), |pid| pid.to_string());
-            let time = status.seconds.map_or("-".into(), |seconds| format!("{seconds:.1} s"));
+        let mut row = |cells: [&str; 8]| {
+            let [rank, host, pid, moved, exposed, hidden, time, doing] = cells;
             writeln!(
                 f,
-                "{:6}  {host:width$}  {pid:>8}  {:>10}  {time:>9}  {}",
-                status.rank,
-                amount(status.bytes as f64),
-                escape(doing)
+                "{rank:>6}  {host:width$}  {pid:>8}  {moved:>10}  {exposed:>9}  {hidden:>9}  {time:>9}  {doing}"
+            )
+        };
+        row(["rank", "host", "pid", "moved", "exposed", "hidden", "for", "doing"])?;
+        let time = |seconds: f64| format!("{seconds:.1} s");
+        for (status, host) in self.ranks.iter().zip(hosts) {
+            row([
+                &status.rank.to_string(),
+                &host,
+                &status.pid.map_or("-".into(), |pid| pid.to_string()),
+                &amount(status.bytes as f64),
+                &time(status.exposed_seconds),
+                &time(status.hidden_seconds),
+                &status.seconds.map_or("-".into(), time),
+                &escape(&status.doing()),
+            ])?;
+        }
+        for Straggler { rank, seconds, period } in self.stragglers.iter().take(MAX_LISTED) {
+            writeln!(
+                f,
+                "rank {rank} is a straggler: it has cost the others {seconds:.1} s of the last {period:.1} s"
             )?;
         }
         match self.holding_up[..] {

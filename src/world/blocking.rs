@@ -59,6 +59,7 @@ impl World {
         fn local_rank() -> usize;
         fn local_size() -> usize;
         fn job_rank(rank: usize) -> usize;
+        fn name() -> Option<String>;
         fn abort(reason: impl fmt::Display);
 
         fn job_id() -> &str;
@@ -132,6 +133,7 @@ impl World {
     }
 
     delegate! { [mut] identity;
+        fn set_name(name: &str);
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
         fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         fn start_allreduce_one[T: Element](value: T, op: Op) -> Pending<T>;

@@ -18,6 +18,27 @@ pub(super) enum Division {
 }
 
 impl World {
+    /// Names this world for errors, `rankwise status` and traces, as `MPI_Comm_set_name` does.
+    ///
+    /// It is no collective: each rank names its own side. The first 128 characters count, and an empty name is none.
+    /// The name outlasts a `shrink`, but subgroups do not inherit it.
+    ///
+    /// ```
+    /// # rankwise::testing::run(2, |mut world| {
+    /// let mut row = world.split(world.rank() / 2, 0).unwrap();
+    /// row.set_name("row");
+    /// assert_eq!((row.name().as_deref(), world.name()), (Some("row"), None));
+    /// # });
+    /// ```
+    pub fn set_name(&mut self, name: &str) {
+        self.comm.set_name(name);
+    }
+
+    /// What [`set_name`](Self::set_name) has given it.
+    pub fn name(&self) -> Option<String> {
+        self.comm.name().given
+    }
+
     /// Divides the ranks into new worlds, one for each `colour`, and returns this rank's.
     ///
     /// Ranks are numbered by `key`, then by their number here. A new world has links of its own, so it can be
@@ -88,7 +109,7 @@ impl World {
         };
         self.engine.wait_for_started().await?;
         self.engine.begin(Signature::new(kind), Ok(()))?;
-        let reservation = self.comm.reserve(self.engine.number());
+        let reservation = self.comm.reserve(kind, self.engine.number());
         let mut choices = vec![0; 2 * self.size()];
         self.engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
         let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));

@@ -6,6 +6,7 @@ mod chaos;
 #[path = "../common/mod.rs"]
 pub mod common;
 mod connections;
+mod deadlocks;
 mod delivery;
 mod faults;
 mod harness;

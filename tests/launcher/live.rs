@@ -218,3 +218,79 @@ fn a_service_is_observed_by_address_with_its_secret() {
     assert!(summary.contains("a \"name\"\\n\\u{1b}[2J"), "{summary}");
     assert_eq!(calls(&sandbox.read("trace"), name).len(), 3);
 }
+
+#[test]
+fn status_always_names_a_steady_straggler_and_can_be_watched_by_a_rank_s_pid() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        while world.allreduce_one(u8::from(std::path::Path::new("stop").exists()), Op::Max).unwrap() == 0 {
+            sleep(Duration::from_millis(if world.rank() == 2 { 240 } else { 200 }));
+        }
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 4").args(this_test()));
+    let status = status_when(job.child.id(), |status| status["ranks"][0]["bytes"].as_u64() > Some(20));
+    let pid = status["ranks"][3]["pid"].to_string();
+    for _ in 0..10 {
+        let now = status_when(&pid, |_| true);
+        assert_eq!((&now["pid"], &now["stragglers"][0]["rank"]), (&status["pid"], &json!(2)), "{now}");
+    }
+    assert!(rankwise(&format!("status {pid}"), "").out.contains("rank 2 is a straggler"));
+
+    let watcher = Sandbox::new();
+    let script = format!("exec \"$0\" status {pid} --watch --interval 0.05 --json >lines");
+    let watch = watcher.start(watcher.command("sh").args(["-c", &script, RANKWISE]));
+    let lines = || std::fs::read_to_string(watcher.path("lines")).unwrap_or_default();
+    eventually("three lines", || (lines().lines().count() > 3).then_some(()));
+    sandbox.write("stop", "");
+    job.wait().expect(0, &[]);
+    watch.wait().expect(0, &[]);
+    assert!(
+        lines().lines().all(|line| serde_json::from_str::<Value>(line).unwrap()[0]["pid"] == status["pid"])
+    );
+    rankwise("status --watch --interval 0", "").expect(2, &["number of seconds"]);
+}
+
+#[test]
+fn waiting_behind_the_program_s_own_work_is_hidden_and_worlds_go_by_their_names() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let mut named = world.duplicate().unwrap();
+        named.set_name("grad\"s");
+        if world.rank() == 1 {
+            await_file("go");
+        }
+        let pending = named.start_allreduce(vec![0f32; 250], Op::Sum);
+        await_file("wait");
+        return drop(pending.wait().unwrap());
+    }
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 2 --profile trace.json").args(this_test()));
+    let seconds = |status: &Value, name: &str| status["ranks"][0][name].as_f64().unwrap_or(0.0);
+    let hidden = status_when(job.child.id(), |status| seconds(status, "hidden_seconds") > 1.0);
+    let first = &hidden["ranks"][0];
+    assert_eq!(
+        json!([first["state"], first["call"], first["background"], first["world"]]),
+        json!(["computing", null, "allreduce(f32 × 250, Sum) #1", "grad\"s"])
+    );
+    sandbox.write("wait", "");
+    let exposed = status_when(job.child.id(), |status| {
+        seconds(status, "exposed_seconds") > seconds(&hidden, "exposed_seconds") + 0.5
+    });
+    assert_eq!(json!([exposed["ranks"][0]["state"], exposed["holding_up"]]), json!(["calling", [1]]));
+    sandbox.write("go", "");
+    let ended = job.wait();
+    ended.expect(0, &[]);
+
+    let row = ended.err.lines().find(|line| line.contains("allreduce in grad\"s")).expect(&ended.err);
+    let times =
+        Vec::from_iter(row.split(" s ").map(|cell| cell.rsplit(' ').next().unwrap().parse().unwrap_or(0.0)));
+    assert!(times[1] >= 0.5 && times[2] >= 1.0 && times[1] + times[2] <= times[0] + 0.002, "{row}");
+    let trace = sandbox.read("trace.json");
+    for call in calls(&trace, "allreduce") {
+        let lane = calls(&trace, "thread_name").into_iter().find(|lane| lane["tid"] == call["tid"]).unwrap();
+        assert_eq!(json!([call["args"]["world"], lane["args"]["name"]]), json!(["grad\"s", "grad\"s"]));
+    }
+    assert!(calls(&trace, "thread_name").iter().all(|lane| lane["tid"].as_u64() > Some(1)));
+}

@@ -1,17 +1,28 @@
 //! `rankwise status` and `rankwise profile`.
 
-use std::path::PathBuf;
+use std::{
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+    thread::sleep,
+    time::Duration,
+};
 
 use clap::{Args, Subcommand};
-use rankwise::{Result, inspect};
+use rankwise::{ErrorKind, Result, inspect};
 
 #[derive(Args)]
 pub struct Status {
-    /// A job's or a service's address, or the process id of its launcher [default: all of yours on this host]
+    /// A job's or a service's address, or the process id of its launcher or of a rank [default: all of yours on this host]
     target: Option<String>,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
+    /// Show it again and again, until the target ends; with --json, one line each time
+    #[arg(short, long)]
+    watch: bool,
+    /// The time between two showings
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval, requires = "watch")]
+    interval: Duration,
 }
 
 #[derive(Subcommand)]
@@ -31,11 +42,43 @@ pub enum Profile {
     },
 }
 
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| *time >= Duration::from_millis(10)).ok_or("it must be a number of seconds, from 0.01")
+}
+
 impl Status {
+    /// Returns what is left to print.
     pub fn run(self) -> Result<String> {
+        let mut text = self.text()?;
+        if !self.watch {
+            return Ok(text);
+        }
+        let (before, after) = match io::stdout().is_terminal() {
+            _ if self.json => ("", ""),
+            // Clears the screen.
+            true => ("\x1b[H\x1b[2J", ""),
+            false => ("", "\n"),
+        };
+        // If the write fails, the caller's fails too, and it knows which failures to report.
+        while write!(io::stdout(), "{before}{text}{after}").is_ok() {
+            sleep(self.interval);
+            text = match self.text() {
+                Ok(text) => text,
+                Err(error) if error.kind() == ErrorKind::Timeout && !self.json => format!("{error}\n"),
+                Err(error) if error.kind() == ErrorKind::Timeout => String::new(),
+                Err(_) if self.json => return Ok(String::new()),
+                Err(_) => return Ok("it has ended\n".into()),
+            };
+        }
+        Ok(text)
+    }
+
+    fn text(&self) -> Result<String> {
         let all = inspect::status(self.target.as_deref())?;
+        let json = if self.watch { serde_json::to_string } else { serde_json::to_string_pretty };
         Ok(match all.len() {
-            _ if self.json => serde_json::to_string_pretty(&all).expect("a status is plain data") + "\n",
+            _ if self.json => json(&all).expect("a status is plain data") + "\n",
             0 => "none of your jobs is running on this host\n".into(),
             _ => Vec::from_iter(all.iter().map(ToString::to_string)).join("\n"),
         })

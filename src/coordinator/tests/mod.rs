@@ -5,3 +5,4 @@ mod messages;
 mod scale;
 mod sim;
 mod subgroups;
+mod worlds;

@@ -1,6 +1,9 @@
 //! The coordinator's work grows linearly with the ranks.
 
-use super::sim::*;
+use super::{
+    sim::*,
+    worlds::{answer, form, idle, in_collective},
+};
 use crate::{
     ErrorKind,
     coordinator::{
@@ -83,5 +86,38 @@ fn shrink_needs_no_tick() {
         }
         let welcome = sim.pass(0.0).sent.last();
         assert!(matches!(welcome, Some((ranks, ToRank::Welcome { .. })) if ranks.len() == size - 1));
+    });
+}
+
+#[test]
+fn ring_of_worlds_of_two() {
+    assert_linear(None, |sim, size| {
+        let pair = |rank| form(sim, 1 + rank as u64, &[rank, (rank + 1) % size]);
+        let worlds = Vec::from_iter((0..size).map(pair));
+        for (rank, &world) in worlds.iter().enumerate() {
+            sim.report(rank, ToCoordinator::CollectiveWait(world, Some(wait(call(1, 1), &[]))));
+        }
+        for rank in std::mem::take(&mut sim.pass(0.3).asked) {
+            answer(
+                sim,
+                rank,
+                true,
+                vec![in_collective(worlds[rank]), idle(worlds[(rank + size - 1) % size])],
+            );
+        }
+        let verdicts = sim.pass(0.1).verdicts();
+        assert_eq!(verdicts.len(), size);
+        assert!(verdicts.iter().all(|(_, kind, ranks)| *kind == ErrorKind::Deadlock && ranks.len() < 16));
+    });
+}
+
+#[test]
+fn half_in_each_of_two_worlds() {
+    assert_linear(None, |sim, size| {
+        let worlds = [1, 2].map(|number| form(sim, number, &Vec::from_iter(0..size)));
+        for rank in 0..size {
+            answer(sim, rank, true, vec![in_collective(worlds[rank % 2]), idle(worlds[1 - rank % 2])]);
+        }
+        assert_eq!(sim.pass(0.1).verdicts(), vec![(0, ErrorKind::Deadlock, Vec::from_iter(0..size)); 2]);
     });
 }

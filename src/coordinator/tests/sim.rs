@@ -18,7 +18,9 @@ pub const WORLD: WorldKey = WorldKey { id: WorldId { generation: 1, number: 0 },
 pub struct Sim {
     pub coordinator: Coordinator,
     pub silent: Vec<usize>,
-    /// All but heartbeats.
+    /// Each rank that has been asked for a snapshot, as often as it has.
+    pub asked: Vec<usize>,
+    /// All but heartbeats and those questions.
     pub sent: Vec<(Vec<usize>, ToRank)>,
     pub notices: Vec<Notice>,
 }
@@ -42,7 +44,16 @@ pub fn call(number: u64, len: usize) -> Signature {
 
 pub fn wait(call: Signature, on: &[usize]) -> Wait {
     let (note, on) = (String::new(), on.to_vec());
-    Wait { call, note, all_arrived: false, on, waited: TICK, broken: None, awaited_by: AwaitedBy::Caller }
+    Wait {
+        call,
+        note,
+        site: None,
+        all_arrived: false,
+        on,
+        waited: TICK,
+        broken: None,
+        awaited_by: AwaitedBy::Caller,
+    }
 }
 
 /// A caller's wait for a further call of each of `on`.
@@ -64,7 +75,7 @@ impl Sim {
         for rank in present {
             coordinator.join(join(rank, size)).unwrap();
         }
-        Self { coordinator, silent: Vec::new(), sent: Vec::new(), notices: Vec::new() }
+        Self { coordinator, silent: Vec::new(), asked: Vec::new(), sent: Vec::new(), notices: Vec::new() }
     }
 
     pub fn starting(size: usize, supervised: bool, present: impl IntoIterator<Item = usize>) -> Self {
@@ -94,6 +105,7 @@ impl Sim {
                             self.coordinator.receive(rank, ToCoordinator::Beat);
                         }
                     }
+                    Action::Send(ranks, ToRank::Inquire) => self.asked.extend(ranks),
                     Action::Send(ranks, message) => self.sent.push((ranks, message)),
                     Action::Notify(notice) => self.notices.push(notice),
                 }

@@ -119,6 +119,7 @@ impl Incoming {
             signature: pattern.signature(signature::Kind::Recv),
             tag: pattern.tag,
             needs_call,
+            site: started.and_then(|started| started.site()),
             awaited: started.map(|started| started.is_awaited()),
         })
     }

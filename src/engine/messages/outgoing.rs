@@ -1,6 +1,12 @@
 //! The frames from this rank to one peer: its messages, and the answers to the peer's.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use super::{
     envelope::{Envelope, SEGMENT, SHARED_SEGMENT, WINDOW},
@@ -31,7 +37,7 @@ pub(super) struct Outgoing {
     /// Whether the caller's own message is among all these.
     pub has_callers: bool,
     /// How many announcements and answers have been queued.
-    pub sent: u64,
+    sent: Arc<AtomicU64>,
 }
 
 pub(super) struct Message {
@@ -45,8 +51,8 @@ enum Frame {
     Eager(Header, Message),
 }
 
-impl Default for Outgoing {
-    fn default() -> Self {
+impl Outgoing {
+    pub fn new(sent: Arc<AtomicU64>) -> Self {
         let (waiting, frames, cleared) = Default::default();
         Self {
             credit: WINDOW,
@@ -58,12 +64,19 @@ impl Default for Outgoing {
             mid_frame: false,
             mid_segment: false,
             has_callers: false,
-            sent: 0,
+            sent,
         }
     }
-}
 
-impl Outgoing {
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn count_sent(&self) {
+        self.sent.store(self.sent.load(Relaxed) + 1, Relaxed);
+    }
+
     /// Whether a message could be eager once the credit for what has been received is here.
     #[inline]
     pub fn lacks_credit_for(&self, envelope: &Envelope) -> bool {
@@ -86,7 +99,8 @@ impl Outgoing {
         let sent =
             is_next && matches!(links.send(link, &header, data, &mut Payload::default()), Ok(Progress::Done));
         if sent {
-            (self.next_serial, self.sent) = (self.next_serial + 1, self.sent + 1);
+            self.next_serial += 1;
+            self.count_sent();
             (self.credit, *owed) = (self.credit - envelope.cost(), 0);
         }
         sent
@@ -96,7 +110,8 @@ impl Outgoing {
     #[inline]
     pub fn post(&mut self, message: Message, owed: &mut usize) {
         let serial = self.next_serial;
-        (self.next_serial, self.sent) = (serial + 1, self.sent + 1);
+        self.next_serial = serial + 1;
+        self.count_sent();
         self.has_callers |= message.started.is_none();
         if message.envelope.cost() <= self.credit {
             self.send_eagerly(serial, message, std::mem::take(owed));
@@ -143,7 +158,7 @@ impl Outgoing {
     }
 
     pub fn answer(&mut self, kind: Kind, value: u64) {
-        self.sent += 1;
+        self.count_sent();
         self.frames.push_back(Frame::Bare(Header { len: 0, kind, label: [value, 0, 0] }));
     }
 
@@ -176,6 +191,7 @@ impl Outgoing {
             signature: envelope.pattern().signature(signature::Kind::Send),
             tag: envelope.tag,
             needs_call,
+            site: started.as_ref().and_then(|started| started.site()),
             awaited: started.as_ref().map(|started| started.is_awaited()),
         })
     }

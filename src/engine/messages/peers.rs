@@ -12,6 +12,7 @@ use crate::{
     client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
     engine::endpoint::Endpoint,
     job::fault::{Blocked, Fault},
+    sys::describe_site,
     telemetry::stats::CallStats,
     transport::{
         LinkError, Progress,
@@ -31,7 +32,6 @@ pub(crate) struct Messages {
     stats: Option<Arc<CallStats>>,
 }
 
-#[derive(Default)]
 pub(super) struct Peer {
     pub outgoing: Outgoing,
     pub incoming: Incoming,
@@ -67,6 +67,11 @@ impl Messages {
         })
     }
 
+    /// Where the latest ordinary send or receive was called.
+    pub(super) fn callers_site(&self) -> Option<String> {
+        describe_site(self.stats.as_ref()?.site.get())
+    }
+
     pub fn is_transferring(&self) -> bool {
         self.active().any(|(_, peer)| peer.incoming.is_transferring() || peer.outgoing.has_frames())
     }
@@ -76,13 +81,13 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn activate(&mut self, rank: usize) -> &mut Peer {
+    fn activate(&mut self, comm: &Comm, rank: usize) -> &mut Peer {
         if self.peers.len() <= rank {
             self.peers.resize_with(rank + 1, || None);
         }
         let peer = match &mut self.peers[rank] {
             Some(peer) => peer,
-            unused => unused.insert(Box::default()),
+            unused => unused.insert(Peer::new(comm, rank)),
         };
         if !std::mem::replace(&mut peer.is_active, true) {
             self.active.push(rank);
@@ -112,13 +117,15 @@ impl Messages {
         if to == endpoint.comm.rank {
             self.match_caller(&endpoint.comm, exchange)?;
             // No receive can come while this call waits.
-            let incoming = &self.activate(to).incoming;
+            let incoming = &self.activate(&endpoint.comm, to).incoming;
             if incoming.is_over_eager_limit() && incoming.arrival(envelope.tag).is_some() {
                 let (rank, note) = (endpoint.comm.job_rank(), format!("tag {}", envelope.tag));
                 return Err(Fault::Deadlock(vec![Blocked {
                     rank,
                     call: exchange.signature,
                     note,
+                    site: self.callers_site(),
+                    world: None,
                     on: vec![rank],
                 }]));
             }
@@ -159,7 +166,7 @@ impl Messages {
         pattern: Pattern,
         buffer: Box<dyn RecvBuffer>,
     ) -> Result<(), Fault> {
-        let (incoming, mut context) = self.activate(from).split(&endpoint.comm, from, None);
+        let (incoming, mut context) = self.activate(&endpoint.comm, from).split(&endpoint.comm, from, None);
         let posted = incoming.post(pattern, buffer, &mut context);
         posted.or_else(|error| self.on_error(&endpoint.comm, from, error))
     }
@@ -172,7 +179,7 @@ impl Messages {
         mut message: Message,
         callers: Option<&[u8]>,
     ) -> Result<(), Fault> {
-        let peer = self.activate(to);
+        let peer = self.activate(&endpoint.comm, to);
         if to == endpoint.comm.rank {
             let data = message.bytes(callers).unwrap_or_default().to_vec();
             if let Some(started) = &mut message.started {
@@ -244,13 +251,13 @@ impl Messages {
             endpoint.install_links();
             for rank in 0..endpoint.comm.size() {
                 if endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)) {
-                    self.activate(rank);
+                    self.activate(&endpoint.comm, rank);
                 }
             }
         }
         let matched = self.match_caller(&endpoint.comm, exchange)?;
         if let Some(from) = exchange.sender().filter(|&from| exchange.listens_to(from)) {
-            self.activate(from);
+            self.activate(&endpoint.comm, from);
         }
         Ok(matched)
     }
@@ -268,7 +275,7 @@ impl Messages {
             None => (0..self.peers.len()).filter_map(arrival).min(),
         };
         let Some((_, from)) = first else { return Ok(false) };
-        let (incoming, mut context) = self.activate(from).split(comm, from, Some(exchange));
+        let (incoming, mut context) = self.activate(comm, from).split(comm, from, Some(exchange));
         let matched = incoming.match_unexpected(tag, &mut context);
         matched.or_else(|error| self.on_error(comm, from, error)).map(|()| true)
     }
@@ -307,6 +314,13 @@ impl Messages {
 }
 
 impl Peer {
+    #[cold]
+    fn new(comm: &Comm, rank: usize) -> Box<Self> {
+        let outgoing = Outgoing::new(comm.view.count_sent(comm.members[rank]));
+        let (incoming, is_active, has_switched, has_ended, lost_answer) = Default::default();
+        Box::new(Self { outgoing, incoming, is_active, has_switched, has_ended, lost_answer })
+    }
+
     /// Whether any request needs a frame from it, apart from a caller's receive that has not matched.
     #[inline]
     pub fn listens(&self) -> bool {

@@ -8,6 +8,7 @@ use crate::{
     engine::pending::Completer,
     reduce::{bytes_of, bytes_of_mut},
     signature::Signature,
+    sys::Site,
 };
 
 /// An ordinary send, receive, or both.
@@ -98,6 +99,8 @@ pub(crate) trait StartedMessage: Send {
     fn succeed(&mut self);
 
     fn is_awaited(&self) -> bool;
+
+    fn site(&self) -> Site;
 }
 
 pub(crate) trait SendBuffer: StartedMessage {
@@ -125,6 +128,10 @@ impl<T: Element, B: Send> StartedMessage for Typed<T, B> {
     fn is_awaited(&self) -> bool {
         self.0.awaited().load(Ordering::Relaxed)
     }
+
+    fn site(&self) -> Site {
+        self.0.site
+    }
 }
 
 impl<T: Element, B: AsRef<[T]> + Send> SendBuffer for Typed<T, B> {
@@ -145,6 +152,8 @@ pub(super) struct Unfinished {
     pub tag: u32,
     /// Whether only a further call of the peer's can end it.
     pub needs_call: bool,
+    /// For a started one, where it was started.
+    pub site: Site,
     /// For a started one, whether somebody waits for it.
     pub awaited: Option<bool>,
 }

@@ -12,11 +12,12 @@ use crate::{
         inbox::Lane,
         watchdog::Stall,
     },
-    coordinator::protocol::{AwaitedBy, MessageCounts, MessageWait},
+    coordinator::protocol::{AwaitedBy, MessageCounts, MessageWait, Need, Peers},
     engine::endpoint::Endpoint,
     job::fault::{Blocked, Fault},
     ordered::Map,
     signature::{Kind, Signature},
+    sys::describe_site,
     transport::{LinkError, frame::Header},
 };
 
@@ -52,7 +53,14 @@ impl Messages {
         let mut own = None;
         if self.watchdog.is_due() {
             if stall.awaited_by == AwaitedBy::Caller && stall.on.contains(&rank) {
-                let itself = Blocked { rank, call: stall.call, note: stall.note, on: vec![rank] };
+                let itself = Blocked {
+                    rank,
+                    call: stall.call,
+                    note: stall.note,
+                    site: stall.site,
+                    world: None,
+                    on: vec![rank],
+                };
                 return Err((Tell::World, Fault::Deadlock(vec![itself]), title));
             }
             self.find_lost_peer(endpoint, &stall);
@@ -80,6 +88,7 @@ impl Messages {
                         signature: exchange.signature,
                         tag: recv.pattern.tag,
                         needs_call: true,
+                        site: None,
                         awaited: None,
                     };
                     requests.extend((0..comm.size()).filter(is_sender).map(|rank| (rank, request())));
@@ -111,11 +120,40 @@ impl Messages {
         Stall {
             call,
             note: first.map_or_else(String::new, |(_, request)| format!("tag {}", request.tag)),
+            site: match waiting {
+                Waiting::Caller(_) => self.callers_site(),
+                _ => first.and_then(|(_, request)| describe_site(request.site)),
+            },
             all_arrived: false,
             on: peers.keys().copied().collect(),
             awaited_by,
             messages: Some(MessageWait { collectives, needs_call, any }),
         }
+    }
+
+    /// The waits for messages whose end would let the program go on.
+    pub fn needs(&self, comm: &Comm, waiting: Waiting<'_, '_>) -> Vec<Need> {
+        // Of the started ones with each peer, one that can end without its call matters most.
+        let mut awaited = Map::<usize, Unfinished>::default();
+        for (rank, request) in self.unfinished().filter(|(_, request)| request.awaited == Some(true)) {
+            if !request.needs_call || !awaited.contains_key(&rank) {
+                awaited.insert(rank, request);
+            }
+        }
+        let mut needs = Vec::from_iter(awaited.iter().map(|(&rank, request)| Need {
+            call: request.signature,
+            note: format!("tag {}", request.tag),
+            site: describe_site(request.site),
+            peers: Peers::All(Vec::from_iter(request.needs_call.then_some(comm.members[rank]))),
+        }));
+        if !matches!(waiting, Waiting::Pendings)
+            && let Stall { call, note, site, messages: Some(MessageWait { needs_call, any, .. }), .. } =
+                self.stall(comm, waiting, 0)
+        {
+            let peers = if any { Peers::Any(needs_call) } else { Peers::All(needs_call) };
+            needs.push(Need { call, note, site, peers });
+        }
+        needs
     }
 
     /// Counts a link as broken if a peer that we wait for cannot be answered, or has left with the coordinator.
@@ -152,8 +190,8 @@ impl Messages {
         let known = if exchange.is_some() { comm.size() } else { self.peers.len() };
         for rank in 0..known {
             let (job_rank, peer) = (comm.members[rank], self.peers.get(rank).and_then(Option::as_ref));
-            if let Some(peer) = peer.filter(|peer| peer.outgoing.sent > 0) {
-                counts.sent.insert(job_rank, peer.outgoing.sent);
+            if let Some(peer) = peer.filter(|peer| peer.outgoing.sent() > 0) {
+                counts.sent.insert(job_rank, peer.outgoing.sent());
             }
             if peer.is_some_and(|peer| peer.listens())
                 || exchange.is_some_and(|exchange| exchange.listens_to(rank))
