@@ -2,18 +2,16 @@
 
 use std::{net::TcpListener, time::Duration};
 
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::{
-        mpsc::{UnboundedReceiver, UnboundedSender},
-        watch,
-    },
+use tokio::sync::{
+    mpsc::{UnboundedReceiver, UnboundedSender},
+    watch,
 };
 
 use super::{
     protocol::{AddressedCommand, Command, Event, Route, Setup, Summary},
     ranks::Ranks,
     runtime::{after, until},
+    signals::catch_one,
     tree::{Context, Tree},
 };
 use crate::{
@@ -44,7 +42,7 @@ impl Agent {
         let Self { setup, secret, limit, agent_listener, route, events, suspended } = self;
         let host = setup.host;
         let emit = |event| _ = events.send(event);
-        let mut exits = signal(SignalKind::child()).map_err(|cause| Error::io("watch processes", cause))?;
+        let mut exits = catch_one(libc::SIGCHLD).map_err(|cause| Error::io("watch processes", cause))?;
         let context = Context { secret, limit, events: events.clone(), suspended: suspended.subscribe() };
         let mut tree = match Tree::start(&setup, agent_listener, &context) {
             Ok(tree) => {

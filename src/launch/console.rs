@@ -7,7 +7,7 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::fs::OpenOptionsExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -117,6 +117,9 @@ fn write_out(
             {
                 notify(Feedback::LogFailed(source.rank, cause));
             }
+            if let (Some(logs), None) = (logs, origin) {
+                logs.append_own(&chunk);
+            }
             merger.push(origin, &chunk, now);
         }
         if !open {
@@ -150,8 +153,11 @@ fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> rustix::io::Result<()> {
     Ok(())
 }
 
-/// A file per rank, with both its streams as they come.
-struct Logs(Vec<(File, AtomicBool)>);
+/// A file per rank, with both its streams as they come, and one for the launcher's own lines if it has any.
+struct Logs {
+    ranks: Vec<(File, AtomicBool)>,
+    own: PathBuf,
+}
 
 impl Logs {
     fn create(dir: &Path, size: usize, resume: bool) -> Result<Self> {
@@ -161,12 +167,23 @@ impl Logs {
         options.write(true).create(true).truncate(!resume).custom_flags(libc::O_APPEND);
         let files =
             (0..size).map(|rank| Ok((options.open(dir.join(format!("rank-{rank}.log")))?, false.into())));
-        files.collect::<io::Result<_>>().map(Self).map_err(failed)
+        let (ranks, own) = (files.collect::<io::Result<_>>().map_err(failed)?, dir.join("launcher.log"));
+        if !resume && own.exists() {
+            fs::remove_file(&own).map_err(failed)?;
+        }
+        Ok(Self { ranks, own })
+    }
+
+    /// A failure is not reported, since the report would be one more line to log.
+    fn append_own(&self, line: &[u8]) {
+        if let Ok(mut file) = File::options().append(true).create(true).open(&self.own) {
+            let _ = file.write_all(line);
+        }
     }
 
     /// Returns a log's first error, and then leaves it alone, so that it ends early but has no gaps.
     fn append(&self, rank: usize, chunk: &[u8]) -> Option<io::Error> {
-        let (file, failed) = self.0.get(rank).filter(|(_, failed)| !failed.load(Relaxed))?;
+        let (file, failed) = self.ranks.get(rank).filter(|(_, failed)| !failed.load(Relaxed))?;
         let cause = (&*file).write_all(chunk).err()?;
         failed.store(true, Relaxed);
         Some(cause)

@@ -1,15 +1,15 @@
-//! The launcher's standard input, for a rank 0 that cannot simply inherit it.
+//! The launcher's standard input, for a rank that cannot simply inherit it.
 
 use std::{
     io::{self, IsTerminal},
-    sync::mpsc,
+    sync::mpsc::{self, TryRecvError},
     thread,
     time::Duration,
 };
 
 use bytes::Bytes;
 use rustix::{
-    event::{PollFd, PollFlags, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
 };
 
@@ -19,6 +19,9 @@ use crate::sys::{self, process};
 /// No event tells a process that it has the terminal again.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
 
+/// How soon an idle relay sees that its attempt at the job is over.
+const IDLE_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
 /// Whether the input is our terminal, and belongs to another job for now.
 pub(super) fn in_background() -> bool {
     let input = io::stdin();
@@ -27,13 +30,20 @@ pub(super) fn in_background() -> bool {
 }
 
 /// Hands the input to `send`, ending with an empty chunk. After each chunk it waits for an acknowledgement on
-/// the returned channel.
+/// the returned channel. Once that is dropped, it leaves the input to the next attempt.
 pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::Sender<()>> {
     let (taken, acknowledgements) = mpsc::channel();
     let read = move || {
         process::block_signals();
         let (input, mut chunk) = (io::stdin(), vec![0; CHUNK]);
         loop {
+            let ready = poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&IDLE_CHECK));
+            if acknowledgements.try_recv() == Err(TryRecvError::Disconnected) {
+                return;
+            }
+            if ready == Ok(0) {
+                continue;
+            }
             match rustix::io::read(&input, &mut chunk[..]) {
                 Ok(read @ 1..) => {
                     send(Bytes::copy_from_slice(&chunk[..read]));
@@ -41,7 +51,7 @@ pub(super) fn relay(send: impl Fn(Bytes) + Send + 'static) -> io::Result<mpsc::S
                         return;
                     }
                 }
-                Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(&input, PollFlags::IN)], None),
+                Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(Errno::IO) if in_background() => thread::sleep(FOREGROUND_CHECK),
                 Ok(_) | Err(_) => return send(Bytes::new()),
             }

@@ -122,6 +122,7 @@ pub struct Job {
     pub(super) programs: Vec<Program>,
     pub(super) hosts: Hosts,
     pub(super) per_host: Option<usize>,
+    pub(super) ranks_per_host: Option<usize>,
     pub(super) ssh: Option<String>,
     pub(super) agent: Option<String>,
     pub(super) interface: Option<String>,
@@ -134,6 +135,10 @@ pub struct Job {
     pub(super) profile: Option<PathBuf>,
     pub(super) tag_output: bool,
     pub(super) output_dir: Option<PathBuf>,
+    /// The choice of [`Job::stdin`], if one was made.
+    pub(super) stdin: Option<Option<usize>>,
+    pub(super) debug: Option<usize>,
+    pub(super) debugger: Option<String>,
 }
 
 impl Job {
@@ -168,6 +173,11 @@ impl Job {
     /// The slots of each host that states none (`--ppn`).
     pub fn per_host(self, slots: usize) -> Self {
         Self { per_host: Some(slots), ..self }
+    }
+
+    /// The slots of every host, whatever it states (`--npernode`, `--nproc-per-node`).
+    pub fn ranks_per_host(self, ranks: usize) -> Self {
+        Self { ranks_per_host: Some(ranks), ..self }
     }
 
     /// Replaces `ssh`. The command is split as by a shell, then given a host and a shell command.
@@ -225,8 +235,35 @@ impl Job {
         Self { tag_output, ..self }
     }
 
-    /// Also copies each rank's output to `rank-N.log` in `dir`.
+    /// Also copies each rank's output to `rank-N.log` in `dir`, and the launcher's own lines to `launcher.log`.
     pub fn output_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { output_dir: Some(dir.into()), ..self }
     }
+
+    /// The rank that reads standard input, if any does. The default is rank 0.
+    pub fn stdin(self, rank: Option<usize>) -> Self {
+        Self { stdin: Some(rank), ..self }
+    }
+
+    /// Runs this rank under a debugger, which gets the terminal and its Ctrl-C.
+    pub fn debug(self, rank: usize) -> Self {
+        Self { debug: Some(rank), ..self }
+    }
+
+    /// Replaces gdb for [`debug`](Self::debug). The command is split as by a shell, then given the program and its
+    /// arguments.
+    pub fn debugger(self, command: impl Into<String>) -> Self {
+        Self { debugger: Some(command.into()), ..self }
+    }
+
+    /// The rank that reads standard input.
+    pub(super) fn input_rank(&self) -> Option<usize> {
+        self.stdin.unwrap_or(self.debug.or(Some(0)))
+    }
+}
+
+/// The words of a command that the user gave with `flag`.
+pub(super) fn split_command(flag: &str, text: &str) -> Result<Vec<String>> {
+    let words = shlex::split(text).filter(|words| !words.is_empty());
+    words.ok_or_else(|| Error::config(format!("{flag} `{}` is empty or has an open quote", escape(text))))
 }

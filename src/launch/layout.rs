@@ -3,9 +3,11 @@
 use std::iter::repeat_n;
 
 use super::{
+    debugger,
     hosts::{self, Slots},
     job::{Hosts, Job, Program},
-    network,
+    own_host::OwnHost,
+    protocol::Login,
 };
 use crate::{Error, Result, config::MAX_RANKS, net::socket, sys, text::escape};
 
@@ -17,13 +19,15 @@ pub(super) struct Layout {
     pub placements: Vec<Placement>,
     /// Each host as it was typed, with its number of ranks, in rank order. Several may be our own.
     pub typed: Vec<(String, usize)>,
+    /// What may not mean what the user thinks.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone)]
 pub(super) struct Host {
     pub name: String,
     /// What ssh is given, if it is ssh that starts this host's agent.
-    pub login: Option<String>,
+    pub login: Option<Login>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +46,15 @@ impl Layout {
                 "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
             )));
         }
+        for (flag, rank) in [("--debug", job.debug), ("--stdin", job.stdin.flatten())] {
+            if let Some(rank) = rank.filter(|&rank| rank >= size) {
+                return Err(Error::config(format!(
+                    "{flag} names rank {rank}, but the job's ranks are 0 to {}",
+                    size - 1
+                )));
+            }
+        }
+        debugger::command(job)?;
         Ok(layout)
     }
 
@@ -59,6 +72,7 @@ impl Layout {
                 hosts: vec![Host { name: sys::host_name(), login: None }],
                 placements: Vec::new(),
                 typed: Vec::new(),
+                warnings: Vec::new(),
             },
             0,
         );
@@ -69,6 +83,9 @@ impl Layout {
             };
             shared += usize::from(program.hosts.is_none());
             whole.add_program(&part, within, number);
+            if within == 0 {
+                whole.warnings.extend(part.warnings);
+            }
         }
         Ok(whole)
     }
@@ -78,7 +95,9 @@ impl Layout {
         let runs = part.placements.chunk_by(|a, b| (a.host, a.program) == (b.host, b.program));
         for run in runs.filter(|run| run[0].program == within) {
             let entry = &part.hosts[run[0].host];
-            let login = |entry: &Host| entry.login.as_deref().map(str::to_ascii_lowercase);
+            let login = |entry: &Host| {
+                entry.login.as_ref().map(|login| (login.name.to_ascii_lowercase(), login.port))
+            };
             let host =
                 self.hosts.iter().position(|known| login(known) == login(entry)).unwrap_or(self.hosts.len());
             match self.hosts.get_mut(host) {
@@ -93,11 +112,13 @@ impl Layout {
     /// Ranks fill a host before moving to the next.
     fn filled(job: &Job) -> Result<Self> {
         let asked = asked(job)?;
-        let slots = slots(job, asked)?;
+        let mut warnings = Vec::new();
+        let slots = slots(job, asked, &mut warnings)?;
         let room = slots.iter().map(|slots| slots.count).sum();
         let size = in_range(asked.unwrap_or(room), "ranks")?;
         if size > room {
             let source = match &job.hosts {
+                _ if job.ranks_per_host.is_some() => "--npernode".into(),
                 Hosts::File(path) => escape(&path.to_string_lossy()),
                 Hosts::List(_) => "the host list".into(),
                 _ => "--ppn".into(),
@@ -106,22 +127,23 @@ impl Layout {
         }
 
         let by_ssh = matches!(job.hosts, Hosts::List(_) | Hosts::File(_));
-        let own_names = if by_ssh { network::own_names() } else { Vec::new() };
+        let own_host = by_ssh.then(OwnHost::find);
         let mut hosts = vec![Host { name: sys::host_name(), login: None }];
         let (mut placed, mut typed) = (Vec::with_capacity(size), Vec::new());
-        for (at, Slots { user, name, count }) in slots.into_iter().enumerate() {
+        for (at, slots) in slots.into_iter().enumerate() {
             if by_ssh && placed.len() == size {
                 break;
             }
+            let is_own = own_host.as_ref().map_or(at == 0, |own_host| own_host.is(&slots));
+            let Slots { user, name, port, count, .. } = slots;
             let count = count.min(size - placed.len());
             typed.push((name.clone(), count));
-            let is_own = || user.is_none() && own_names.iter().any(|own| own.eq_ignore_ascii_case(&name));
-            let host = if (!by_ssh && at == 0) || is_own() {
+            let host = if is_own {
                 hosts[0].name = name;
                 0
             } else {
                 let login = user.map_or(name.clone(), |user| format!("{user}@{name}"));
-                hosts.push(Host { name, login: by_ssh.then_some(login) });
+                hosts.push(Host { name, login: by_ssh.then_some(Login { name: login, port }) });
                 hosts.len() - 1
             };
             placed.extend(repeat_n(host, count));
@@ -130,7 +152,7 @@ impl Layout {
             job.programs.iter().enumerate().flat_map(|(at, one)| repeat_n(at, one.ranks.unwrap_or(size)));
         let placements =
             placed.into_iter().zip(programs).map(|(host, program)| Placement { host, program }).collect();
-        Ok(Self { hosts, placements, typed })
+        Ok(Self { hosts, placements, typed, warnings })
     }
 
     /// The numbers on which launchers that are started by hand must agree, in words.
@@ -156,15 +178,23 @@ fn asked(job: &Job) -> Result<Option<usize>> {
     }
 }
 
-fn slots(job: &Job, asked: Option<usize>) -> Result<Vec<Slots>> {
-    let per_host = job.per_host.map(|count| in_range(count, "ranks per host")).transpose()?;
+fn slots(job: &Job, asked: Option<usize>, warnings: &mut Vec<String>) -> Result<Vec<Slots>> {
+    if job.per_host.is_some() && job.ranks_per_host.is_some() {
+        return Err(Error::config("give --ppn or --npernode, not both"));
+    }
+    let per_host =
+        job.per_host.or(job.ranks_per_host).map(|count| in_range(count, "ranks per host")).transpose()?;
     match &job.hosts {
-        Hosts::List(list) => hosts::from_list(list, per_host.unwrap_or(1)),
-        Hosts::File(path) => hosts::from_file(path, per_host.unwrap_or(1)),
+        Hosts::List(list) => {
+            with_count(job, hosts::from_list(list, per_host.unwrap_or(1), warnings)?, warnings)
+        }
+        Hosts::File(path) => {
+            with_count(job, hosts::from_file(path, per_host.unwrap_or(1), warnings)?, warnings)
+        }
         Hosts::Local => {
             let count =
                 per_host.or(asked).ok_or_else(|| Error::config("say how many ranks to start, with -n"))?;
-            Ok(vec![Slots { user: None, name: sys::host_name(), count }])
+            Ok(vec![Slots { name: sys::host_name(), count, ..Slots::default() }])
         }
         Hosts::Nodes { count, this, addr } => {
             let nodes = in_range(*count, "nodes")?;
@@ -178,13 +208,36 @@ fn slots(job: &Job, asked: Option<usize>) -> Result<Vec<Slots>> {
             }
             let even = |node| asked.map_or(1, |size| size / nodes + usize::from(node < size % nodes));
             let node = |node| Slots {
-                user: None,
                 name: format!("node-{node}"),
                 count: per_host.unwrap_or(even(node)),
+                ..Slots::default()
             };
             Ok((0..nodes).map(node).collect())
         }
     }
+}
+
+/// `--npernode` overrides each host's count. So does Hydra's `-ppn`, but ours does not.
+fn with_count(job: &Job, mut hosts: Vec<Slots>, warnings: &mut Vec<String>) -> Result<Vec<Slots>> {
+    if let Some(count) = job.ranks_per_host {
+        for host in &mut hosts {
+            if let Some(most) = host.most.filter(|&most| count > most) {
+                return Err(Error::config(format!(
+                    "--npernode is {count}, but max_slots is {most} for {}",
+                    host.name
+                )));
+            }
+            host.count = count;
+        }
+    } else if let Some(count) = job.per_host
+        && let Some(host) = hosts.iter().find(|host| host.count != count)
+    {
+        warnings.push(format!(
+            "--ppn {count} is only for hosts that state no count, so {} has {} slots; for {count} on every host, as under mpiexec, write --npernode {count}",
+            host.name, host.count
+        ));
+    }
+    Ok(hosts)
 }
 
 fn in_range(count: usize, what: &str) -> Result<usize> {

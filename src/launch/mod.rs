@@ -7,15 +7,19 @@
 // process. Each `agent` starts and watches the `ranks` of its host.
 mod agent;
 mod console;
+mod debugger;
+mod directory;
 mod hosts;
 mod input;
 mod job;
+mod last_lines;
 mod layout;
 mod lines;
 mod link;
 mod listeners;
 mod network;
 mod outcome;
+mod own_host;
 mod pmi;
 mod protocol;
 mod ranks;

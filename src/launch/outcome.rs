@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::protocol::Summary;
+use super::{last_lines::LastLines, protocol::Summary};
 use crate::{
     ErrorKind,
     job::fault::Ending,
@@ -39,6 +39,7 @@ pub(super) struct Outcome {
     left: Vec<usize>,
     /// The ranks that failed by themselves, in order.
     failures: Vec<(usize, Ending)>,
+    pub last_lines: LastLines,
     /// The statuses of those that failed once we had asked them to stop.
     stopped: Vec<Option<i32>>,
     /// Set once ranks have been asked to stop.
@@ -56,6 +57,7 @@ impl Outcome {
 
     pub fn shrunk(&mut self, survivors: Vec<usize>) {
         self.survivors = Some(survivors);
+        self.left.clear();
     }
 
     /// Whether the failures so far leave an elastic job able to go on.
@@ -145,17 +147,15 @@ impl Outcome {
     fn summarise_failure(&self, describe: impl Fn(usize) -> String) -> Summary {
         let culprits = self.verdict.as_ref().map_or(&[][..], |verdict| &verdict.culprits);
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
-        let first_to_leave =
-            self.left.iter().find_map(|left| self.failures.iter().find(|(rank, _)| rank == left));
         let not_a_loss = self.failures.iter().find(|failure| self.can_continue() && !self.is_loss(failure));
-        // A rank that returns an error from `main` drops its worlds first. Its failure is the cause, not its leaving.
-        let only_left = self.verdict.as_ref().is_none_or(|verdict| verdict.kind == ErrorKind::RankLeft);
-        let leaver = first_to_leave.filter(|_| only_left && !self.can_continue());
+        let leaver = self.failed_after_leaving(culprit);
         let Some((rank, ending)) = leaver.or(culprit).or(not_a_loss).or(self.failures.first()) else {
             return Summary::default();
         };
         let (status, how) = explain(ending);
-        let verdict = self.verdict.as_ref().filter(|_| !only_left || culprit.is_none());
+        let is_effect =
+            |verdict: &Verdict| leaver.is_some() || verdict.kind == ErrorKind::RankLeft && culprit.is_some();
+        let verdict = self.verdict.as_ref().filter(|verdict| !is_effect(verdict));
         let mut lines = Vec::from_iter(verdict.map(|verdict| verdict.message.clone()));
         if lines.is_empty() && self.spare.is_some_and(|spare| self.failures.len() > spare) {
             lines.push("too few ranks are left for --min-ranks".into());
@@ -164,7 +164,22 @@ impl Outcome {
         if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
             lines.push(ending);
         }
+        // After any other verdict, a rank's last lines only repeat it.
+        if verdict.is_none_or(|verdict| verdict.kind == ErrorKind::RankLost) {
+            lines.extend(self.last_lines.of(*rank).iter().map(|line| format!("  rank {rank} wrote: {line}")));
+        }
         Summary { status, lines, restart: false }
+    }
+
+    /// A rank that returns an error from `main` leaves its worlds first. Its failure is then the cause, and a
+    /// verdict on its leaving, or on the exit of a `culprit` that missed it in a subgroup, is only an effect.
+    fn failed_after_leaving(&self, culprit: Option<&(usize, Ending)>) -> Option<&(usize, Ending)> {
+        let may_follow = self.verdict.as_ref().is_none_or(|verdict| match verdict.kind {
+            ErrorKind::RankLost => matches!(culprit, Some((_, Ending::Status(_)))),
+            kind => kind == ErrorKind::RankLeft,
+        });
+        let first = self.left.iter().find_map(|left| self.failures.iter().find(|(rank, _)| rank == left));
+        first.filter(|_| may_follow && !self.can_continue())
     }
 }
 

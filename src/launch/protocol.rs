@@ -10,10 +10,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    directory,
     job::{Bind, Job},
     pmi::messages as pmi,
 };
-use crate::job::fault::Ending;
+use crate::{job::fault::Ending, sys::terminal::WindowSize};
 
 /// The most bytes in one message of output or input.
 pub(super) const CHUNK: usize = 64 << 10;
@@ -28,11 +29,19 @@ pub(super) struct Setup {
     pub host: usize,
     /// The hosts that it brings up in turn, numbered on from `host + 1`. Each has its login, or
     /// none if the user starts it.
-    pub below: Vec<Option<String>>,
+    pub below: Vec<Option<Login>>,
     pub network: Network,
     pub spec: LaunchSpec,
     /// See `Layout::shape`.
     pub shape: String,
+}
+
+/// How ssh reaches a host.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Login {
+    /// `host` or `user@host`.
+    pub name: String,
+    pub port: Option<u16>,
 }
 
 /// How agents reach each other.
@@ -53,9 +62,10 @@ pub(super) struct Network {
 pub(super) struct LaunchSpec {
     pub programs: Vec<Invocation>,
     pub bind: Bind,
-    /// The launcher's own settings and directory, which ranks on other hosts cannot inherit.
+    /// The launcher's own settings, which ranks on other hosts cannot inherit.
     pub settings: Vec<(OsString, OsString)>,
-    pub dir: Option<OsString>,
+    /// The paths of the launcher's directory. A host takes the first that it has.
+    pub dirs: Vec<OsString>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,7 +90,7 @@ impl LaunchSpec {
             programs: programs.collect(),
             bind: job.bind,
             settings: std::env::vars_os().filter(|(name, _)| ours(name)).collect(),
-            dir: std::env::current_dir().ok().map(Into::into),
+            dirs: directory::paths().into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -92,11 +102,39 @@ pub(super) struct Start {
     pub ranks: Vec<(usize, usize)>,
     /// The variables that tell them of their job. The secret is not among them: the link is not encrypted.
     pub env: Vec<(String, String)>,
-    /// Whether rank 0 gets its input from [`Command::Input`], rather than from the agent's own.
-    pub relay_input: bool,
+    pub streams: Streams,
     /// The coordinator's address, as in `RANKWISE_ADDR`.
     pub coordinator: String,
     pub pmi: pmi::JobDescription,
+}
+
+/// What the ranks' standard streams are.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Streams {
+    /// The rank that has input.
+    pub reader: Option<usize>,
+    pub input: Input,
+    /// If the launcher's output is a terminal, so is each rank's.
+    pub window: Option<WindowSize>,
+    /// The command under which the reader runs. Empty for none.
+    pub debugger: Vec<String>,
+}
+
+impl Streams {
+    pub fn input_of(&self, rank: usize) -> Option<Input> {
+        (self.reader == Some(rank)).then_some(self.input)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) enum Input {
+    /// The agent's own.
+    #[default]
+    Inherited,
+    /// A pipe, fed by [`Command::Input`].
+    Piped,
+    /// A terminal of its own for all three streams, fed likewise.
+    Terminal,
 }
 
 /// One output stream of one rank.
@@ -139,7 +177,7 @@ pub(super) enum Command {
     Resume,
     /// A chunk of this output has been used.
     Written(Source),
-    /// Input for rank 0. An empty chunk ends it.
+    /// Input for the rank that reads it. An empty chunk ends it.
     Input(Bytes),
     Pmi(pmi::Batch),
     /// The job is over: kill what is left, send the last output, and end.

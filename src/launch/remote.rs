@@ -33,7 +33,7 @@ use crate::{
         socket,
     },
     sys::process::DescriptorLimit,
-    text::{escape, list, seconds},
+    text::{escape, list, seconds, signal_name},
 };
 
 /// How long one attempt to dial the launcher may take.
@@ -67,7 +67,7 @@ pub fn serve_as_agent(version: &str) -> Result<i32> {
                 "cannot call the launcher back at {tried}: {problem}; see --interface and --port-range"
             ))
         })?;
-        serve(parent, secret, |_| Ok(())).await.map(|_| 0)
+        serve(parent, secret, &mut Signals::catch(&[])?, |_| Ok(())).await.map(|_| 0)
     })
 }
 
@@ -79,8 +79,9 @@ pub(super) fn shared_secret(config: &Config) -> Result<Secret> {
 
 /// Serves as node `node`, waiting for node 0 to come up at `addr`.
 pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> Result<i32> {
+    let mut signals = Signals::catch(&[])?;
     loop {
-        let summary = join_once(job, &layout, node, addr).await?;
+        let summary = join_once(job, &layout, node, addr, &mut signals).await?;
         for line in &summary.lines {
             eprintln!("rankwise: {}", escape(line));
         }
@@ -90,7 +91,13 @@ pub(super) async fn join(job: &Job, layout: Layout, node: usize, addr: &str) -> 
     }
 }
 
-async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Result<Summary> {
+async fn join_once(
+    job: &Job,
+    layout: &Layout,
+    node: usize,
+    addr: &str,
+    signals: &mut Signals,
+) -> Result<Summary> {
     let config = Config::from_env()?;
     let secret = shared_secret(&config)?;
     let (host, port) = socket::split_address(addr)?;
@@ -98,7 +105,13 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
     let join_timeout = job.timeout.map_or(config.timeout, |limit| limit.min(config.timeout));
     let attempt = |left: Duration| dial(&root, &secret, node, left.clamp(Duration::from_secs(1), DIAL));
     let backoff = Backoff::new(join_timeout, Duration::from_millis(500));
-    let dialled = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))).await;
+    let dialled = tokio::select! {
+        dialled = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))) => dialled,
+        signal = signals.next_stop() => {
+            let line = format!("stopped by {} while waiting for node 0", signal_name(signal));
+            return Ok(Summary { status: 128 + signal, lines: vec![line], restart: false });
+        }
+    };
     let parent = dialled.map_err(|refusal| match refusal {
         Refusal::Io(_) => Error::new(
             ErrorKind::Timeout,
@@ -109,7 +122,7 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
 
     // Each node runs its own command line, which may name its own files.
     let adapt = |setup: &mut Setup| {
-        setup.spec = LaunchSpec { dir: None, ..LaunchSpec::of(job) };
+        setup.spec = LaunchSpec { dirs: Vec::new(), ..LaunchSpec::of(job) };
         let (ours, theirs) = (layout.shape(), escape(&setup.shape));
         if ours == setup.shape {
             Ok(())
@@ -117,7 +130,7 @@ async fn join_once(job: &Job, layout: &Layout, node: usize, addr: &str) -> Resul
             Err(format!("node {node} expects {ours}, but node 0 has {theirs}"))
         }
     };
-    serve(parent, secret, adapt).await
+    serve(parent, secret, signals, adapt).await
 }
 
 async fn dial(
@@ -146,6 +159,7 @@ fn lost(message: String) -> Error {
 async fn serve(
     Parent { mut connection, route, socket }: Parent,
     secret: Secret,
+    signals: &mut Signals,
     adapt: impl FnOnce(&mut Setup) -> Result<(), String>,
 ) -> Result<Summary> {
     let reply = timeout(DIAL, connection.receive::<SetupReply>()).await.ok().and_then(Result::ok);
@@ -160,7 +174,6 @@ async fn serve(
 
     socket::tune(&socket, dead_after, None).map_err(|cause| Error::io("keep the connection alive", cause))?;
     drop(socket);
-    let mut signals = Signals::catch(&[])?;
     let (suspended, is_suspended) = watch::channel(false);
     let limit = DescriptorLimit::raise();
     let agent = Agent {

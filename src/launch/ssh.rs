@@ -3,7 +3,7 @@
 //! The remote shell sees one fixed command. The secret goes to its standard input, and all that the
 //! user typed follows over the agent's link.
 
-use std::{env, process::Stdio};
+use std::{process::Stdio, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -11,11 +11,18 @@ use tokio::{
     process::Command,
 };
 
-use super::{job::Job, protocol::Network};
+use super::{
+    directory,
+    job::{Job, split_command},
+    protocol::{Login, Network},
+};
 use crate::{
     Error, Result,
-    net::codec,
-    sys::process::{self, DescriptorLimit},
+    net::{codec, retry::Backoff},
+    sys::{
+        self,
+        process::{self, DescriptorLimit, Keys},
+    },
     text::escape,
 };
 
@@ -35,20 +42,22 @@ pub(super) struct AgentStart {
 /// The words that come before the host.
 pub(super) fn command(job: &Job) -> Result<Vec<String>> {
     // With many hosts at once, nobody could answer a prompt.
-    let text = job.ssh.as_deref().unwrap_or("ssh -x -T -o BatchMode=yes");
-    let words = shlex::split(text).filter(|words| !words.is_empty());
-    words.ok_or_else(|| Error::config(format!("--ssh `{}` is empty or has an open quote", escape(text))))
+    split_command("--ssh", job.ssh.as_deref().unwrap_or("ssh -x -T -o BatchMode=yes"))
 }
 
 /// The remote command: the binary that the user named, or else the one at our own path or in `PATH`.
 pub(super) fn agent_command(job: &Job) -> Result<String> {
-    let own = env::current_exe().ok().filter(|path| path.ends_with("rankwise"));
+    let paths = directory::program_paths();
+    let is_rankwise = paths.last().is_some_and(|path| path.ends_with("rankwise"));
+    let own = Vec::from_iter(paths.iter().filter(|_| is_rankwise).filter_map(|path| path.to_str()));
     // The login shell may be any, so the choice is left to `sh`.
-    let choose = r#"test -x "$0" && exec "$0" "$@"; exec rankwise "$@""#;
-    let binary = match (&job.agent, own.as_deref().and_then(|path| path.to_str())) {
+    let choose =
+        r#"p=$1; shift; for f in "$p" "$0"; do test -x "$f" && exec "$f" "$@"; done; exec rankwise "$@""#;
+    let binary = match (&job.agent, &own[..]) {
         (Some(named), _) => vec![named.as_str()],
-        (None, Some(own)) => vec!["sh", "-c", choose, own],
-        (None, None) => vec!["rankwise"],
+        (None, [typed, resolved]) => vec!["sh", "-c", choose, typed, resolved],
+        (None, [only]) => vec!["sh", "-c", choose, only, only],
+        (None, _) => vec!["rankwise"],
     };
     let words = ["exec"].into_iter().chain(binary).chain(["agent", VERSION]);
     shlex::try_join(words).map_err(|cause| Error::config(format!("the agent's path is unusable: {cause}")))
@@ -67,17 +76,57 @@ impl Drop for ProcessGroup {
 
 /// Runs ssh to its end, and says why it ended, as the rest of a sentence that starts with the host's name.
 /// Dropping this kills it.
-pub(super) async fn run(
-    network: Network,
-    login: String,
-    start: AgentStart,
-    limit: DescriptorLimit,
-) -> String {
+pub(super) async fn run(network: Network, login: Login, start: AgentStart, limit: DescriptorLimit) -> String {
+    // The last attempt needs time too.
+    let mut backoff = Backoff::new(network.join_timeout / 2, Duration::from_secs(2));
+    loop {
+        let problem = run_once(&network, &login, &start, limit).await;
+        if !was_turned_away(&problem) || !backoff.wait().await {
+            return problem;
+        }
+        // Logins that were turned away together must not return together.
+        let [spread] = sys::random().unwrap_or_default();
+        tokio::time::sleep(Duration::from_millis(50 + 2 * u64::from(spread))).await;
+    }
+}
+
+/// Whether a server, the host's or a jump host's, had too many logins at once (`MaxStartups`, `MaxSessions`).
+/// No command has run then. ssh exits with 255 for every failure, so only its words tell.
+fn was_turned_away(problem: &str) -> bool {
+    const BUSY: [&str; 6] = [
+        "_exchange_identification",
+        "banner exchange",
+        "MaxStartups",
+        "Connection closed by ",
+        "Connection reset by ",
+        "Session open refused",
+    ];
+    // A failure at or behind a jump host ends in the same words as a busy one.
+    const OTHER: [&str; 9] = [
+        "Permission denied",
+        "Host key verification failed",
+        "Could not resolve",
+        "connect to host",
+        "open failed",
+        "not found",
+        "invalid format",
+        "Read from remote host",
+        "client_loop",
+    ];
+    let says = |words: &&str| problem.contains(words);
+    problem.contains("exited with status 255") && BUSY.iter().any(says) && !OTHER.iter().any(says)
+}
+
+async fn run_once(network: &Network, login: &Login, start: &AgentStart, limit: DescriptorLimit) -> String {
     let Some((program, options)) = network.ssh.split_first() else { return "has no ssh command".into() };
     let mut command = Command::new(program);
-    command.args(options).arg(login).arg(&network.agent).env_remove("RANKWISE_SECRET");
+    command.args(options);
+    if let Some(port) = login.port {
+        command.args(["-p", &port.to_string()]);
+    }
+    command.arg(&login.name).arg(&network.agent).env_remove("RANKWISE_SECRET");
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
-    process::detach(command.as_std_mut(), limit, None);
+    process::detach(command.as_std_mut(), Keys::None, limit, None);
     let program = escape(program);
     let mut child = match command.spawn() {
         Ok(child) => child,
@@ -86,7 +135,7 @@ pub(super) async fn run(
     let mut group = ProcessGroup(child.id());
     if let Some(mut input) = child.stdin.take() {
         // If ssh is gone already, its status says more.
-        let _ = input.write_all(&codec::encode(&start).unwrap_or_default()).await;
+        let _ = input.write_all(&codec::encode(start).unwrap_or_default()).await;
     }
 
     let (mut errors, mut tail, mut buffer) = (child.stderr.take(), Vec::new(), [0; TAIL]);
@@ -105,7 +154,7 @@ pub(super) async fn run(
             () = &mut gather => child.wait().await,
             status = child.wait() => {
                 group.0 = None;
-                let _ = tokio::time::timeout(std::time::Duration::from_millis(100), gather).await;
+                let _ = tokio::time::timeout(Duration::from_millis(100), gather).await;
                 status
             }
         }

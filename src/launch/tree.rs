@@ -20,7 +20,7 @@ use tokio::{
 
 use super::{
     link, network,
-    protocol::{AddressedCommand, Command, Event, Hello, Setup},
+    protocol::{AddressedCommand, Command, Event, Hello, Login, Setup},
     runtime::{after, until},
     ssh::{self, AgentStart},
 };
@@ -54,7 +54,7 @@ pub(super) struct Tree {
     /// The first host of each branch, ascending, and its queue of commands.
     routes: Vec<(usize, UnboundedSender<AddressedCommand>)>,
     branches: Tasks,
-    /// The task that accepts agents. It ends with the tree.
+    /// The task that accepts agents. It ends with the job.
     accepting: Tasks,
     finished: watch::Sender<bool>,
 }
@@ -103,7 +103,7 @@ impl Tree {
     }
 
     /// Passes a command on to those that it concerns.
-    pub fn forward(&self, addressed: &AddressedCommand) {
+    pub fn forward(&mut self, addressed: &AddressedCommand) {
         let routes = match addressed.host {
             Some(host) => {
                 let end = self.routes.partition_point(|(first, _)| *first <= host);
@@ -117,6 +117,8 @@ impl Tree {
         }
         if matches!(addressed.command, Command::Finish(_)) {
             self.finished.send_replace(true);
+            // A node that comes back for the next attempt must not be taken for a second one in this.
+            self.accepting.abort_all();
         }
     }
 
@@ -180,7 +182,7 @@ async fn accept(
 
 struct Branch {
     setup: Setup,
-    login: Option<String>,
+    login: Option<Login>,
     start: AgentStart,
     finished: watch::Receiver<bool>,
 }

@@ -29,6 +29,7 @@ mod mapping;
 pub(crate) mod process;
 mod site;
 mod task;
+pub(crate) mod terminal;
 mod watch;
 
 pub(crate) use crate::error::{explain, is_out_of_descriptors};

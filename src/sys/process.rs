@@ -26,7 +26,7 @@ use rustix::{
 #[cfg_attr(not(all(target_os = "linux", not(rankwise_portable))), path = "process/portable.rs")]
 mod os;
 
-pub(crate) use os::{Cpus, domains, is_traced};
+pub(crate) use os::{Cpus, adopts_orphans, domains, is_traced, reap_orphans};
 
 /// The variable with the marks of all the guards above a process, outermost first.
 const MARKS: &str = "RANKWISE_GUARDS";
@@ -49,12 +49,30 @@ impl DescriptorLimit {
     }
 }
 
-/// Makes `command` lead a process group, out of reach of the terminal's signals but free to read
-/// it. Where the system can, it is killed when the thread that starts it ends.
-pub(crate) fn detach(command: &mut Command, limit: DescriptorLimit, cpus: Option<Cpus>) {
+/// Whose keys, such as Ctrl-C, send signals to a child.
+#[derive(Clone, Copy)]
+pub(crate) enum Keys {
+    /// No terminal's, although it is free to read ours.
+    None,
+    /// Those of its standard input, which is a terminal of its own.
+    OfInput,
+}
+
+/// Makes `command` lead a process group, with no signal blocked. Where the system can, it is killed when the
+/// thread that starts it ends.
+pub(crate) fn detach(command: &mut Command, keys: Keys, limit: DescriptorLimit, cpus: Option<Cpus>) {
     let parent = system::getpid();
     let prepare = move || {
-        os::detach(parent)?;
+        match keys {
+            Keys::None => os::leave_terminal()?,
+            Keys::OfInput => {
+                system::setsid()?;
+                // SAFETY: the command's input is in place, and stays open.
+                system::ioctl_tiocsctty(unsafe { std::os::fd::BorrowedFd::borrow_raw(0) })?;
+            }
+        }
+        os::die_with(parent)?;
+        unblock_all();
         system::setrlimit(Resource::Nofile, limit.0)?;
         cpus.as_ref().map_or(Ok(()), Cpus::bind)
     };
@@ -97,6 +115,26 @@ pub(crate) fn exit_of(child: u32) -> Option<Exit> {
 pub(crate) fn suspend() {
     // SAFETY: no memory is involved.
     unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// Lets this thread receive `signal`, although whoever started us may have blocked it.
+pub(crate) fn unblock(signal: i32) {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set before it is read.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, set.as_ptr(), ptr::null_mut());
+    }
+}
+
+fn unblock_all() {
+    let mut none = MaybeUninit::uninit();
+    // SAFETY: as above.
+    unsafe {
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+    }
 }
 
 pub(crate) fn is_ignored(signal: i32) -> bool {

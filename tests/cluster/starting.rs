@@ -33,6 +33,33 @@ fn a_hostfile_places_ranks_with_or_without_the_launchers_host() {
 
 #[test]
 #[ignore = "second tier: needs root and sshd"]
+fn every_name_of_this_host_needs_no_ssh_but_its_namesake_does() {
+    let cluster = Cluster::new(2);
+    cluster.resolve("a", "127.0.1.1 a.example.org a\n10.7.0.1 head\n10.7.0.2 a.other.org");
+    let hosts = "--hosts A.example.org,a.example.org.,head,fd07:0::1,a.other.org sh -c";
+    let ended = cluster
+        .start(cluster.run("a", hosts).arg("echo $RANKWISE_RANK $(hostname) ${SSH_CLIENT%% *}"))
+        .wait();
+    assert_eq!(ended.lines(), ["0 a", "1 a", "2 a", "3 a", "4 b 10.7.0.1"]);
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn many_hosts_start_through_one_busy_jump_host() {
+    let cluster = Cluster::new(2);
+    cluster.resolve("b", &String::from_iter((0..12).map(|number| format!("10.7.0.2 h{number}\n"))));
+    cluster.sh("b", "/usr/sbin/sshd -f sshd_config -p 2200 -o MaxStartups=3 -E $PWD/jump.log");
+    cluster.sh("b", "/usr/sbin/sshd -f sshd_config -p 2201");
+    cluster.write("hostfile", String::from_iter((0..12).map(|number| format!("h{number} port=2201\n"))));
+    let mut command = cluster.run("a", "-f hostfile --ssh");
+    let ended =
+        cluster.start(command.args(["ssh -J 10.7.0.2:2200", "sh", "-c", "echo ${SSH_CLIENT##* }"])).wait();
+    assert_eq!(ended.lines(), ["2201"; 12]);
+    assert!(cluster.read("jump.log").contains("MaxStartups"));
+}
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
 fn beyond_32_hosts_agents_log_in_to_the_rest() {
     let cluster = Cluster::new(2);
     let names = Vec::from_iter((0..34).map(|number| format!("h{number}")));

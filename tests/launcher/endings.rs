@@ -1,5 +1,7 @@
 //! However a job ends, its status says how, and nothing is left.
 
+use std::{thread::sleep, time::Duration};
+
 use libc::{SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1};
 
 use crate::harness::*;
@@ -76,8 +78,53 @@ fn a_second_ctrl_c_skips_the_grace_period() {
     sandbox.pid("up");
     job.signal(SIGINT);
     sandbox.pid("heard");
+    sleep(Duration::from_millis(300));
     job.signal(SIGINT);
     job.wait().expect(130, &[]);
+}
+
+#[test]
+fn a_signal_that_comes_twice_at_once_is_one_interrupt() {
+    let save =
+        "trap 'sleep 1; echo saved; exit 0' INT; echo $$ > up$RANKWISE_RANK; while :; do sleep 0.1; done";
+    let sandbox = Sandbox::new();
+    let job = sandbox.script("-n 2 --grace 300", save);
+    let _ = (sandbox.pid("up0"), sandbox.pid("up1"));
+    // As `timeout` does, with a pause that keeps the kernel from merging the two.
+    job.signal(SIGINT);
+    sleep(Duration::from_millis(2));
+    job.signal(SIGINT);
+    assert_eq!(job.wait().lines(), ["saved"; 2]);
+}
+
+#[test]
+fn a_missing_interpreter_is_named() {
+    let sandbox = Sandbox::new();
+    let mut binary = std::fs::read("/bin/sh").unwrap();
+    let loader = binary.windows(4).position(|bytes| bytes == b"/ld-").unwrap();
+    binary[loader + 1] = b'X';
+    for (name, contents) in [
+        ("script", &b"#! /absent/python3 -u\n"[..]),
+        ("dos", b"#!/bin/sh\r\ntrue\r\n"),
+        ("nested", b"#!./script\n"),
+        ("denied", b"#!/etc/passwd\n"),
+        ("binary", &binary),
+    ] {
+        // A child of another test could inherit a file that we write, which then could not be run.
+        sandbox.write("source", contents);
+        sandbox.start(sandbox.command("install").args(["source", name])).wait().expect(0, &[]);
+    }
+    for (program, status, said) in [
+        ("./script", 127, "`./script`: its interpreter `/absent/python3` does not exist"),
+        ("-x PATH=/absent:. script", 127, "interpreter `/absent/python3`"),
+        ("./nested", 127, "interpreter `/absent/python3`"),
+        ("./dos", 127, "`/bin/sh\\r` does not exist; the script has Windows line endings"),
+        ("./denied", 126, "interpreter `/etc/passwd` cannot be run"),
+        ("./binary", 127, "/Xd-"),
+        ("nested", 127, "start its name with ./"),
+    ] {
+        sandbox.start(&mut sandbox.run(&format!("-n 2 {program}"))).wait().expect(status, &[said]);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Agents: started by a stand-in for ssh, or by hand.
 
-use std::{ffi::OsStr, fs, net::SocketAddr, os::unix::ffi::OsStrExt, process::Command};
+use std::{ffi::OsStr, fs, net::SocketAddr, os::unix::ffi::OsStrExt, path::Path, process::Command};
 
 use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 
@@ -8,10 +8,16 @@ use crate::harness::*;
 
 /// Like ssh, this joins its words for a shell, in another directory and a bare environment.
 const SSH: &str = r#"
-    sandbox=$(dirname "$0"); host=$1; shift
+    sandbox=$(dirname "$0")
+    test "$1" = -p && { echo "$3 $2" >> "$sandbox/ports"; shift 2; }
+    host=$1; shift
     echo "${HOST:-launcher} $host $*" >> "$sandbox/calls"
     case $host in
         refusing) until test -e "$sandbox/refuse"; do sleep 0.01; done; echo 'Connection refused' >&2; exit 255;;
+        busy*) if test $host = busy-for-good || test $(grep -c " $host " "$sandbox/calls") -lt 3; then
+            echo 'kex_exchange_identification: read: Connection reset by peer' >&2; exit 255; fi;;
+        down) printf 'channel 0: open failed: connect failed\nConnection closed by UNKNOWN port 65535\n' >&2; exit 255;;
+        moved) rm "$sandbox/link";;
         silent) exec sleep 300;;
         old) set -- "${*% *} 0.0.0";;
     esac
@@ -109,6 +115,53 @@ fn other_start_up_faults_name_the_host_and_the_cause() {
 }
 
 #[test]
+fn only_a_login_that_a_busy_server_turns_away_is_tried_again() {
+    let sandbox = Sandbox::new();
+    let ended = sandbox.start(&mut over_ssh(&sandbox, "--hosts busy1,busy2 printenv HOST")).wait();
+    assert_eq!(ended.lines(), ["busy1", "busy2"]);
+    sandbox.start(&mut over_ssh(&sandbox, "--hosts down true")).wait().expect(1, &["connect failed"]);
+    assert_eq!(sandbox.read("calls").matches(" down ").count(), 1);
+    let mut command = over_ssh(&sandbox, "--hosts busy-for-good true");
+    sandbox.start(command.env("RANKWISE_TIMEOUT", "4")).wait().expect(1, &["host busy-for-good"]);
+}
+
+#[test]
+fn a_hostfiles_port_goes_to_ssh() {
+    let sandbox = Sandbox::new();
+    sandbox.write("hosts", "a cpu=2\nb port=2200 slots=1 username=me\nlocalhost port=2201\n");
+    let ended = sandbox.start(&mut over_ssh(&sandbox, "-f hosts printenv HOST")).wait();
+    assert_eq!(ended.lines(), ["a", "a", "localhost", "me@b"]);
+    let ports = sandbox.read("ports");
+    assert!(["me@b 2200\nlocalhost 2201\n", "localhost 2201\nme@b 2200\n"].contains(&&*ports), "{ports}");
+}
+
+#[test]
+fn each_rank_knows_its_place_on_its_host() {
+    let sandbox = Sandbox::new();
+    let mut command = over_ssh(&sandbox, "--hosts localhost,a:2,127.0.0.1 -n 2 sh show : -n 2 sh show");
+    sandbox.write("show", "echo $RANKWISE_RANK $RANKWISE_LOCAL_RANK/$RANKWISE_LOCAL_SIZE");
+    assert_eq!(sandbox.start(&mut command).wait().lines(), ["0 0/2", "1 0/2", "2 1/2", "3 1/2"]);
+}
+
+#[test]
+fn other_hosts_get_the_directory_as_typed_or_else_resolved() {
+    let sandbox = Sandbox::new();
+    fs::create_dir_all(sandbox.path("real/sub")).unwrap();
+    let (link, real) = (sandbox.path("link"), sandbox.path("real").canonicalize().unwrap());
+    std::os::unix::fs::symlink("real", &link).unwrap();
+    for (options, shells, expected) in [
+        ("--hosts a", &*link, link.clone()),
+        ("--hosts a --wdir sub", &link, link.join("sub")),
+        ("--hosts a", Path::new("/"), real.clone()),
+        ("--hosts moved", &link, real.clone()),
+    ] {
+        let mut command = over_ssh(&sandbox, &format!("{options} sh -c pwd"));
+        let ended = sandbox.start(command.current_dir(&link).env("PWD", shells)).wait();
+        assert_eq!(ended.lines(), [expected.to_str().unwrap()]);
+    }
+}
+
+#[test]
 fn ctrl_c_ends_a_job_that_is_still_gathering() {
     let sandbox = Sandbox::new();
     let job = sandbox.start(&mut over_ssh(&sandbox, "--hosts a,silent true"));
@@ -192,6 +245,37 @@ fn nodes_start_in_any_order_and_share_the_status() {
     let mut lines = Vec::from_iter(ended[1].out.lines());
     lines.sort();
     assert_eq!(lines, ["0 0/4", "0 1/4", "1 2/4", "2 3/4"]);
+}
+
+#[test]
+fn nodes_restart_on_their_fixed_port_after_growing_pauses() {
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
+    let (sandboxes, began) = ([(); 4].map(|()| Sandbox::new()), std::time::Instant::now());
+    let jobs = [0, 1, 2, 3].map(|number| {
+        let options = format!("--nnodes 4 --node_rank {number} --max_restarts 4");
+        node(&sandboxes[number], addr, &options, "secret", "test $RANKWISE_ATTEMPT = 4")
+    });
+    for job in jobs {
+        job.wait().expect(0, &["restart 4 of 4"]);
+    }
+    assert!(began.elapsed().as_millis() >= 100 + 200 + 400 + 800);
+}
+
+#[test]
+fn a_job_restarts_within_a_range_of_one_port() {
+    let (_reserved, addr) = reserve_port([127, 0, 0, 1]);
+    let options = format!("-n 2 --max-restarts 2 --port-range {0}-{0}", addr.port());
+    Sandbox::new().script(&options, "test $RANKWISE_ATTEMPT = 2").wait().expect(0, &["restart 2 of 2"]);
+}
+
+#[test]
+fn a_node_that_waits_for_node_0_can_be_stopped() {
+    let ((_reserved, addr), sandbox) = (reserve_port([127, 0, 0, 1]), Sandbox::new());
+    let job = node(&sandbox, addr, "--nnodes 2 --node-rank 1", "secret", "true");
+    let caught = || u64::from_str_radix(&status_field(job.child.id(), "SigCgt")?, 16).ok();
+    eventually("the handler", || caught().filter(|mask| mask & 1 << (SIGTERM - 1) != 0));
+    job.signal(SIGTERM);
+    job.wait().expect(143, &["while waiting for node 0"]);
 }
 
 #[test]

@@ -3,12 +3,14 @@
 
 #[path = "../common/mod.rs"]
 pub mod common;
+mod debugging;
 mod elastic;
 mod elastic_chaos;
 mod endings;
 mod environment;
 mod harness;
 mod hosts;
+mod inherited;
 mod live;
 mod memory;
 mod options;

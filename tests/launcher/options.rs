@@ -17,6 +17,27 @@ fn several_programs_share_one_job() {
 }
 
 #[test]
+fn underscores_are_respelt_only_in_the_names_of_our_options() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.run("--nproc_per_node 2 --tag_output --output_dir=a_b echo --node_rank");
+    assert_eq!(sandbox.start(&mut command).wait().lines(), ["[0] --node_rank", "[1] --node_rank"]);
+    assert!(sandbox.path("a_b/rank-1.log").exists());
+}
+
+#[test]
+fn the_examples_in_the_help_are_valid() {
+    let sandbox = Sandbox::new();
+    sandbox.write("hosts", "a\nb\n");
+    let help = sandbox.start(&mut sandbox.run("--help")).wait().out;
+    let examples = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  rankwise run ")));
+    assert!(examples.len() > 3, "{help}");
+    for example in examples {
+        let options = example.split("  ").next().unwrap();
+        assert!(sandbox.start(&mut sandbox.run(&format!("--dry-run {options}"))).wait().lines().len() > 1);
+    }
+}
+
+#[test]
 fn a_local_job_listens_on_loopback_with_a_secret_of_its_own() {
     let sandbox = Sandbox::new();
     let run = || sandbox.script("-n 1", "echo $RANKWISE_ADDR $RANKWISE_SECRET; cat /proc/net/tcp").wait().out;
@@ -90,6 +111,12 @@ fn bad_options_are_refused_with_the_cause() {
         ("-n 2 --port-range 9-5 true", "5000-5100"),
         ("-n 2 --interface nowhere0 true", "lo (127.0.0.1)"),
         ("-n 2 --output-dir /dev/null/logs true", "/dev/null/logs"),
+        ("-n 2 --stdin 2 true", "ranks are 0 to 1"),
+        ("-n 2 --stdin all true", "one rank's number, or none"),
+        ("-n 2 --debug 2 true", "ranks are 0 to 1"),
+        ("-n 2 --debug 1 --stdin 0 true", "leave --stdin out"),
+        ("-n 2 --debugger lldb true", "needs --debug"),
+        ("--ppn 2 --npernode 2 true", "not both"),
         ("--nnodes 2 true", "--node-rank"),
         ("--nnodes 2 --node-rank 2 --addr 127.0.0.1:1 true", "no node 2"),
         ("--nnodes 2 --node-rank 0 --addr 127.0.0.1 true", "host:port"),

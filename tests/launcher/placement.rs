@@ -14,9 +14,13 @@ fn dry_run(hostfile: impl AsRef<[u8]>, options: &str) -> Ended {
 fn every_dialect_and_encoding_gives_the_same_map() {
     let utf16 =
         |unit: fn(u16) -> [u8; 2]| Vec::from_iter("\u{feff}a:2\r\nb\r\n".encode_utf16().flat_map(unit));
-    let files: [&[u8]; 9] = [
+    let files: [&[u8]; 13] = [
         b"a slots=2\nb slots=1\n",
         b"a:2\nb",
+        b"a cpu=2 cpu-max=4\nb port=2200 slots=1\n",
+        b"a count=2 username=me slots_max=2\nb user-name=me\n",
+        b"// hosts\na /* two\n # */\na // not /* this\nb\n",
+        b"a:2\nc\nb\n^C\n",
         b"me@a slots=2 max_slots=8\nb user=me\n",
         b"a\nb\nA\n",
         b"# caf\xe9\n\n\ta\tSLOTS = 2 # two\n  \nb  \n",
@@ -41,6 +45,38 @@ fn ranks_fill_a_host_before_the_next() {
 }
 
 #[test]
+fn other_launchers_counts_per_host_override_the_hostfile() {
+    let file = "a slots=4\nb\nb\n";
+    for flag in ["--npernode 1", "-npernode 1", "--nproc-per-node 1", "--nproc_per_node=1"] {
+        let ended = dry_run(file, &format!("-f hosts {flag}"));
+        assert_eq!((&*ended.out, &*ended.err), ("0 a\n1 b\n", ""), "{flag}");
+    }
+    assert_eq!(dry_run("", "-H a:1,b:1 -n 3 --npernode 2").out, "0 a\n1 a\n2 b\n");
+    assert_eq!(dry_run("", "--nnodes=1 --nproc_per_node 2").lines().len(), 2);
+    dry_run(file, "-f hosts -n 3 --npernode 1").expect(2, &["--npernode gives 2 slots"]);
+    dry_run("a max_slots=2", "-f hosts --npernode 3").expect(2, &["max_slots is 2"]);
+
+    let ended = dry_run(file, "-f hosts --ppn 1");
+    assert_eq!(ended.lines().len(), 6);
+    ended.expect(0, &["warning", "a has 4 slots", "--npernode 1"]);
+    assert_eq!(dry_run("a:2\nb", "-f hosts --ppn 2").err, "");
+}
+
+#[test]
+fn what_looks_like_a_port_and_what_is_ignored_get_one_warning() {
+    for (file, said) in [
+        ("10.0.0.5:1088\n10.0.0.6:1088", "hosts, line 1: `:1088` after a host means 1088 slots"),
+        ("a:2\n[fd00::1]:22", "write port=22"),
+        ("a:2 binding=rr\nb binding=rr", "see --bind-to"),
+    ] {
+        let ended = dry_run(file, "-n 2 -f hosts");
+        ended.expect(0, &["warning", said]);
+        assert_eq!(ended.err.lines().count(), 1);
+    }
+    assert_eq!(dry_run("a slots=1088\nb:128", "-n 2 -f hosts").err, "");
+}
+
+#[test]
 fn a_bad_hostfile_is_named_with_its_line_and_cause() {
     for (file, said) in [
         ("a\n\nb slots=two\n", "hosts, line 3: `two` is not a number of slots"),
@@ -54,6 +90,10 @@ fn a_bad_hostfile_is_named_with_its_line_and_cause() {
         ("me@a\nyou@a", "line 2: a is named with two different users"),
         ("-oProxyCommand=x", "is not a host name"),
         ("-l@a", "is not a user name"),
+        ("a port=1\na port=2", "line 2: a is named with two different ports"),
+        ("/*\n*/ a port=70000", "line 2: `70000` is not a port"),
+        ("a:2222 slots=4", "write port=2222"),
+        ("a\n/* b", "has no end"),
         ("a;b", "is not a host name"),
         ("a\x1b[2J", "a\\u{1b}[2J"),
     ] {

@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
+    io,
     ops::RangeInclusive,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
@@ -15,8 +16,10 @@ use clap::{
 };
 use rankwise::launch::{Bind, Job, Program};
 
+use crate::output::{complain, print};
+
 #[derive(Args)]
-#[command(override_usage = "rankwise run -n N [OPTIONS] PROGRAM [ARGS]... [: -n N OTHER [ARGS]...]...")]
+#[command(override_usage = "rankwise run -n N [OPTIONS] PROGRAM [ARGS]... [: -n N OTHER [ARGS]...]...", after_help = EXAMPLES)]
 pub struct Options {
     #[command(flatten)]
     first: Part,
@@ -39,9 +42,18 @@ pub struct Options {
     /// Start each line of output with its rank
     #[arg(long)]
     tag_output: bool,
-    /// Also copy each rank's output to DIR/rank-N.log
+    /// Also copy each rank's output to DIR/rank-N.log, and the launcher's to DIR/launcher.log
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     output_dir: Option<PathBuf>,
+    /// The rank that reads standard input, or none [default: 0]
+    #[arg(long, value_name = "RANK", value_parser = reader)]
+    stdin: Option<Reader>,
+    /// Run this rank under gdb, which gets the terminal and its Ctrl-C
+    #[arg(long, value_name = "RANK")]
+    debug: Option<usize>,
+    /// Replaces gdb; it is given the program and its arguments, as in 'rust-lldb --'
+    #[arg(long, value_name = "COMMAND")]
+    debugger: Option<String>,
     /// Record every call, write a Chrome trace to FILE, and print a summary
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
@@ -56,8 +68,11 @@ pub struct Options {
     #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", group = "place", help_heading = HOSTS)]
     hostfile: Option<PathBuf>,
     /// The slots of each host that states none
-    #[arg(long, aliases = ["npernode", "nproc-per-node"], value_name = "N", help_heading = HOSTS)]
+    #[arg(long, value_name = "N", help_heading = HOSTS)]
     ppn: Option<usize>,
+    /// The slots of every host, whatever it states
+    #[arg(long, visible_alias = "nproc-per-node", value_name = "N", help_heading = HOSTS)]
+    npernode: Option<usize>,
     /// Replaces ssh; it is given a host and a shell command
     #[arg(long, value_name = "COMMAND", help_heading = HOSTS)]
     ssh: Option<String>,
@@ -72,7 +87,7 @@ pub struct Options {
     port_range: Option<RangeInclusive<u16>>,
 
     /// The number of hosts on which you run this command, with one RANKWISE_SECRET
-    #[arg(long, value_name = "N", group = "place", requires_all = ["node_rank", "addr"], help_heading = NODES)]
+    #[arg(long, value_name = "N", group = "place", help_heading = NODES)]
     nnodes: Option<usize>,
     /// This host's number, from 0
     #[arg(long, value_name = "I", requires = "nnodes", help_heading = NODES)]
@@ -81,6 +96,20 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT", requires = "nnodes", help_heading = NODES)]
     addr: Option<String>,
 }
+
+const EXAMPLES: &str = "\
+Examples:
+  rankwise run -n 4 ./train --epochs 3           four ranks on this host
+  rankwise run --hosts a:4,b:4 ./train           eight ranks, through ssh
+  rankwise run -f hosts --npernode 1 ./train     one rank on each host of a hostfile
+  rankwise run -n 1 ./server : -n 4 ./worker     two programs in one job
+  rankwise run -n 4 --debug 2 ./train            rank 2 under gdb
+  rankwise run -n 4 --output-dir logs ./train    a log for each rank
+  rankwise run --nnodes 2 --node-rank 0 --addr head:29500 --ppn 4 ./train
+                                                 one of two hosts, without ssh";
+
+#[derive(Clone)]
+struct Reader(Option<usize>);
 
 const HOSTS: &str = "Many hosts";
 const NODES: &str = "Many hosts, without ssh";
@@ -113,6 +142,12 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.hosts.into_iter().fold(job, Job::hosts);
     job = options.hostfile.into_iter().fold(job, Job::hostfile);
     job = options.ppn.into_iter().fold(job, Job::per_host);
+    job = options.npernode.into_iter().fold(job, Job::ranks_per_host);
+    job = options.debug.into_iter().fold(job, Job::debug);
+    job = options.debugger.into_iter().fold(job, Job::debugger);
+    if let Some(Reader(rank)) = options.stdin {
+        job = job.stdin(rank);
+    }
     job = options.ssh.into_iter().fold(job, Job::ssh);
     job = options.agent.into_iter().fold(job, Job::agent);
     job = options.interface.into_iter().fold(job, Job::interface);
@@ -122,15 +157,18 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.profile.into_iter().fold(job, Job::profile);
     job = options.grace.into_iter().fold(job, Job::grace);
     job = options.output_dir.into_iter().fold(job, Job::output_dir);
-    if let (Some(count), Some(this), Some(addr)) = (options.nnodes, options.node_rank, options.addr) {
-        job = job.nodes(count, this, addr);
+    match (options.nnodes, options.node_rank, options.addr) {
+        (Some(count), Some(this), Some(addr)) => job = job.nodes(count, this, addr),
+        // One node has nobody to meet, as under torchrun.
+        (None, ..) | (Some(1), None | Some(0), _) => {}
+        _ => return Ok(complain(&io::Error::other("--nnodes needs --node-rank and --addr")).into()),
     }
     if !options.dry_run {
         return job.run();
     }
     let map =
         String::from_iter(job.placement()?.iter().enumerate().map(|(rank, host)| format!("{rank} {host}\n")));
-    Ok(crate::output::print(map.as_bytes()))
+    Ok(print(map.as_bytes()))
 }
 
 /// Splits the words at each `:` that one of a program's own options follows. The first program's
@@ -162,19 +200,21 @@ fn programs(mut part: Part) -> Vec<Program> {
     }
 }
 
-/// Gives a second dash to long options that are typed as for `mpirun`, such as `-np`, up to the program.
+/// Respells long options that are typed as for `mpirun` (`-np`) or for torchrun (`--node_rank`), up to the program.
 pub fn respell(words: &mut [OsString]) {
     let command = Options::augment_args(Command::new("run"));
     let mut words = words.iter_mut();
     while let Some(word) = words.next().filter(|word| word.as_bytes().starts_with(b"-") && *word != "--") {
         let text = word.to_string_lossy().into_owned();
-        let name = text.trim_start_matches('-').split('=').next().unwrap_or_default();
+        let typed = text.split('=').next().unwrap_or_default();
+        let name = &*typed.trim_start_matches('-').replace('_', "-");
         let long = command.get_arguments().find(|option| {
             option.get_long() == Some(name)
                 || option.get_all_aliases().is_some_and(|aliases| aliases.contains(&name))
         });
-        if long.is_some() && !text.starts_with("--") {
-            *word = OsString::from_iter([OsStr::new("-"), word]);
+        if long.is_some() {
+            let value = OsStr::from_bytes(&word.as_bytes()[typed.len()..]);
+            *word = OsString::from_iter([OsStr::new("--"), OsStr::new(name), value]);
         }
         let short = || {
             command
@@ -197,6 +237,13 @@ fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     rankwise::parse_duration(text).ok_or("expected a number of seconds, or a time such as 90s, 5m or 2h")
+}
+
+fn reader(text: &str) -> Result<Reader, &'static str> {
+    match text {
+        "none" => Ok(Reader(None)),
+        _ => text.parse().map(|rank| Reader(Some(rank))).map_err(|_| "expected one rank's number, or none"),
+    }
 }
 
 fn ports(text: &str) -> Result<RangeInclusive<u16>, &'static str> {

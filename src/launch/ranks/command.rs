@@ -2,9 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    env, fs, io,
-    path::PathBuf,
-    process::{Command, Stdio},
+    env,
+    ffi::OsStr,
+    path::{Component, Path, PathBuf},
+    process::Command,
     thread,
 };
 
@@ -12,14 +13,10 @@ use crate::{
     Error, Result,
     launch::{
         job::Bind,
-        protocol::{LaunchSpec, Start},
+        protocol::{Input, LaunchSpec, Start},
         tree::Context,
     },
-    sys::{
-        self,
-        process::{self, Cpus},
-    },
-    text::escape,
+    sys::process::{self, Cpus, Keys},
 };
 
 /// Variables that size thread pools.
@@ -56,11 +53,24 @@ impl StartQueue {
     ) -> Option<Command> {
         let (rank, number) = self.start.ranks[position];
         let program = spec.programs.get(number)?;
-        let mut command = Command::new(&program.path);
-        command.args(&program.args);
-        let dirs = Vec::from_iter(spec.dir.iter().filter(|_| host > 0).chain(&program.dir));
+        let streams = &self.start.streams;
+        let debugger = streams.debugger.iter().filter(|_| streams.reader == Some(rank)).map(OsStr::new);
+        let mut words = debugger.chain([&*program.path]).chain(program.args.iter().map(|word| &**word));
+        let mut command = Command::new(words.next()?);
+        command.args(words);
+        let launchers_dir = spec.dirs.iter().find(|dir| Path::new(dir).is_dir()).or(spec.dirs.first());
+        let dirs = Vec::from_iter(launchers_dir.filter(|_| host > 0).into_iter().chain(&program.dir));
         if !dirs.is_empty() {
             command.current_dir(PathBuf::from_iter(dirs));
+            let shown = PathBuf::from_iter(launchers_dir.into_iter().chain(&program.dir));
+            match shown.is_absolute() && !shown.components().any(|part| part == Component::ParentDir) {
+                true => command.env("PWD", PathBuf::from_iter(shown.components())),
+                false => command.env_remove("PWD"),
+            };
+        }
+        // As under torchrun: what Python holds back is lost when its rank is stopped.
+        if env::var_os("PYTHONUNBUFFERED").is_none() {
+            command.env("PYTHONUNBUFFERED", "1");
         }
         for name in THREAD_COUNTS.into_iter().filter(|name| env::var_os(name).is_none()) {
             command.env(name, self.threads.to_string());
@@ -70,33 +80,15 @@ impl StartQueue {
             .envs(self.start.env.iter().cloned())
             .env("RANKWISE_ADDR", &self.start.coordinator)
             .env("RANKWISE_RANK", rank.to_string())
+            .env("RANKWISE_LOCAL_RANK", position.to_string())
+            .env("RANKWISE_LOCAL_SIZE", self.start.ranks.len().to_string())
             .env("RANKWISE_PROGRAM", number.to_string())
             .env("RANKWISE_SECRET", context.secret.expose());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).stdin(match rank {
-            0 if self.start.relay_input => Stdio::piped(),
-            0 => Stdio::inherit(),
-            _ => Stdio::null(),
-        });
+        let keys = if streams.input_of(rank) == Some(Input::Terminal) { Keys::OfInput } else { Keys::None };
         let cpus = share(&self.domains, position, self.start.ranks.len());
-        process::detach(&mut command, context.limit, cpus.map(|cpus| Cpus::new(&cpus.concat())));
+        process::detach(&mut command, keys, context.limit, cpus.map(|cpus| Cpus::new(&cpus.concat())));
         Some(command)
     }
-}
-
-/// Why `command` did not start, and the status that a shell would give.
-pub(super) fn explain(command: &Command, cause: &io::Error) -> (String, i32) {
-    if let Some(dir) = command.get_current_dir()
-        && let Err(cause) = fs::metadata(dir.join("."))
-    {
-        let dir = escape(&dir.to_string_lossy());
-        return (format!("cannot enter the directory {dir}: {cause}; choose one with --wdir"), 1);
-    }
-    let path = command.get_program().to_string_lossy();
-    let missing = cause.kind() == io::ErrorKind::NotFound;
-    let here = missing && !path.contains('/') && fs::exists(&*path).unwrap_or(false);
-    let hint = if here { "; for the file in this directory, start its name with ./" } else { "" };
-    let problem = format!("cannot start `{}`: {}{hint}", escape(&path), sys::explain(cause));
-    (problem, if missing { 127 } else { 126 })
 }
 
 /// The consecutive domains of the rank at `position` of `count`. Neighbours share one if there are too few.

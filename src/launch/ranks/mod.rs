@@ -1,26 +1,24 @@
 //! The processes of one host's ranks.
 
 mod command;
+mod failure;
 mod streams;
 
-use std::{io, os::fd::OwnedFd, process::Command, sync::Arc};
+use std::{io, process::Command, sync::Arc};
 
 use bytes::Bytes;
-use tokio::{
-    net::unix::pipe,
-    sync::{
-        Semaphore,
-        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
-        watch,
-    },
+use tokio::sync::{
+    Semaphore,
+    mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    watch,
 };
 
 use self::{
     command::StartQueue,
-    streams::{PIPE_CHUNKS, WINDOW, forward_input, forward_output},
+    streams::{Ends, PIPE_CHUNKS, WINDOW, forward_input, forward_output},
 };
 use super::{
-    protocol::{Event, LaunchSpec, Source, Start, Stream},
+    protocol::{Event, LaunchSpec, Source, Start, Streams},
     services::Services,
     tree::Context,
 };
@@ -62,7 +60,7 @@ pub(super) struct Ranks {
     /// Tells those tasks that no writer is left to wait for.
     cleared: watch::Sender<bool>,
     input: Option<UnboundedSender<Bytes>>,
-    /// Holds the input that comes before rank 0 has started.
+    /// Holds the input that comes before its rank has started.
     unread: Option<UnboundedReceiver<Bytes>>,
     interrupted: bool,
 }
@@ -136,16 +134,23 @@ impl Ranks {
         let Some(mut command) = queue.command(position, &self.spec, self.host, &self.context) else {
             return self.fail(format!("there is no program {program}"), 1);
         };
-        match self.spawn(rank, program, &mut command) {
+        match self.spawn(rank, program, &queue.start.streams, &mut command) {
             Ok(()) => self.queue = Some(queue),
             Err(cause) => {
-                let (problem, status) = command::explain(&command, &cause);
+                let (problem, status) = failure::explain(&command, &cause);
                 self.fail(problem, status);
             }
         }
     }
 
-    fn spawn(&mut self, rank: usize, program: usize, command: &mut Command) -> io::Result<()> {
+    fn spawn(
+        &mut self,
+        rank: usize,
+        program: usize,
+        streams: &Streams,
+        command: &mut Command,
+    ) -> io::Result<()> {
+        let Ends { input, outputs } = Ends::attach(command, streams, rank)?;
         self.services.as_mut().ok_or(io::ErrorKind::Interrupted)?.attach(command, rank, program)?;
         let child = self.guard.as_mut().ok_or(io::ErrorKind::Interrupted)?.spawn(command)?;
         let (pid, events) = (child.id(), &self.context.events);
@@ -154,14 +159,10 @@ impl Ranks {
         let state = ProcessState::Running;
         self.ranks.insert(
             rank,
-            RankProcess { pid, state, killed: false, open_streams: 2, windows: windows.clone() },
+            RankProcess { pid, state, killed: false, open_streams: outputs.len(), windows: windows.clone() },
         );
 
-        let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
-        for ((stream, window), fd) in
-            [Stream::Out, Stream::Err].into_iter().zip(windows).zip(pipes.into_iter().flatten())
-        {
-            let pipe = pipe::Receiver::from_owned_fd(fd)?;
+        for ((stream, pipe), window) in outputs.into_iter().zip(windows) {
             self.outputs.spawn(forward_output(
                 Source { rank, stream },
                 pipe,
@@ -170,10 +171,10 @@ impl Ranks {
                 events.clone(),
             ));
         }
-        if let Some(fd) = child.stdin.take()
+        if let Some(pipe) = input
             && let Some(chunks) = self.unread.take()
         {
-            sys::spawn(forward_input(pipe::Sender::from_owned_fd(fd.into())?, chunks, events.clone()));
+            sys::spawn(forward_input(pipe, chunks, events.clone()));
         }
         Ok(())
     }
@@ -268,7 +269,7 @@ impl Ranks {
 
 /// The descriptors that an agent needs for `count` ranks.
 pub(super) fn descriptors(count: usize) -> usize {
-    /// The guard's socket, the cache's listener and uplink, PMI's slot, and rank 0's input.
+    /// The guard's socket, the cache's listener and uplink, PMI's slot, and one rank's input.
     const STANDING: usize = 5;
     /// While a rank starts: its ends of three streams and of PMI, and a pair that tells of a failed `exec`.
     const STARTING: usize = 6;

@@ -31,13 +31,19 @@ impl SpawnPlan {
             ("tag_output", job.tag_output),
             ("output_dir", job.output_dir.is_some()),
             ("max_restarts", job.max_restarts > 0),
+            ("stdin", job.stdin.is_some()),
+            ("debug", job.debug.is_some()),
         ];
         if let Some((setting, _)) = unsupported.iter().find(|(_, is_set)| *is_set) {
             return Err(Error::config(format!(
                 "Job::{setting} is for `run`, and does not apply to a spawned job"
             )));
         }
-        Ok(Self { job: job.clone(), layout: Layout::of(job)? })
+        let layout = Layout::of(job)?;
+        for warning in &layout.warnings {
+            tracing::warn!(target: "rankwise", "{warning}");
+        }
+        Ok(Self { job: job.clone(), layout })
     }
 
     /// Starts the job, whose store begins with a `snapshot` of the `parent` job's.

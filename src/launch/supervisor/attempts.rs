@@ -1,5 +1,7 @@
 //! Setting a supervisor up, and feeding it events until its attempt at the job is over.
 
+use std::time::Duration;
+
 use libc::{SIGTERM, SIGTSTP};
 use tokio::{
     sync::{mpsc::unbounded_channel, watch},
@@ -13,7 +15,8 @@ use crate::{
     launch::{
         agent::Agent,
         console::Console,
-        job::Job,
+        debugger,
+        job::{Hosts, Job},
         layout::Layout,
         listeners::Listeners,
         outcome::{Cause, Outcome},
@@ -24,6 +27,7 @@ use crate::{
         signals::Signals,
         spawn::recorder::Recorder,
     },
+    net::retry::Backoff,
     store::Store,
     sys::{self, process},
     telemetry::{
@@ -32,23 +36,38 @@ use crate::{
     },
 };
 
+/// The pause before a restart doubles from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// After an attempt that lasted this long, the pause is the first again.
+const HEALTHY: Duration = Duration::from_secs(60);
+
+/// How long a restart waits for the ports of the attempt before it.
+const PORT_WAIT: Duration = Duration::from_secs(10);
+
 /// What lasts from one attempt to the next.
 struct Persistent {
     limit: process::DescriptorLimit,
     signals: Signals,
     time_limit: Option<Instant>,
+    /// Before the next attempt's ranks start.
+    pause: Option<Duration>,
 }
 
 /// Runs `job`, as often as it may, and returns its status.
 pub(in crate::launch) async fn supervise(job: &Job, layout: Layout) -> Result<i32> {
     let (limit, signals) = (process::DescriptorLimit::raise(), Signals::catch(&[SIGTSTP])?);
-    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after) };
+    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after), pause: None };
     let mut attempt = 0;
     loop {
+        let began = Instant::now();
         match run(job, layout.clone(), attempt, &mut persistent, None).await? {
             (_, true) => attempt += 1,
             (status, false) => return Ok(status),
         }
+        let last = persistent.pause.filter(|_| began.elapsed() < HEALTHY);
+        persistent.pause = Some(last.map_or(FIRST_PAUSE, |last| (2 * last).min(LONGEST_PAUSE)));
     }
 }
 
@@ -59,7 +78,7 @@ pub(in crate::launch) async fn supervise_spawned(
     recorder: Recorder,
 ) -> Result<i32> {
     let (limit, signals) = (process::DescriptorLimit::raise(), Signals::default());
-    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after) };
+    let mut persistent = Persistent { limit, signals, time_limit: job.timeout.and_then(after), pause: None };
     Ok(run(job, layout, 0, &mut persistent, Some(recorder)).await?.0)
 }
 
@@ -75,6 +94,12 @@ fn descriptors(job: &Job, layout: &Layout) -> usize {
     STANDING + size + logs + PER_HOST * layout.hosts.len() + ranks::descriptors(local)
 }
 
+/// The last attempt's sockets close only when its tasks have been dropped, and a child may hold one until its `exec`.
+async fn listen(job: &Job, layout: &Layout, config: &Config, attempt: u32) -> Result<Listeners> {
+    let backoff = Backoff::new(if attempt > 0 { PORT_WAIT } else { Duration::ZERO }, FIRST_PAUSE);
+    backoff.run(|_| std::future::ready(Listeners::open(job, layout, config)), |_| true).await
+}
+
 /// Returns the attempt's status, and whether another is due.
 async fn run(
     job: &Job,
@@ -83,14 +108,14 @@ async fn run(
     persistent: &mut Persistent,
     mut recorder: Option<Recorder>,
 ) -> Result<(i32, bool)> {
-    let Persistent { limit, ref mut signals, ref mut time_limit } = *persistent;
+    let Persistent { limit, ref mut signals, ref mut time_limit, pause } = *persistent;
     let config = Config::from_env()?;
     let size = layout.placements.len();
     let need = descriptors(job, &layout);
     sys::require_descriptors(need..=need)?;
 
     let Listeners { secret, network, coordinator: listener, addresses, agent_listener } =
-        Listeners::open(job, &layout, &config)?;
+        listen(job, &layout, &config, attempt).await?;
     let (id, parent, store) = match &recorder {
         Some(recorder) => (recorder.id.clone(), recorder.parent.clone(), recorder.store.clone()),
         None => (sys::random_hex()?, String::new(), Store::origin(size)),
@@ -115,6 +140,7 @@ async fn run(
         ("RANKWISE_PARENT".into(), parent),
         ("RANKWISE_ATTEMPT".into(), attempt.to_string()),
     ];
+    env.extend(debugger::timeout(job));
     env.extend(
         network
             .ports
@@ -141,8 +167,11 @@ async fn run(
         recorder,
         pmi: Exchange::new(size),
         input: None,
+        raw_input: None,
+        traced: None,
+        held: false,
         phase: Phase::Gathering,
-        deadline: None,
+        deadline: pause.and_then(after),
         absent: vec![true; layout.hosts.len()],
         pids: vec![None; size],
         running: vec![true; size],
@@ -159,6 +188,9 @@ async fn run(
     };
     let mut served = false;
     let outcome = loop {
+        // ssh waits for the end of the pause too. Nodes may join during it, and so hear of a signal.
+        let pausing = supervisor.phase == Phase::Gathering && supervisor.deadline.is_some();
+        let serving = !served && (!pausing || matches!(job.hosts, Hosts::Nodes { .. }));
         tokio::select! {
             biased;
             signal = signals.next() => supervisor.on_signal(signal),
@@ -173,7 +205,7 @@ async fn run(
             },
             () = until(supervisor.suspending.and_then(|(_, deadline)| deadline)) => supervisor.suspend(),
             Some(notice) = notices.recv() => supervisor.on_notice(notice),
-            ended = &mut root, if !served => served = ended.map(|_| true)?,
+            ended = &mut root, if serving => served = ended.map(|_| true)?,
             Some(event) = incoming.recv() => supervisor.on_event(event),
             item = feedback.recv() => match item {
                 Some(item) => supervisor.on_feedback(item),

@@ -1,6 +1,7 @@
 //! What the supervisor does with each event from the agents, the coordinator and the console.
 
 use libc::SIGTERM;
+use tokio::time::Instant;
 
 use super::state::{Phase, Supervisor};
 use crate::{
@@ -8,16 +9,17 @@ use crate::{
     job::fault::Ending,
     launch::{
         console::Feedback,
-        input,
+        debugger, input,
         job::Hosts,
         outcome::{Cause, Verdict},
         pmi::{
             exchange::mapping,
             messages::{JobDescription, PmiRequest},
         },
-        protocol::{AddressedCommand, Command, Event, Source, Start, Stream},
+        protocol::{AddressedCommand, Command, Event, Input, Source, Start, Stream, Streams},
         tree,
     },
+    sys::terminal::{RawInput, WindowSize},
     text::{escape, list},
 };
 
@@ -35,9 +37,7 @@ impl Supervisor<'_> {
                 } else if tree::is_below_root(host, self.absent.len()) {
                     self.addresses.set_route(host, route);
                 }
-                if self.phase == Phase::Gathering && !self.absent.contains(&true) {
-                    self.start();
-                }
+                self.start_if_ready();
             }
             Event::Started { rank, pid } if rank < self.pids.len() => self.pids[rank] = Some(pid),
             Event::Failed { host, problem, status } => {
@@ -52,7 +52,12 @@ impl Supervisor<'_> {
                 }
             }
             Event::Output(source, _) if self.muted => self.on_feedback(Feedback::Written(source)),
-            Event::Output(source, chunk) => self.console.show(source, chunk),
+            Event::Output(source, chunk) => {
+                if source.stream == Stream::Err && source.rank < self.pids.len() {
+                    self.outcome.last_lines.push(source.rank, &chunk);
+                }
+                self.console.show(source, chunk);
+            }
             Event::InputTaken => {
                 if let Some(input) = &self.input {
                     let _ = input.send(());
@@ -60,7 +65,10 @@ impl Supervisor<'_> {
             }
             Event::Pmi { rank, request } if rank < self.pids.len() => self.on_pmi(rank, request),
             Event::Ended { rank, ending } => self.on_end(rank, ending),
-            Event::Traced(rank) => self.coordinator.traced(rank),
+            Event::Traced(rank) => {
+                self.traced = Some((rank, Instant::now()));
+                self.coordinator.traced(rank);
+            }
             // A host that is about to be shut down takes only its own ranks with it.
             Event::Interrupted { host, signal }
                 if self.phase == Phase::Running && self.job.min_ranks.is_some() =>
@@ -85,16 +93,27 @@ impl Supervisor<'_> {
         }
     }
 
-    fn start(&mut self) {
+    pub(super) fn start_if_ready(&mut self) {
+        if self.phase > Phase::Gathering || self.deadline.is_some() || self.absent.contains(&true) {
+            return;
+        }
         self.phase = Phase::Running;
         if self.recorder.is_some() {
-            self.start_ranks(true);
-            return self.send(self.host_of(0), Command::Input(Default::default()));
+            return self.start_ranks(&Streams::default());
         }
-        let relay_input = self.host_of(0) != Some(0) || input::in_background();
-        self.start_ranks(relay_input);
-        if relay_input {
-            let (commands, host) = (self.commands.clone(), self.host_of(0));
+        let reader = self.job.input_rank();
+        let host = reader.and_then(|rank| self.host_of(rank));
+        self.raw_input = self.job.debug.and_then(|_| RawInput::begin().ok());
+        let input = match host {
+            Some(_) if self.raw_input.is_some() => Input::Terminal,
+            Some(host) if host > 0 || input::in_background() => Input::Piped,
+            _ => Input::Inherited,
+        };
+        // The layout has checked the command.
+        let debugger = debugger::command(self.job).unwrap_or_default();
+        self.start_ranks(&Streams { reader, input, window: WindowSize::of_output(), debugger });
+        if input != Input::Inherited {
+            let commands = self.commands.clone();
             let send = move |chunk| {
                 let _ = commands.send(AddressedCommand { host, command: Command::Input(chunk) });
             };
@@ -111,7 +130,7 @@ impl Supervisor<'_> {
         }
     }
 
-    fn start_ranks(&self, relay_input: bool) {
+    fn start_ranks(&self, streams: &Streams) {
         let mut ranks = vec![Vec::new(); self.layout.hosts.len()];
         for (rank, placement) in self.layout.placements.iter().enumerate() {
             ranks[placement.host].push((rank, placement.program));
@@ -125,7 +144,13 @@ impl Supervisor<'_> {
             if !ranks.is_empty() {
                 self.send(
                     Some(host),
-                    Command::Start(Start { ranks, env, relay_input, coordinator, pmi: description.clone() }),
+                    Command::Start(Start {
+                        ranks,
+                        env,
+                        streams: streams.clone(),
+                        coordinator,
+                        pmi: description.clone(),
+                    }),
                 );
             }
         }

@@ -16,6 +16,7 @@ use crate::{
         protocol::{AddressedCommand, Command},
         spawn::recorder::Recorder,
     },
+    sys::terminal::RawInput,
 };
 
 /// How long ranks have to report another's failure, and how long we wait for what may be stuck: a
@@ -25,7 +26,7 @@ pub(super) const SHORT_WAIT: Duration = Duration::from_secs(2);
 /// A job only moves forwards through these. Each but the last two ends when every rank has.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Phase {
-    /// Agents are coming up.
+    /// Agents are coming up. With a deadline, this is also the pause before a restart.
     Gathering,
     Running,
     /// A rank has failed, and the others have time to report it.
@@ -53,6 +54,12 @@ pub(super) struct Supervisor<'a> {
     pub recorder: Option<Recorder>,
     pub pmi: Exchange,
     pub input: Option<mpsc::Sender<()>>,
+    /// While a debugger has the terminal.
+    pub raw_input: Option<RawInput>,
+    /// The rank that was last found stopped in a debugger, and when.
+    pub traced: Option<(usize, Instant)>,
+    /// Whether a failed job has been kept for a debugger.
+    pub held: bool,
     pub phase: Phase,
     /// When the phase ends by itself.
     pub deadline: Option<Instant>,

@@ -20,6 +20,12 @@ use crate::{
 
 const GRACE: Duration = Duration::from_secs(5);
 
+/// A rank that is stopped in a debugger is found to be so at least this often.
+const TRACED_EVERY: Duration = Duration::from_secs(4);
+
+/// How often a failed job that is kept for a debugger looks whether that is still there.
+const HOLD: Duration = Duration::from_millis(250);
+
 impl Supervisor<'_> {
     pub(super) fn on_signal(&mut self, signal: i32) {
         match signal {
@@ -45,6 +51,9 @@ impl Supervisor<'_> {
             return;
         }
         self.left -= 1;
+        if self.job.debug == Some(rank) {
+            self.raw_input = None;
+        }
         self.coordinator.ended(rank, ending.clone());
         if let Some(recorder) = &self.recorder {
             recorder.ended(rank, &ending);
@@ -110,7 +119,22 @@ impl Supervisor<'_> {
     /// Ends a phase that ranks have not ended by themselves.
     pub(super) fn escalate(&mut self) {
         match self.phase {
-            Phase::Failing => self.stop(SIGTERM),
+            Phase::Gathering => {
+                self.deadline = None;
+                self.start_if_ready();
+            }
+            Phase::Failing => match self.rank_in_debugger() {
+                Some(rank) => {
+                    if !std::mem::replace(&mut self.held, true) {
+                        let rank = self.describe(rank);
+                        self.print(&format!(
+                            "the job has failed, and ends when the debugger of {rank} is done"
+                        ));
+                    }
+                    self.enter(Phase::Failing, HOLD);
+                }
+                None => self.stop(SIGTERM),
+            },
             Phase::Stopping => {
                 self.send(None, Command::Kill(None));
                 self.enter(Phase::Killing, SHORT_WAIT);
@@ -126,6 +150,11 @@ impl Supervisor<'_> {
                 }
             }
         }
+    }
+
+    fn rank_in_debugger(&self) -> Option<usize> {
+        let traced = self.traced.filter(|(_, when)| when.elapsed() < TRACED_EVERY).map(|(rank, _)| rank);
+        self.job.debug.into_iter().chain(traced).find(|&rank| self.running.get(rank) == Some(&true))
     }
 
     pub(super) fn finish(&mut self) {

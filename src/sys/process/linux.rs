@@ -15,12 +15,16 @@ const READ: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC);
 
 /// A session of its own would be simpler, but the scheduler may treat each session as a group, and
 /// ranks that share a core could then no longer yield it to each other.
-pub(super) fn detach(parent: Pid) -> io::Result<()> {
+pub(super) fn leave_terminal() -> io::Result<()> {
     setpgid(None, None)?;
     if let Ok(terminal) = open(c"/dev/tty", READ | OFlags::NONBLOCK, Mode::empty()) {
         // SAFETY: this request takes no argument.
         unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
     }
+    Ok(())
+}
+
+pub(super) fn die_with(parent: Pid) -> io::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     if getppid() == Some(parent) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
 }
@@ -80,6 +84,18 @@ fn has_mark(all: &OwnedFd, pid: &CStr, mark: &[u8]) -> rustix::io::Result<bool> 
         // The mark may straddle two reads.
         offset += (read - mark.len()) as u64;
     }
+}
+
+/// Whether this thread becomes the parent of orphans, as the first thread of a container's first process does.
+pub(crate) fn adopts_orphans() -> bool {
+    let is_subreaper = matches!(rustix::process::child_subreaper(), Ok(Some(_)));
+    rustix::thread::gettid() == getpid() && (getpid().is_init() || is_subreaper)
+}
+
+/// Reaps this thread's children that have ended. Those of other threads, such as ranks, are left alone.
+pub(crate) fn reap_orphans() {
+    // SAFETY: the call takes a null pointer for a status that is not wanted.
+    while unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG | libc::__WNOTHREAD) } > 0 {}
 }
 
 /// Whether a debugger, or another tracer, is attached to the process.

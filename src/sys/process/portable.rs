@@ -4,9 +4,19 @@ use std::io;
 
 use rustix::process::{Pid, setsid};
 
-pub(super) fn detach(_parent: Pid) -> io::Result<()> {
+pub(super) fn leave_terminal() -> io::Result<()> {
     Ok(setsid().map(drop)?)
 }
+
+pub(super) fn die_with(_parent: Pid) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn adopts_orphans() -> bool {
+    false
+}
+
+pub(crate) fn reap_orphans() {}
 
 pub(super) fn name_watcher() {}
 
