@@ -53,11 +53,25 @@ pub(crate) struct Acceptor<L: Listener = TcpListener> {
     waiting: VecDeque<(Instant, oneshot::Sender<()>)>,
     /// After a failed `accept`, when to try again.
     resume: Option<Instant>,
+    /// How long a handshake may keep its descriptor when they have run out.
+    grace_in_shortage: Duration,
 }
 
 impl<L: Listener> Acceptor<L> {
     pub fn new(listener: L, secret: Secret) -> Self {
-        Self { listener, secret, handshakes: Tasks::new(), waiting: VecDeque::new(), resume: None }
+        Self {
+            listener,
+            secret,
+            handshakes: Tasks::new(),
+            waiting: VecDeque::new(),
+            resume: None,
+            grace_in_shortage: GRACE,
+        }
+    }
+
+    /// For a server that goes on when descriptors have run out, and whose diallers may be far away.
+    pub fn with_grace_in_shortage(self, grace: Duration) -> Self {
+        Self { grace_in_shortage: grace, ..self }
     }
 
     /// The next authenticated connection. Cancel safe.
@@ -124,7 +138,7 @@ impl<L: Listener> Acceptor<L> {
         if self.handshakes.is_empty() {
             return Err(error);
         }
-        self.waiting.retain(|(began, _)| now < *began + GRACE);
+        self.waiting.retain(|(began, _)| now < *began + self.grace_in_shortage);
         Ok(())
     }
 }

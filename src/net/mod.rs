@@ -8,5 +8,6 @@ pub(crate) mod handshake;
 pub(crate) mod heartbeat;
 pub(crate) mod retry;
 pub(crate) mod socket;
+pub(crate) mod spare;
 
 pub(crate) use connection::Connection;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fmt,
+    fmt, io,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -26,9 +26,12 @@ use crate::{
         socket,
     },
     reduce::{bytes_of, type_of},
-    sys::{Tasks, lock},
+    sys::{self, Tasks, lock},
     text::{escape, seconds},
 };
+
+/// The most bytes in a server's reason for turning a client away.
+const MAX_REFUSAL: usize = 16 << 10;
 
 /// A connection to a [`Server`](super::Server). Clones share it, and any number of calls can run at once.
 ///
@@ -81,19 +84,21 @@ impl ClientBuilder {
         Self { config: self.config.secret(secret), ..self }
     }
 
-    /// How long to keep trying a server that is not there yet (60 s).
+    /// How long to keep trying a server that is not there yet, or has no descriptor for this client (60 s).
     pub fn retry_for(self, retry: Duration) -> Self {
         Self { retry, ..self }
     }
 
     /// Connects to `host:port`.
     pub async fn connect(self, address: &str) -> Result<Client> {
-        let config = self.config.checked()?;
+        let config = self.config.clone().checked()?;
         if self.worker.as_ref().is_some_and(|name| !(1..=MAX_NAME).contains(&name.len())) {
             return Err(Error::config(format!("a worker's name has 1 to {MAX_NAME} bytes")));
         }
         let hosts = [socket::split_address(address).map(|(host, port)| (host.to_owned(), port))?];
         let (address, secret) = (escape(address), config.secret.unwrap_or_default());
+        // Why the server last turned this client away, which says more than a later attempt that it drops.
+        let refused = Mutex::new(None);
         let greet = || async {
             let stream = socket::dial_any(&hosts, &secret, Purpose::Service).await?;
             socket::tune(&stream, config.dead_after, None)?;
@@ -101,18 +106,18 @@ impl ClientBuilder {
             let Connection { mut reader, writer } = stream.into();
             let (writer, name) = (writer.into(), self.worker.as_deref().unwrap_or(""));
             Message { name, ..Message::empty(HELLO, 0) }.write(&writer).await?;
-            Ok((Head::read(&mut reader, 0).await?.word, reader, writer, host_lost))
+            let answer = Head::read(&mut reader, MAX_REFUSAL).await?;
+            if answer.kind == FAILURE {
+                *lock(&refused) = Some(codec::decode::<Failure>(&answer.value)?);
+                return Err(Refusal::Io(io::ErrorKind::ResourceBusy.into()));
+            }
+            Ok((answer.word, reader, writer, host_lost))
         };
         let attempt = |left: Duration| within(left.max(Duration::from_secs(5)), greet());
         let backoff = Backoff::new(self.retry, Duration::from_millis(250));
         let connected = backoff.run(attempt, |refusal| matches!(refusal, Refusal::Io(_))).await;
-        let (limit, reader, writer, host_lost) = connected.map_err(|refusal| match refusal {
-            Refusal::Io(cause) => Error::new(
-                ErrorKind::Timeout,
-                format!("no server came up at {address} within {}: {cause}", seconds(self.retry)),
-            ),
-            _ => Error::config(format!("cannot use the server at {address}: {refusal}")),
-        })?;
+        let (limit, reader, writer, host_lost) =
+            connected.map_err(|refusal| self.explain(&address, refusal, lock(&refused).take()))?;
         let (outstanding, max_request) =
             (Arc::<Mutex<Outstanding>>::default(), limit.min(MAX_MESSAGE as u64) as usize);
         let _reader = Tasks::of(read_replies(reader, host_lost, outstanding.clone()));
@@ -125,6 +130,25 @@ impl ClientBuilder {
             _reader,
         };
         Ok(Client { state: Arc::new(state), deadline: config.timeout })
+    }
+
+    /// The error for the `last` attempt to connect, given why the server `refused` any before it.
+    fn explain(&self, address: &str, last: Refusal, refused: Option<Failure>) -> Error {
+        let Refusal::Io(cause) = last else {
+            return Error::config(format!("cannot use the server at {address}: {last}"));
+        };
+        let within = seconds(self.retry);
+        match refused {
+            _ if sys::is_out_of_descriptors(&cause) => Error::io(&format!("connect to {address}"), cause),
+            Some((kind, why)) if cause.kind() != io::ErrorKind::ConnectionRefused => Error::new(
+                kind,
+                format!("the server at {address} did not take this client within {within}: {}", escape(&why)),
+            ),
+            _ => Error::new(
+                ErrorKind::Timeout,
+                format!("no server came up at {address} within {within}: {cause}"),
+            ),
+        }
     }
 }
 
@@ -219,7 +243,7 @@ impl Client {
                 format!("the request has {} bytes, over the server's limit of {max_request}", request.size());
             return Err((ErrorKind::InvalidArgument, why));
         }
-        let (sender, reply) = oneshot::channel();
+        let (sender, mut reply) = oneshot::channel();
         let entry = {
             let mut open = lock(outstanding);
             open.last += 1;
@@ -233,8 +257,16 @@ impl Client {
         };
         request.word = self.deadline.as_micros().try_into().unwrap_or(u64::MAX);
         let round_trip = async {
-            request.write(writer).await.map_err(|cause| cause.to_string())?;
-            reply.await.map_err(|_| lock(entry.0).closed.clone().unwrap_or_default())
+            // A write to a lost host can wait for many minutes, and the reader finds out sooner.
+            let reply = tokio::select! {
+                biased;
+                written = request.write(writer) => {
+                    written.map_err(|cause| cause.to_string())?;
+                    reply.await
+                }
+                closed = &mut reply => closed,
+            };
+            reply.map_err(|_| lock(entry.0).closed.clone().unwrap_or_default())
         };
         match timeout(self.deadline, round_trip).await {
             Err(_) => Err((ErrorKind::Timeout, format!("no reply came within {}", seconds(self.deadline)))),
@@ -262,7 +294,7 @@ impl fmt::Debug for Client {
 
 async fn read_replies(
     mut reader: Reader,
-    host_lost: impl Future<Output = std::io::Error>,
+    host_lost: impl Future<Output = io::Error>,
     outstanding: Arc<Mutex<Outstanding>>,
 ) {
     let mut host_lost = std::pin::pin!(host_lost);
@@ -283,7 +315,7 @@ async fn read_replies(
                     let _ = caller.send(response);
                 }
             }
-            Err(cause) if cause.kind() == std::io::ErrorKind::UnexpectedEof => break "it hung up".into(),
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => break "it hung up".into(),
             Err(cause) => break cause.to_string(),
         }
     };

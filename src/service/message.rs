@@ -18,6 +18,7 @@ use crate::{
 };
 
 /// The client's first message, whose name is the worker's, if it is one. The reply's word is the server's limit.
+/// A server that cannot take the client answers with a failure.
 pub(super) const HELLO: Kind = Kind(16);
 /// Its word is the deadline, in microseconds from now.
 pub(super) const CALL: Kind = Kind(17);
@@ -25,6 +26,8 @@ pub(super) const STOP: Kind = Kind(18);
 pub(super) const REPLY: Kind = Kind(19);
 /// Its value is the error.
 pub(super) const FAILURE: Kind = Kind(20);
+/// Belongs to no call, and is ignored. A client that has ended makes the next write after it fail.
+pub(super) const PROBE: Kind = Kind(21);
 
 /// The bytes in a message, whatever the server allows.
 pub(super) const MAX_MESSAGE: usize = 1 << 30;

@@ -32,6 +32,7 @@ mod handler;
 mod message;
 mod server;
 mod state;
+mod unsent;
 
 pub use client::{Client, ClientBuilder};
 pub use handler::HandlerError;

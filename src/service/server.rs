@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fmt,
+    fmt, io,
     net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{mpsc, oneshot, watch},
     time::sleep,
 };
@@ -23,11 +23,14 @@ use super::{
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
-    net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket},
-    sys::{Tasks, lock},
+    net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket, spare::SpareDescriptor},
+    sys::{self, Tasks, lock},
     telemetry::observer::{self, Answer, Question},
     text::{escape, seconds},
 };
+
+/// How long a client has for its handshake when descriptors have run out, so that a distant one is told too.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(2);
 
 /// A server that is not running yet.
 #[must_use]
@@ -137,6 +140,7 @@ impl Server {
         }
         let listener = listen(address, &config, self.retry).await?;
         let address = listener.local_addr().map_err(|cause| Error::io("listen", cause))?;
+        let spare = SpareDescriptor::new().map_err(|cause| Error::io("listen", cause))?;
         let stopping = watch::Sender::new(false);
         let (workers, calls) = (watch::Sender::new(Workers::default()), Mutex::new(Calls::new()));
         let state = ServerState {
@@ -147,7 +151,8 @@ impl Server {
             calls,
             stopping: stopping.clone(),
         };
-        let task = Tasks::of(serve(listener, observer::address(address), Arc::new(state), self.fan_in));
+        let task =
+            Tasks::of(serve(listener, spare, observer::address(address), Arc::new(state), self.fan_in));
         Ok(Running { address, stopping, task })
     }
 }
@@ -180,7 +185,7 @@ impl Running {
     /// # Errors
     ///
     /// `RankLost` names the workers that hung up without saying stop. `Timeout` means that the fan-in is not
-    /// complete, and no worker has been connected for `RANKWISE_TIMEOUT`.
+    /// complete, and no worker has been connected for `RANKWISE_TIMEOUT`. It says so if descriptors had run out.
     pub async fn wait(mut self) -> Result<()> {
         let ended = self.task.join_next().await.and_then(Result::ok);
         ended.unwrap_or_else(|| Err(Error::new(ErrorKind::Cancelled, "the server's runtime has shut down")))
@@ -214,11 +219,14 @@ async fn listen(endpoint: &str, config: &Config, retry: Duration) -> Result<TcpL
 
 async fn serve(
     listener: TcpListener,
+    spare: SpareDescriptor,
     address: String,
     state: Arc<ServerState>,
     fan_in: Option<usize>,
 ) -> Result<()> {
-    let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default());
+    let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default())
+        .with_grace_in_shortage(HANDSHAKE_GRACE);
+    let mut descriptors = Descriptors { spare, shortage: None };
     let (queries, mut questions) = mpsc::unbounded_channel();
     let mut observers = Tasks::of(observer::serve_locally(address.clone(), queries.clone()));
     let mut connections = Tasks::new();
@@ -229,14 +237,16 @@ async fn serve(
     let outcome = loop {
         tokio::select! {
             outcome = &mut end => break outcome,
-            (stream, purpose) = acceptor.next() => match purpose {
-                Purpose::Service => {
-                    connections.spawn(connection::serve(stream, state.clone()));
+            accepted = acceptor.try_next() => match accepted {
+                Ok((stream, Purpose::Service)) => match descriptors.take_for(&stream, &state.config) {
+                    Ok(host_lost) => connections.spawn(connection::serve(stream, host_lost, state.clone())),
+                    Err(cause) => connections.spawn(connection::refuse(stream, descriptors.ran_out(&cause, &address))),
+                },
+                Ok((stream, Purpose::Observer)) => observers.spawn(observer::serve(stream.into(), queries.clone())),
+                Ok(_) => {}
+                Err(cause) => {
+                    descriptors.ran_out(&cause, &address);
                 }
-                Purpose::Observer => {
-                    observers.spawn(observer::serve(stream.into(), queries.clone()));
-                }
-                _ => {}
             },
             Some(question) = questions.recv() => answer(question),
             Some(_) = connections.join_next() => {}
@@ -251,7 +261,42 @@ async fn serve(
             Some(question) = questions.recv() => answer(question),
         }
     }
-    outcome
+    match (outcome, descriptors.shortage) {
+        (Err(late), Some(shortage)) if late.kind() == ErrorKind::Timeout => Err(Error::new(
+            ErrorKind::Timeout,
+            format!("{late}; the server had run out of descriptors: {shortage}"),
+        )),
+        (outcome, _) => outcome,
+    }
+}
+
+/// What a server does when descriptors run out.
+struct Descriptors {
+    spare: SpareDescriptor,
+    /// The system's words, if they ever have.
+    shortage: Option<String>,
+}
+
+impl Descriptors {
+    /// Takes the second descriptor that a client needs, for [`socket::host_lost`], unless that leaves no spare one.
+    fn take_for(
+        &mut self,
+        stream: &TcpStream,
+        config: &Config,
+    ) -> io::Result<impl Future<Output = io::Error> + use<>> {
+        let host_lost = socket::host_lost(stream, config.dead_after)?;
+        self.spare.restore()?;
+        Ok(host_lost)
+    }
+
+    /// Makes room to accept one more client, and returns what to tell it.
+    fn ran_out(&mut self, cause: &io::Error, address: &str) -> String {
+        let why = self.shortage.insert(sys::explain(cause));
+        if self.spare.release() {
+            tracing::warn!(target: "rankwise", "the server at {address} has run out of descriptors, and refuses new clients: {why}");
+        }
+        format!("it has run out of descriptors: {why}")
+    }
 }
 
 /// Waits until the server should stop.

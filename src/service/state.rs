@@ -26,6 +26,12 @@ struct Worker {
     ip: String,
 }
 
+impl Worker {
+    fn is_lost(&self) -> bool {
+        self.connections == 0 && !self.stopped
+    }
+}
+
 /// The workers that have connected, by name.
 #[derive(Default)]
 pub(super) struct Workers(HashMap<String, Worker>);
@@ -44,7 +50,15 @@ impl Workers {
     pub fn disconnected(&mut self, name: &str) -> bool {
         let worker = self.0.entry(name.into()).or_default();
         worker.connections -= 1;
-        worker.connections == 0 && !worker.stopped
+        worker.is_lost()
+    }
+
+    pub fn is_lost(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(Worker::is_lost)
+    }
+
+    pub fn has_stopped(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|worker| worker.stopped)
     }
 
     /// How many have stopped, or never will.
@@ -57,8 +71,7 @@ impl Workers {
     }
 
     pub fn outcome(&self) -> Result<()> {
-        let mut lost =
-            Vec::from_iter(self.0.iter().filter(|(_, worker)| worker.connections == 0 && !worker.stopped));
+        let mut lost = Vec::from_iter(self.0.iter().filter(|(_, worker)| worker.is_lost()));
         sort_by_key(&mut lost, |&(name, _)| name);
         match list(lost.iter().map(|(name, worker)| format!("worker `{}` ({})", escape(name), worker.ip))) {
             lost if lost.is_empty() => Ok(()),

@@ -1,6 +1,8 @@
 //! What the tests that watch processes share.
 
 use std::{
+    fmt,
+    io::Write,
     net::{IpAddr, SocketAddr},
     os::unix::process::ExitStatusExt,
     process::Child,
@@ -9,6 +11,7 @@ use std::{
 };
 
 use socket2::{Domain, Socket, Type};
+use tracing::{Event, Level, Metadata, field::Field, span};
 
 /// The longest that a test waits for anything. A wait that needs more is a hang.
 pub const DEADLINE: Duration = Duration::from_secs(120);
@@ -70,4 +73,32 @@ impl Ended {
     pub fn expect(&self, status: i32, said: &[&str]) {
         assert!(self.status == status && said.iter().all(|words| self.err.contains(words)), "{self:#?}");
     }
+}
+
+/// Passes `tracing` warnings to a function.
+pub struct Warnings<F>(pub F);
+
+impl<F: Fn(&str) + 'static> tracing::Subscriber for Warnings<F> {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        *metadata.level() <= Level::WARN
+    }
+
+    fn max_level_hint(&self) -> Option<tracing::level_filters::LevelFilter> {
+        Some(Level::WARN.into())
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut text = Vec::new();
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| write!(text, "{value:?}").unwrap());
+        self.0(&String::from_utf8_lossy(&text));
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
 }

@@ -19,6 +19,7 @@ mod placement;
 mod pmi;
 mod programs;
 mod service;
+mod service_limits;
 mod spawn;
 mod store;
 mod terminal;

@@ -14,12 +14,12 @@ use tokio::{
 
 use crate::harness::{Sandbox, in_rank, this_test};
 
-fn run(test: impl Future<Output = ()>) {
+pub fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
     runtime.block_on(async { timeout(Duration::from_secs(90), test).await }).unwrap();
 }
 
-fn server() -> Server {
+pub fn server() -> Server {
     Server::new().handle("add", async |(a, b): (i64, i64)| Ok(a + b)).handle_tensor(
         "double",
         async |(), tensor: Vec<u32>| {
@@ -28,12 +28,12 @@ fn server() -> Server {
     )
 }
 
-async fn worker(server: &Running, name: &str) -> Client {
+pub async fn worker(server: &Running, name: &str) -> Client {
     Client::builder().worker(name).connect(&server.address().to_string()).await.unwrap()
 }
 
 #[track_caller]
-fn assert_fails<T: std::fmt::Debug>(outcome: rankwise::Result<T>, kind: ErrorKind, words: &str) {
+pub fn assert_fails<T: std::fmt::Debug>(outcome: rankwise::Result<T>, kind: ErrorKind, words: &str) {
     let error = outcome.unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }

@@ -1,12 +1,12 @@
 //! The rank's side.
 
-use std::{env, fmt, io::Write, path::PathBuf, process};
+use std::{env, fmt, path::PathBuf, process};
 
 use rankwise::{Element, Gathered, Op, Result, blocking};
 use tokio::runtime::{Builder, Runtime};
-use tracing::{Event, Level, Metadata, field::Field, span};
 
 use super::{os, until};
+use crate::common::Warnings;
 
 /// The name of the test that the ranks run.
 #[derive(Clone, Copy)]
@@ -28,7 +28,8 @@ pub fn part<F: FnOnce(&Me) -> Result<()>>(body: F) -> Part {
     };
     // However slow the machine, a survivor gets to tell its error before the launcher ends it.
     os::interrupt_on(libc::SIGTERM);
-    tracing::subscriber::set_global_default(Warnings(me.rank)).unwrap();
+    let rank = me.rank;
+    tracing::subscriber::set_global_default(Warnings(move |text: &str| say(rank, "warning", text))).unwrap();
     me.say("pid", process::id());
     let outcome = body(&me);
     match &outcome {
@@ -154,32 +155,4 @@ impl World {
             Api::Async(world, _) => world,
         }
     }
-}
-
-/// Passes `tracing` warnings on to the test.
-struct Warnings(usize);
-
-impl tracing::Subscriber for Warnings {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() <= Level::WARN
-    }
-
-    fn max_level_hint(&self) -> Option<tracing::level_filters::LevelFilter> {
-        Some(Level::WARN.into())
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut text = Vec::new();
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| write!(text, "{value:?}").unwrap());
-        say(self.0, "warning", String::from_utf8_lossy(&text));
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }
