@@ -18,6 +18,8 @@ pub(super) struct Matcher<W> {
     /// The number that continues the latest run, or why that run failed.
     next: Result<u64>,
     last_serial: u64,
+    /// The calls of the latest round that has ended.
+    answered: Vec<CallId>,
     closed: bool,
 }
 
@@ -28,7 +30,7 @@ struct Waiting<W> {
     waiter: W,
 }
 
-/// Identifies one call of one rank. It means nothing once its round has ended.
+/// Identifies one call of one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CallId {
     rank: usize,
@@ -43,7 +45,14 @@ pub(super) struct Ended<W> {
 
 impl<W> Matcher<W> {
     pub fn new(size: usize) -> Self {
-        Self { size, waiting: BTreeMap::new(), next: Ok(0), last_serial: 0, closed: false }
+        Self {
+            size,
+            waiting: BTreeMap::new(),
+            next: Ok(0),
+            last_serial: 0,
+            answered: Vec::new(),
+            closed: false,
+        }
     }
 
     /// Adds a call to the round, which ends the round if it is the last. An error refuses this call alone.
@@ -97,14 +106,40 @@ impl<W> Matcher<W> {
         Some(self.end(Err(Error::blaming(ErrorKind::Timeout, missing, message))))
     }
 
-    /// A caller has hung up. That fails the run, except before its first result, when the site may come back.
+    /// A caller has hung up while it waited.
     pub fn leave(&mut self, id: CallId) -> Option<Ended<W>> {
         let call = self.waiting_call(id)?;
         self.waiting.remove(&id.rank);
-        (call.sequence != 0).then(|| {
-            let message = format!("rank {} hung up during {call}", id.rank);
-            self.end(Err(Error::blaming(ErrorKind::RankLost, vec![id.rank], message)))
-        })
+        Some(self.lose(id.rank, format!("during {call}"), call.sequence == 0))
+    }
+
+    /// A caller has hung up before all of call number `sequence` had come. That counts only if the call was due.
+    pub fn cut_upload(&mut self, rank: i32, sequence: u64) -> Option<Ended<W>> {
+        let rank = usize::try_from(rank).ok().filter(|&rank| rank < self.size)?;
+        let is_due = if sequence == 0 { !self.closed } else { self.is_under_way_at(sequence) };
+        (is_due && !self.waiting.contains_key(&rank))
+            .then(|| self.lose(rank, format!("while sending call #{sequence}"), sequence == 0))
+    }
+
+    /// A caller has hung up before all of its reply had gone.
+    pub fn cut_download(&mut self, id: CallId, call: Call) -> Option<Ended<W>> {
+        (self.answered.contains(&id) && self.is_under_way_at(call.sequence + 1))
+            .then(|| self.lose(id.rank, format!("while receiving the result of {call}"), false))
+    }
+
+    /// Whether the run goes on with call number `sequence`, and no site has begun a new one.
+    fn is_under_way_at(&self, sequence: u64) -> bool {
+        !self.closed
+            && self.next.as_ref().is_ok_and(|&next| next == sequence)
+            && self.waiting.values().all(|entry| entry.call.sequence == sequence)
+    }
+
+    /// A site that hangs up fails the run, except before its first result. The error then goes to no waiter.
+    fn lose(&mut self, rank: usize, when: String, may_return: bool) -> Ended<W> {
+        let hint = if may_return { "; that is a run's first call, so it may come back" } else { "" };
+        let error =
+            Error::blaming(ErrorKind::RankLost, vec![rank], format!("rank {rank} hung up {when}{hint}"));
+        if may_return { Ended { waiters: Vec::new(), outcome: Err(error) } } else { self.end(Err(error)) }
     }
 
     /// Fails the open round, if there is one, and refuses all later calls.
@@ -130,6 +165,7 @@ impl<W> Matcher<W> {
 
     fn end(&mut self, call: Result<Call>) -> Ended<W> {
         self.next = call.clone().map(|call| call.sequence + 1);
+        self.answered = self.waiting.values().map(|entry| entry.id).collect();
         let waiting = std::mem::take(&mut self.waiting).into_values();
         let (waiters, buffers) = waiting.map(|entry| (entry.waiter, entry.buffer)).unzip();
         Ended { waiters, outcome: call.map(|call| (call, buffers)) }
@@ -182,10 +218,38 @@ mod tests {
     }
 
     #[test]
+    fn a_transfer_that_is_cut_fails_only_the_run_that_it_belongs_to() {
+        let first = Call::new(Method::Allgather, &Request::default());
+        let mut matcher = under_way();
+        let old = matcher.answered[1];
+        arrive(&mut matcher, 0, 1).unwrap();
+        for (rank, sequence) in [(-1, 1), (3, 1), (0, 1), (1, 2)] {
+            assert!(matcher.cut_upload(rank, sequence).is_none());
+        }
+        assert_eq!(failure(matcher.cut_upload(2, 1)), (vec![0], ErrorKind::RankLost, vec![2]));
+
+        for rank in 0..3 {
+            arrive(&mut matcher, rank, 0).unwrap();
+            assert!(matcher.cut_download(old, first).is_none());
+        }
+        let new = matcher.answered[1];
+        assert_eq!(failure(matcher.cut_download(new, first)), (vec![], ErrorKind::RankLost, vec![1]));
+        assert_eq!(arrive(&mut matcher, 2, 1).err().unwrap().ranks(), [1]);
+
+        let mut matcher = under_way();
+        arrive(&mut matcher, 0, 0).unwrap();
+        assert!(
+            matcher.cut_download(matcher.answered[1], first).is_none() && matcher.cut_upload(1, 1).is_none()
+        );
+    }
+
+    #[test]
     fn a_site_may_come_back_before_the_first_result() {
         let mut matcher = Matcher::new(2);
         let (gone, _) = arrive(&mut matcher, 1, 0).unwrap();
-        assert!(matcher.leave(gone).is_none());
+        assert_eq!(failure(matcher.leave(gone)), (vec![], ErrorKind::RankLost, vec![1]));
+        assert_eq!(failure(matcher.cut_upload(1, 0)), (vec![], ErrorKind::RankLost, vec![1]));
+        assert!(matcher.outcome().is_ok());
         arrive(&mut matcher, 1, 0).unwrap();
         assert!(arrive(&mut matcher, 0, 0).unwrap().1.unwrap().outcome.is_ok());
     }

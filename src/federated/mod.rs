@@ -26,7 +26,9 @@ mod client;
 mod matcher;
 mod server;
 mod service;
+mod stream;
 mod tls;
+mod transfer;
 mod wire;
 
 pub use client::{Client, ClientConfig};

@@ -13,11 +13,13 @@ use tonic::transport::server::Connected;
 use super::{
     Tls,
     service::{OnError, Service},
-    wire::{FRAME, MAX_RANKS, WINDOW},
+    stream::SiteStream,
+    wire::{FRAME, MAX_RANKS, WINDOW, status_of},
 };
 use crate::{
     Error, ErrorKind, Result,
-    net::socket,
+    net::{socket, spare::SpareDescriptor},
+    sys,
     text::{escape, seconds},
 };
 
@@ -25,6 +27,8 @@ use crate::{
 const HANDSHAKE: Duration = Duration::from_secs(30);
 /// How long a server that is stopping lets its last replies drain.
 const GRACE: Duration = Duration::from_secs(3);
+/// How long a site for which there is no descriptor stays connected, to be told so when it calls.
+const REFUSAL: Duration = Duration::from_secs(2);
 /// About how soon keepalives find that a site's host has vanished.
 const DEAD_AFTER: Duration = Duration::from_secs(120);
 
@@ -72,8 +76,8 @@ impl ServerConfig {
         Self { allow_plaintext: allow, ..self }
     }
 
-    /// Calls `observer` for each failed collective and each refused call, on a thread of the server.
-    /// It should return quickly.
+    /// Calls `observer` for each failed collective, refused call and site that hangs up, and when descriptors
+    /// run out. It runs on a thread of the server, and should return quickly.
     pub fn on_error(self, observer: impl Fn(&Error) + Send + Sync + 'static) -> Self {
         Self { on_error: Box::new(observer), ..self }
     }
@@ -129,6 +133,7 @@ impl Server {
         let listener = config.bind()?;
         let cannot_start = |cause: io::Error| Error::io("start the federated server", cause);
         let address = listener.local_addr().map_err(cannot_start)?;
+        let spare = SpareDescriptor::new().map_err(cannot_start)?;
         let service = Arc::new(Service::new(ranks, config.timeout, config.on_error));
         let (stop, stopping) = watch::channel(());
         let (ended, ending) = watch::channel(None);
@@ -154,9 +159,10 @@ impl Server {
             let _ = started.send(Ok(()));
             let result = match acceptor {
                 Some(tls) => {
-                    runtime.block_on(serve(&service, listener, stopping, |stream| tls.accept(stream)))
+                    runtime.block_on(serve(&service, listener, spare, stopping, |stream| tls.accept(stream)))
                 }
-                None => runtime.block_on(serve(&service, listener, stopping, |stream| async { Ok(stream) })),
+                None => runtime
+                    .block_on(serve(&service, listener, spare, stopping, |stream| async { Ok(stream) })),
             };
             drop(runtime);
             ended.send_replace(Some(result.and(service.outcome())));
@@ -198,6 +204,7 @@ impl Server {
 async fn serve<S, F>(
     service: &Arc<Service>,
     listener: TcpListener,
+    mut spare: SpareDescriptor,
     mut stopping: watch::Receiver<()>,
     open: impl Fn(TcpStream) -> F,
 ) -> Result<()>
@@ -213,16 +220,26 @@ where
                 _ = stopping.changed() => break,
                 accepted = listener.accept() => accepted,
             };
-            let Ok((stream, _)) = accepted else {
-                // Most likely descriptors have run out, and trying again at once would spin.
-                sleep(Duration::from_millis(50)).await;
-                continue;
+            let stream = match accepted {
+                Ok((stream, _)) => stream,
+                Err(cause) if sys::is_out_of_descriptors(&cause) && spare.release() => {
+                    service.report(&out_of_descriptors(&cause));
+                    continue;
+                }
+                Err(_) => {
+                    // Trying again at once would spin.
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                }
             };
+            let room = spare.restore();
             if stream.set_nodelay(true).and(socket::tune(&stream, Some(DEAD_AFTER), None)).is_ok() {
                 let (handshake, opened) = (timeout(HANDSHAKE, open(stream)), opened.clone());
                 tokio::spawn(async move {
-                    if let Ok(Ok(stream)) = handshake.await {
-                        let _ = opened.send(io::Result::Ok(stream));
+                    let Ok(Ok(stream)) = handshake.await else { return };
+                    match room {
+                        Ok(()) => _ = opened.send(io::Result::Ok(SiteStream::new(stream))),
+                        Err(cause) => refuse(stream, out_of_descriptors(&cause)).await,
                     }
                 });
             }
@@ -248,4 +265,22 @@ where
         () = accept => Ok(()),
         result = grpc => result.map_err(|cause| Error::io("serve gRPC", io::Error::other(cause))),
     }
+}
+
+fn out_of_descriptors(cause: &io::Error) -> Error {
+    let message =
+        format!("the server has run out of descriptors, and refuses new sites: {}", sys::explain(cause));
+    Error::new(ErrorKind::Io, message)
+}
+
+/// Answers a connection's calls with `error`, and soon closes it.
+async fn refuse(stream: impl AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static, error: Error) {
+    let handler = tower::service_fn(move |_| {
+        std::future::ready(Ok::<_, Infallible>(status_of(&error).into_http::<tonic::body::Body>()))
+    });
+    // With no grace period, a site that does not answer would keep the connection open.
+    let server = tonic::transport::Server::builder()
+        .max_connection_age(REFUSAL)
+        .max_connection_age_grace(Duration::ZERO);
+    let _ = server.serve_with_incoming(handler, tokio_stream::once(io::Result::Ok(stream))).await;
 }

@@ -84,13 +84,14 @@ pub(super) const TYPES: [(i32, ElementType); 11] = {
 pub(super) const OPS: [(i32, Op); 6] =
     [(0, Op::Max), (1, Op::Min), (2, Op::Sum), (3, Op::BitAnd), (4, Op::BitOr), (5, Op::BitXor)];
 
-const KINDS: [(Code, ErrorKind); 6] = [
+const KINDS: [(Code, ErrorKind); 7] = [
     (Code::FailedPrecondition, ErrorKind::Mismatch),
     (Code::DataLoss, ErrorKind::RankLost),
     (Code::DeadlineExceeded, ErrorKind::Timeout),
     (Code::InvalidArgument, ErrorKind::InvalidArgument),
     (Code::Aborted, ErrorKind::Aborted),
     (Code::PermissionDenied, ErrorKind::Config),
+    (Code::ResourceExhausted, ErrorKind::Io),
 ];
 
 /// The metadata that carries [`Error::ranks`], separated by commas.

@@ -1,10 +1,12 @@
 //! `rankwise federated`.
 
+use std::process::Command;
+
 use rankwise::ErrorKind;
 use rustix::process::Signal;
 
 use crate::calls::every_call;
-use crate::harness::{assert_says, federated, isolated, site, sites};
+use crate::harness::{DEADLINE, Process, assert_says, federated, isolated, relay, site, sites};
 
 #[tokio::test]
 async fn it_serves_on_loopback_until_a_signal() {
@@ -31,6 +33,49 @@ async fn a_signal_during_a_call_tells_the_site_and_gives_status_1() {
     assert_eq!(server.stop(Signal::TERM), Some(1));
     assert_eq!(twins.join_next().await.unwrap().unwrap().kind(), ErrorKind::Aborted);
     assert_says(server.errors(), "rankwise: the server was stopped during allgatherv #0");
+}
+
+#[tokio::test]
+async fn a_site_that_dies_in_its_upload_while_the_server_is_not_running_is_named() {
+    let server = federated(&["--ranks", "2"]);
+    let address = server.address();
+    let mut sound = site(&address, 0, 2).await;
+    let mut doomed = site(relay(&address, 10_000, u64::MAX).await, 1, 2).await;
+    tokio::try_join!(sound.allgather(&[0u8]), doomed.allgather(&[1u8])).unwrap();
+    server.signal(Signal::STOP);
+    doomed.allgatherv(&[1u8; 20_000]).await.unwrap_err();
+    server.signal(Signal::CONT);
+    assert_says(sound.allgatherv(&[0u8]).await.unwrap_err(), "rank 1 hung up while sending call #1");
+}
+
+#[tokio::test]
+async fn a_server_that_runs_out_of_descriptors_tells_its_user_and_the_sites() {
+    let script = "ulimit -n 32 && exec \"$0\" federated --ranks 1";
+    let server = Process::start(Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_rankwise")]));
+    let (address, mut connected) = (server.address(), Vec::new());
+    let error = loop {
+        assert!(connected.len() < 32);
+        let mut client = site(&address, 0, 1).await;
+        match client.allgather(&[1u8]).await {
+            Ok(_) => connected.push(client),
+            Err(error) => break error,
+        }
+    };
+    assert_eq!(error.kind(), ErrorKind::Io);
+    // One that never calls does not keep the next from being told, and nor does a large request.
+    let _silent = std::net::TcpStream::connect(&address).unwrap();
+    let next = site(&address, 0, 1).await.allgather(&vec![1u8; 16 << 20]).await.unwrap_err();
+    for text in [error.to_string(), next.to_string(), server.errors()] {
+        assert_says(&text, "the server has run out of descriptors");
+        assert_says(&text, "the limit is 32 file descriptors");
+    }
+
+    assert_eq!(connected.pop().unwrap().allgather(&[2u8]).await.unwrap(), [2]);
+    connected.clear();
+    let began = std::time::Instant::now();
+    while site(&address, 0, 1).await.allgather(&[3u8]).await.is_err() {
+        assert!(began.elapsed() < DEADLINE, "the server does not recover");
+    }
 }
 
 #[test]

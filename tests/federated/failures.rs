@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::calls::every_call;
 use crate::common::reserve_port;
-use crate::harness::{DEADLINE, assert_says, config, server, site, sites};
+use crate::harness::{DEADLINE, assert_says, config, relay, server, site, sites};
 
 const MOMENT: Duration = Duration::from_millis(100);
 
@@ -103,6 +103,49 @@ async fn a_site_that_hangs_up_in_a_call_is_named_at_once() {
     }
     assert_eq!(leaving.allgather(&[1u8]).await.unwrap_err().kind(), ErrorKind::Cancelled);
     sites(server.address(), 3, every_call).await;
+}
+
+#[tokio::test]
+async fn a_site_that_dies_during_its_upload_or_download_is_named_at_once() {
+    let server = server(3);
+    for (doomed, up, down, words) in [
+        (0, 1 << 20, u64::MAX, "rank 0 hung up while sending call #1"),
+        (2, 1 << 20, u64::MAX, "rank 2 hung up while sending call #1"),
+        // Not one frame of this request is whole.
+        (1, 10_000, u64::MAX, "rank 1 hung up while sending call #1"),
+        (1, u64::MAX, 1 << 20, "rank 1 hung up while receiving the result of broadcast(root 1) #1"),
+    ] {
+        let relay = relay(server.address(), up, down).await;
+        let work = async |rank| {
+            let address = if rank == doomed { relay.clone() } else { server.address().to_string() };
+            let mut client = site(address, rank, 3).await;
+            client.allgather(&[0u8]).await.unwrap();
+            client.broadcast(&mut vec![0u8; 48 << 20], doomed).await?;
+            client.allgather(&[0u8]).await
+        };
+        let errors = <[_; 3]>::from(tokio::join!(work(0), work(1), work(2))).map(Result::unwrap_err);
+        for error in (0..3).filter(|&rank| rank != doomed).map(|rank| &errors[rank]) {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLost, &[doomed][..]), "{error}");
+            assert_says(error, words);
+        }
+    }
+    sites(server.address(), 3, every_call).await;
+}
+
+#[tokio::test]
+async fn a_site_that_dies_during_its_first_upload_is_reported_and_may_come_back() {
+    let (report, mut reports) = tokio::sync::mpsc::unbounded_channel();
+    let settings = ServerConfig::new(2).on_error(move |error| _ = report.send(error.clone()));
+    let server = Server::start(settings).unwrap();
+    let mut waiting = site(server.address(), 0, 2).await;
+    let twice = async {
+        let mut doomed = site(relay(server.address(), 1 << 20, u64::MAX).await, 1, 2).await;
+        doomed.allgatherv(&vec![0u8; 4 << 20]).await.unwrap_err();
+        let report = timeout(DEADLINE, reports.recv()).await.unwrap().unwrap();
+        assert_says(report, "rank 1 hung up while sending call #0");
+        site(server.address(), 1, 2).await.allgatherv(&[8u8, 9]).await
+    };
+    assert_eq!(tokio::try_join!(waiting.allgatherv(&[7u8]), twice).unwrap(), (vec![7, 8, 9], vec![7, 8, 9]));
 }
 
 #[tokio::test]

@@ -9,6 +9,8 @@ use std::{env, fs, thread};
 use rankwise::federated::{Client, ClientConfig, Server, ServerConfig, Tls};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{NamedTempFile, TempDir};
+use tokio::io::{AsyncReadExt, copy};
+use tokio::net::{TcpListener, TcpStream};
 
 pub use crate::common::DEADLINE;
 
@@ -37,6 +39,23 @@ where
         results.push(task.await.unwrap());
     }
     results
+}
+
+/// The address of a relay to `server` for one connection. It breaks that, as a site's death does, once it has
+/// carried `up` bytes to the server or `down` bytes back.
+pub async fn relay(server: impl ToString, up: u64, down: u64) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, server) = (listener.local_addr().unwrap().to_string(), server.to_string());
+    tokio::spawn(async move {
+        let (from_site, mut to_site) = listener.accept().await.unwrap().0.into_split();
+        let (from_server, mut to_server) = TcpStream::connect(server).await.unwrap().into_split();
+        let (mut from_site, mut from_server) = (from_site.take(up), from_server.take(down));
+        tokio::select! {
+            _ = copy(&mut from_site, &mut to_server) => {}
+            _ = copy(&mut from_server, &mut to_site) => {}
+        }
+    });
+    address
 }
 
 #[track_caller]
@@ -99,8 +118,12 @@ impl Process {
         assert!(self.wait().success(), "{}", self.errors());
     }
 
-    pub fn stop(&mut self, signal: Signal) -> Option<i32> {
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> Option<i32> {
+        self.signal(signal);
         self.wait().code()
     }
 }

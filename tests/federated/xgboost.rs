@@ -6,7 +6,7 @@ use rankwise::federated::Client;
 use rustix::process::Signal;
 
 use crate::calls::every_call;
-use crate::harness::{Certificates, Process, assert_says, config, federated, isolated};
+use crate::harness::{Certificates, Process, assert_says, config, federated, isolated, relay};
 
 fn peer(arguments: &[&str], tls: &[String]) -> Process {
     let peers =
@@ -66,6 +66,18 @@ fn an_xgboost_site_is_told_who_is_missing() {
     let mut site = peer(&["train", &server.address(), "1"], &[]);
     assert!(!site.wait().success());
     assert_says(site.errors(), "ranks 0 and 2 did not arrive");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+#[ignore = "full tier: needs XGBoost"]
+async fn xgboost_sites_are_told_who_died_during_its_upload() {
+    let server = federated(&["--ranks", "3"]);
+    let address = server.address();
+    let _doomed = peer(&["reduce", &relay(&address, 1 << 20, u64::MAX).await, "2"], &[]);
+    for mut site in ["0", "1"].map(|rank| peer(&["reduce", &address, rank], &[])) {
+        assert!(!site.wait().success());
+        assert_says(site.errors(), "rank 2 hung up while sending call #1");
+    }
 }
 
 #[tokio::test]
