@@ -1,6 +1,7 @@
 //! Carries the coordinator's *contact* from rank 0 to the other ranks, through the launcher.
 //!
-//! A contact reads `secret@host:port,host:port`. A secret that the user has given stays out of it.
+//! A contact reads `secret@host:port,host:port`. A secret that the user has given stays out of it: in its place are
+//! a `-` and a random number, so that no two contacts are the same.
 
 use std::{
     fs,
@@ -11,7 +12,7 @@ use std::{
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Mutex, OnceLock},
     time::Duration,
 };
 
@@ -22,18 +23,20 @@ use crate::{
     Config, Error, ErrorKind, Result,
     config::Secret,
     job::{WARN_AFTER, fault::describe_late},
-    net::socket,
-    sys,
+    net::{retry::Backoff, socket},
+    sys::{self, lock},
     text::escape,
 };
 
-/// The most bytes of a contact, and the most addresses, which keeps it within one line of PMI.
-const MAX_CONTACT: usize = 1024;
-const MAX_ADDRESSES: usize = 12;
+/// The most bytes of a contact, which keeps it within one line of PMI.
+const MAX_CONTACT: usize = 900;
+
+/// The contact of the last coordinator that this process has joined, and will not join again.
+static USED: Mutex<String> = Mutex::new(String::new());
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Channel {
-    /// The socket of a PMI-1 server, which serves once.
+    /// The socket of a PMI-1 server.
     Pmi(RawFd),
     Store(TorchStore),
     /// A file in a directory that the launcher removes.
@@ -45,9 +48,13 @@ pub(super) enum Channel {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Bootstrap {
     channel: Channel,
-    one_host: bool,
+    pub(super) one_host: bool,
+    /// The contact that was last published or looked up.
+    latest: String,
     /// The number of this rank's program, once a PMI server has told it.
     pub program: OnceLock<usize>,
+    /// At rank 0, the job's restarts, if the launcher's store has counted them.
+    pub restarts: Option<u32>,
 }
 
 /// Where the coordinator may be found, and the job's secret.
@@ -55,32 +62,70 @@ pub(crate) type Contact = (Vec<(String, u16)>, Secret);
 
 impl Bootstrap {
     pub(super) fn new(channel: Channel, one_host: bool) -> Self {
-        Self { channel, one_host, program: OnceLock::new() }
+        Self { channel, one_host, latest: String::new(), program: OnceLock::new(), restarts: None }
     }
 
     /// Rank 0's part: opens a port for the coordinator, and publishes its contact.
     pub async fn publish(&mut self, config: &Config, deadline: Instant) -> Result<TcpListener> {
-        let ip = if self.one_host { socket::loopback() } else { socket::ANYWHERE };
+        let ip = match &config.interface {
+            _ if self.one_host => socket::loopback(),
+            Some(interface) => socket::address_on(interface)?,
+            None => socket::ANYWHERE,
+        };
         let listener = socket::listen(ip, config.ports.clone())?;
         let bound = listener.local_addr().map_err(|cause| Error::io("host the coordinator", cause))?;
-        let ips = socket::candidates(bound.ip())?.into_iter().take(MAX_ADDRESSES);
-        let addresses = Vec::from_iter(ips.map(|ip| SocketAddr::new(ip, bound.port()).to_string()));
-        let secret = if config.secret.is_some() { String::new() } else { sys::random_hex()? };
-        let text = format!("{secret}@{}", addresses.join(","));
+        let mut text = format!("{}{}", if config.secret.is_some() { "-" } else { "" }, sys::random_hex()?);
+        for (at, ip) in socket::candidates(bound.ip())?.into_iter().enumerate() {
+            let address = format!("{}{}", if at == 0 { '@' } else { ',' }, SocketAddr::new(ip, bound.port()));
+            if text.len() + address.len() <= MAX_CONTACT {
+                text += &address;
+            }
+        }
         self.exchange(Some(&text), config, deadline).await?;
+        if let Channel::Store(store) = &self.channel {
+            self.restarts = store.count_restarts().await;
+        }
         self.channel = Channel::Delivered(text);
         Ok(listener)
     }
 
-    /// Waits for a contact. A store or a file may hold one from before a restart, or from an earlier
-    /// program of the same job, so a rank that finds nobody there must ask again.
+    /// Waits for a contact that this process has not used yet.
     pub async fn look_up(&mut self, config: &Config, deadline: Instant) -> Result<Contact> {
-        let text = self.exchange(None, config, deadline).await?;
-        let contact = read(&text, config);
-        if let Channel::Pmi(_) = self.channel {
-            self.channel = Channel::Delivered(text);
+        let mut backoff = Backoff::new(Duration::MAX, Duration::from_millis(100));
+        loop {
+            self.latest = self.exchange(None, config, deadline).await?;
+            if self.latest.is_empty() || self.latest != *lock(&USED) {
+                break;
+            }
+            if Instant::now() >= deadline {
+                return Err(late("rank 0", vec![0], config));
+            }
+            backoff.wait().await;
         }
-        contact
+        if let Channel::Pmi(_) = self.channel {
+            self.channel = Channel::Delivered(self.latest.clone());
+        }
+        let (mut addresses, secret) = read(&self.latest, config)?;
+        // The store is on rank 0's host, and its address may be one that no interface there has.
+        if let (Channel::Store(store), Some(&(_, port))) = (&self.channel, addresses.first())
+            && !self.one_host
+            && config.interface.is_none()
+            && socket::spelled_loopback(&store.host).is_none()
+        {
+            addresses.push((store.host.clone(), port));
+        }
+        Ok((addresses, secret))
+    }
+
+    /// Whether the contact may be one from before a restart, or from an earlier program of the same job, as a store
+    /// or a file may hold. Anything may have its port by now, so a rank that is turned away must ask again.
+    pub fn may_be_stale(&self) -> bool {
+        matches!(self.channel, Channel::Store(_) | Channel::File(_))
+    }
+
+    /// Notes that this process has reached the coordinator of the latest contact.
+    pub fn mark_used(&self) {
+        lock(&USED).clone_from(&self.latest);
     }
 
     /// Stores `ours` if there is one, and returns what is there.
@@ -114,12 +159,13 @@ impl Bootstrap {
         .await
         {
             Ok(text) => text.map_err(|cause| Error::io(&escape(&attempt), cause)),
-            Err(_) => {
-                let message = describe_late(who, 1, "not arrived at init", config.timeout);
-                Err(Error::blaming(ErrorKind::Timeout, ranks, message))
-            }
+            Err(_) => Err(late(who, ranks, config)),
         }
     }
+}
+
+fn late(who: &str, ranks: Vec<usize>, config: &Config) -> Error {
+    Error::blaming(ErrorKind::Timeout, ranks, describe_late(who, 1, "not arrived at init", config.timeout))
 }
 
 fn read(text: &str, config: &Config) -> Result<Contact> {
@@ -129,10 +175,13 @@ fn read(text: &str, config: &Config) -> Result<Contact> {
         let address: SocketAddr = address.parse().map_err(|_| garbled())?;
         Ok((address.ip().to_string(), address.port()))
     });
-    let secret = match (&config.secret, secret) {
-        (Some(given), _) => given.clone(),
-        (None, "") => return Err(Error::config("rank 0 has a RANKWISE_SECRET, but this rank has none")),
-        (None, made) => Secret::new(made.into()),
+    let secret = match (&config.secret, secret.starts_with('-')) {
+        (Some(given), true) => given.clone(),
+        (Some(_), false) => {
+            return Err(Error::config("this rank has a RANKWISE_SECRET, but rank 0 has none"));
+        }
+        (None, true) => return Err(Error::config("rank 0 has a RANKWISE_SECRET, but this rank has none")),
+        (None, false) => Secret::new(secret.into()),
     };
     Ok((addresses.collect::<Result<_>>()?, secret))
 }

@@ -1,7 +1,14 @@
 //! Which rank this process is, and where its coordinator is.
 
-use super::{exchange::Bootstrap, launcher};
-use crate::{Config, Error, Result, config::MAX_RANKS, net::socket::split_address, text::list};
+use std::net::{IpAddr, SocketAddr};
+
+use super::{detect, exchange::Bootstrap, nesting::Nesting};
+use crate::{
+    Config, Error, Result,
+    config::MAX_RANKS,
+    net::socket::{spelled_loopback, split_address},
+    text::list,
+};
 
 pub(crate) struct Identity {
     pub rank: usize,
@@ -12,15 +19,24 @@ pub(crate) struct Identity {
     pub launched: bool,
     /// Under another launcher, what brings the coordinator's address.
     pub bootstrap: Option<Bootstrap>,
+    /// Where this rank reaches the coordinator that it has started.
+    pub hosted_at: Option<SocketAddr>,
 }
 
 impl Identity {
     /// [`find`](Self::find), after the launcher that started this process has completed `config`.
     pub fn discover(config: &mut Config) -> Result<Option<Self>> {
-        match (launcher::detect(config)?, config.rank, config.size) {
-            (bootstrap @ Some(_), Some(rank), Some(size)) => {
-                Ok(Some(Self { rank, size, addresses: Vec::new(), launched: false, bootstrap }))
-            }
+        let bootstrap =
+            if config.detect_launcher { detect::complete(config, &Nesting::ours())? } else { None };
+        match (bootstrap, config.rank, config.size) {
+            (bootstrap @ Some(_), Some(rank), Some(size)) => Ok(Some(Self {
+                rank,
+                size,
+                addresses: Vec::new(),
+                launched: false,
+                bootstrap,
+                hosted_at: None,
+            })),
             _ => Self::find(config),
         }
     }
@@ -61,7 +77,30 @@ impl Identity {
             (_, 0) => Err(Error::config("RANKWISE_ADDR has port 0, but all ranks need to know the port")),
             (host, port) => Ok((host.to_owned(), port)),
         });
-        Ok(Some(Self { rank, size, addresses: addresses.collect::<Result<_>>()?, launched, bootstrap: None }))
+        Ok(Some(Self {
+            rank,
+            size,
+            addresses: addresses.collect::<Result<_>>()?,
+            launched,
+            bootstrap: None,
+            hosted_at: None,
+        }))
+    }
+
+    /// The loopback address, if the coordinator's addresses are all such.
+    pub fn loopback(&self) -> Option<IpAddr> {
+        let all: Option<Vec<IpAddr>> =
+            self.addresses.iter().map(|(host, _)| spelled_loopback(host)).collect();
+        all?.first().copied()
+    }
+
+    /// Whether every rank is known to be on this host. A user's `localhost` does not show that, since other ranks
+    /// may have been given this host's name, unless the job has no secret to let them in with.
+    pub fn is_on_one_host(&self, config: &Config) -> bool {
+        match &self.bootstrap {
+            Some(bootstrap) => bootstrap.one_host,
+            None => self.loopback().is_some() && (self.launched || config.secret.is_none()),
+        }
     }
 
     pub fn hosts_coordinator(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Recognises the launcher that started this process, and reads its variables.
+//! The launchers, and the variables by which each describes a job.
 
 use std::path::Path;
 
@@ -7,12 +7,9 @@ use super::{
     torch_store::TorchStore,
     variables::Variables,
 };
-use crate::{Config, Error, Result, config::MAX_RANKS, signature::digest, sys, text::list};
+use crate::{Config, Error, Result, config::MAX_RANKS, signature::digest, text::list};
 
 const WHOLE: &str = "a whole number";
-
-/// Slurm numbers a batch script and the shell of `salloc` as steps from here on.
-const FIRST_PSEUDO_STEP: u64 = 0xffff_fff0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Launcher {
@@ -25,11 +22,28 @@ pub(super) enum Launcher {
     /// Whatever sets PyTorch's variables without being `torchrun`, as Kubeflow does.
     TorchLike,
     Kubernetes,
+    /// Any other that speaks PMIx, whose variables give no size.
+    Pmix,
 }
 
 impl Launcher {
     /// Those that can run inside each other. Of two that seem equally close, the earlier is the inner.
     pub const NESTING: [Self; 5] = [Self::Ours, Self::Torchrun, Self::OpenMpi, Self::Pmi, Self::Srun];
+
+    /// Those that count only where none of the above does, in this order.
+    pub const OTHERS: [Self; 3] = [Self::TorchLike, Self::Kubernetes, Self::Pmix];
+
+    pub fn name(self) -> &'static str {
+        self.names()[0]
+    }
+
+    pub fn size_variable(self) -> &'static str {
+        self.names()[2]
+    }
+
+    pub fn size(self, env: &Variables) -> Option<u64> {
+        env.number(self.size_variable())
+    }
 
     /// Its name, and its variables for the rank and the size.
     fn names(self) -> [&'static str; 3] {
@@ -41,44 +55,46 @@ impl Launcher {
             Self::Srun => ["srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
             Self::TorchLike => ["a launcher for PyTorch", "RANK", "WORLD_SIZE"],
             Self::Kubernetes => ["a Kubernetes Indexed Job", "JOB_COMPLETION_INDEX", "RANKWISE_SIZE"],
+            Self::Pmix => ["a PMIx launcher", "PMIX_RANK", "RANKWISE_SIZE"],
         }
     }
 
-    /// The variables that show it to be there.
-    fn markers(self) -> &'static [&'static str] {
+    /// The variables that show it to be there, and that tell it from another of its kind around it.
+    pub fn markers(self) -> &'static [&'static str] {
         match self {
             Self::Ours => &["RANKWISE_JOB"],
-            Self::Torchrun => &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"],
+            Self::Torchrun => {
+                &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE"]
+            }
             Self::OpenMpi => &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
             Self::Pmi => &["PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_PORT"],
             Self::Srun => &["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"],
             Self::TorchLike => &["WORLD_SIZE"],
             Self::Kubernetes => &["JOB_COMPLETION_INDEX"],
+            Self::Pmix => &["PMIX_RANK"],
         }
     }
 
-    fn is_in(self, env: &Variables) -> bool {
+    pub fn is_in(self, env: &Variables) -> bool {
         let marked = self.markers().iter().any(|name| env.get(name).is_some());
         match self {
-            Self::Srun => marked && env.number("SLURM_STEP_ID").is_none_or(|step| step < FIRST_PSEUDO_STEP),
+            // Users set the error file for other launchers too.
+            Self::Torchrun => {
+                env.get("TORCHELASTIC_RUN_ID").or(env.get("TORCHELASTIC_USE_AGENT_STORE")).is_some()
+            }
+            Self::Srun => marked && !env.is_slurm_pseudo_step(),
             Self::TorchLike => marked || env.number("RANK").is_some(),
+            // Under Slurm it is there only if a batch script has inherited it.
+            Self::Pmix => marked && env.get("SLURM_STEP_ID").is_none(),
             _ => marked,
         }
     }
 
-    /// Each launcher adds to the environment that it found, so going up from this process, the
-    /// innermost is the first whose markers change.
-    pub fn innermost(env: &Variables, mut ancestors: impl Iterator<Item = Variables>) -> Option<Self> {
-        let present = Vec::from_iter(Self::NESTING.into_iter().filter(|launcher| launcher.is_in(env)));
-        let set_below = |above: Variables| {
-            let changed = |name: &&str| above.get(name) != env.get(name);
-            present.iter().copied().find(|launcher| launcher.markers().iter().any(changed))
-        };
-        match present[..] {
-            [] => [Self::TorchLike, Self::Kubernetes].into_iter().find(|launcher| launcher.is_in(env)),
-            [only] => Some(only),
-            [first, ..] => Some(ancestors.find_map(set_below).unwrap_or(first)),
-        }
+    /// Whether its variables are those of the Slurm step that the environment describes.
+    pub fn is_slurm(self, env: &Variables) -> bool {
+        let is_hydra = env.get("MPI_LOCALNRANKS").is_some();
+        let tasks = Self::Srun.size(env);
+        self == Self::Srun || self == Self::Pmi && !is_hydra && tasks.is_some() && self.size(env) >= tasks
     }
 
     fn is_on_one_host(self, env: &Variables, size: usize) -> bool {
@@ -116,12 +132,15 @@ impl Launcher {
             _ => {
                 let host = text("MASTER_ADDR").trim_matches(['[', ']']);
                 let port: u16 = env.parse("MASTER_PORT", "a port")?;
-                if !text("TORCHELASTIC_USE_AGENT_STORE").eq_ignore_ascii_case("true") {
+                if self != Self::Torchrun
+                    || !text("TORCHELASTIC_USE_AGENT_STORE").eq_ignore_ascii_case("true")
+                {
                     config.addr = Some(format!("[{host}]:{port}"));
                     return Ok(None);
                 }
                 let key = format!("rankwise/{}", text("TORCHELASTIC_RUN_ID"));
-                Channel::Store(TorchStore { host: host.into(), port, key })
+                let may_restart = env.number("TORCHELASTIC_MAX_RESTARTS") > Some(0);
+                Channel::Store(TorchStore { host: host.into(), port, key, may_restart })
             }
         }))
     }
@@ -136,7 +155,7 @@ impl Launcher {
         })
     }
 
-    fn complete(self, env: &Variables, config: &mut Config) -> Result<Option<Bootstrap>> {
+    pub fn complete(self, env: &Variables, config: &mut Config) -> Result<Option<Bootstrap>> {
         let [name, rank_name, size_name] = self.names();
         let size_name = if config.size.is_some() { "RANKWISE_SIZE" } else { size_name };
         let size = config
@@ -146,10 +165,15 @@ impl Launcher {
             .transpose()?;
         let one_host = size.is_some_and(|size| self.is_on_one_host(env, size));
         let has_address = config.addr.is_some() || size == Some(1);
+        // Batch scripts often set PyTorch's meeting address for a launcher that has none.
+        let borrows = self.address_variables(one_host) == ["RANKWISE_ADDR"]
+            && config.secret.is_some()
+            && Self::TorchLike.address_variables(one_host).iter().all(|name| env.get(name).is_some());
+        let addressing = if borrows { Self::TorchLike } else { self };
 
         let mut needed = vec![rank_name];
         needed.extend(size.is_none().then_some(size_name));
-        needed.extend(if has_address { &[] } else { self.address_variables(one_host) });
+        needed.extend(if has_address { &[] } else { addressing.address_variables(one_host) });
         needed.retain(|&variable| variable == "RANKWISE_ADDR" || env.get(variable).is_none());
         let Some(size) = size.filter(|_| needed.is_empty()) else {
             let advice = match needed.contains(&"RANKWISE_ADDR") {
@@ -175,39 +199,10 @@ impl Launcher {
         }
         (config.rank, config.size) = (Some(rank), Some(size));
         config.program = config.program.or_else(|| self.program(env, rank));
-        let channel = if has_address { None } else { self.channel(env, config)? };
+        if self == Self::Torchrun {
+            config.attempt = env.get("TORCHELASTIC_RESTART_COUNT").and_then(|count| count.parse().ok());
+        }
+        let channel = if has_address { None } else { addressing.channel(env, config)? };
         Ok(channel.map(|channel| Bootstrap::new(channel, one_host)))
     }
-}
-
-/// Fills in what `config` leaves open from the innermost launcher. If this returns a [`Bootstrap`], it then has a rank
-/// and a size but no address.
-pub(super) fn detect(config: &mut Config) -> Result<Option<Bootstrap>> {
-    if !config.detect_launcher {
-        return Ok(None);
-    }
-    let ancestors = sys::ancestors_environments();
-    complete(config, &Variables::ours(), ancestors.map(|block| Variables::from_block(&block)))
-}
-
-pub(super) fn complete(
-    config: &mut Config,
-    env: &Variables,
-    ancestors: impl Iterator<Item = Variables>,
-) -> Result<Option<Bootstrap>> {
-    let by_hand = config.job.is_none() && (config.rank.is_some() || config.size == Some(1));
-    let launcher = if by_hand { None } else { Launcher::innermost(env, ancestors) };
-    let Some(launcher) = launcher.filter(|&launcher| launcher != Launcher::Ours) else { return Ok(None) };
-    if config.job.take().is_some() {
-        // These describe the job of ours in which the other launcher is a rank.
-        (config.rank, config.size, config.addr, config.host) = (None, None, None, None);
-        (config.secret, config.parent, config.program, config.cache) = (None, None, None, None);
-    }
-    launcher.complete(env, config)
-}
-
-/// Whether some launcher has started this process as a rank.
-pub(crate) fn is_rank() -> bool {
-    let env = Variables::ours();
-    env.get("RANKWISE_RANK").is_some() || Launcher::innermost(&env, std::iter::empty()).is_some()
 }

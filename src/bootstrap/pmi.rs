@@ -1,20 +1,39 @@
-//! A client of PMI-1, for one value.
+//! A client of PMI-1, for one value at each `init`.
+//!
+//! MPICH's launcher ends the job when a rank's socket closes before `finalize`, and not after it. So `finalize` waits
+//! until the process exits, and is left out if the process has failed.
 
-use std::{io, sync::OnceLock};
+use std::{
+    io::{self, BufRead, Read},
+    os::unix::net,
+    sync::{Mutex, OnceLock},
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
 };
 
-use crate::text::escape;
+use crate::{
+    sys::{self, lock},
+    text::escape,
+};
 
-const KEY: &str = "rankwise-contact";
+/// This process's connection to the server, between exchanges.
+struct Session {
+    socket: net::UnixStream,
+    /// A fork's exit must not end the session.
+    pid: u32,
+    exchanges: u64,
+}
 
-/// Puts `ours` if there is one, waits for all ranks, and gets what was put, of up to `max_len` bytes. The server
-/// then hangs up. It also learns the number of this rank's `program`, if the server knows it.
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
+/// Puts `ours` if there is one, waits for all ranks, and gets what was put, of up to `max_len` bytes.
+/// It also learns the number of this rank's `program`, if the server knows it.
 pub(super) async fn exchange(
-    socket: std::os::unix::net::UnixStream,
+    socket: net::UnixStream,
     ours: Option<&str>,
     program: &OnceLock<usize>,
     max_len: usize,
@@ -22,22 +41,44 @@ pub(super) async fn exchange(
     socket.set_nonblocking(true)?;
     let mut client =
         PmiClient { stream: BufReader::new(UnixStream::from_std(socket)?), max_line: 2 * max_len as u64 };
-    client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await.map_err(|cause| {
-        let hint = "it serves each rank once, so for a second `init` set RANKWISE_ADDR and RANKWISE_SECRET";
-        io::Error::other(format!("{cause}; {hint}"))
-    })?;
+    let exchanges = lock(&SESSION).take().map_or(0, |session| session.exchanges);
+    if exchanges == 0 {
+        client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init").await.map_err(|cause| {
+            let hint =
+                "it serves each rank once, so for a second program set RANKWISE_ADDR and RANKWISE_SECRET";
+            io::Error::other(format!("{cause}; {hint}"))
+        })?;
+    }
     let space = field(&client.ask("get_my_kvsname", "my_kvsname").await?, "kvsname")?;
+    // A key cannot be put twice.
+    let entry = format!("kvsname={space} key=rankwise-contact-{exchanges}");
     if let Some(value) = ours {
-        client.ask(&format!("put kvsname={space} key={KEY} value={value}"), "put_result").await?;
+        client.ask(&format!("put {entry} value={value}"), "put_result").await?;
     }
     client.ask("barrier_in", "barrier_out").await?;
-    let value = field(&client.ask(&format!("get kvsname={space} key={KEY}"), "get_result").await?, "value")?;
+    let value = field(&client.ask(&format!("get {entry}"), "get_result").await?, "value")?;
     if let Ok(number) = field(&client.ask("get_appnum", "appnum").await?, "appnum")?.parse() {
         let _ = program.set(number);
     }
-    // Without this, MPICH's launcher takes our exit for a crash and kills the others.
-    client.ask("finalize", "finalize_ack").await?;
+    let socket = client.stream.into_inner().into_std()?;
+    *lock(&SESSION) = Some(Session { socket, pid: std::process::id(), exchanges: exchanges + 1 });
+    sys::on_successful_exit(|| _ = finalize());
     Ok(value)
+}
+
+fn finalize() -> io::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(5);
+    // In a fork, a thread that no longer exists may hold the lock.
+    let session = SESSION.try_lock().ok().and_then(|mut session| session.take());
+    let Some(Session { socket, .. }) = session.filter(|session| session.pid == std::process::id()) else {
+        return Ok(());
+    };
+    socket.set_nonblocking(false)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    rustix::net::send(&socket, b"cmd=finalize\n", sys::SEND)?;
+    // The server takes it badly if its answer finds the socket closed.
+    io::BufReader::new(Read::take(&socket, 1024)).skip_until(b'\n')?;
+    Ok(())
 }
 
 struct PmiClient {

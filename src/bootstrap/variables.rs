@@ -4,6 +4,9 @@ use std::{collections::HashMap, str::FromStr};
 
 use crate::{Error, Result, text::escape};
 
+/// Slurm numbers a batch script and the shell of `salloc` as steps from here on. Since 26.05 it prints them as negative.
+const FIRST_PSEUDO_STEP: i64 = 0xffff_fff0;
+
 pub(super) struct Variables(HashMap<String, String>);
 
 impl Variables {
@@ -26,6 +29,15 @@ impl Variables {
 
     pub fn number(&self, name: &str) -> Option<u64> {
         self.get(name)?.parse().ok()
+    }
+
+    pub fn differs(&self, other: &Self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.get(name) != other.get(name))
+    }
+
+    pub fn is_slurm_pseudo_step(&self) -> bool {
+        let step = self.get("SLURM_STEP_ID").and_then(|step| step.parse().ok());
+        step.is_some_and(|step| !(0..FIRST_PSEUDO_STEP).contains(&step))
     }
 
     pub fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<T> {

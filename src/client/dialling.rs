@@ -8,6 +8,7 @@ use tokio::net::{TcpStream, UnixStream};
 use super::{
     inbox::{Inbox, Lane},
     process::Process,
+    routes,
 };
 use crate::{
     Transport,
@@ -19,7 +20,7 @@ use crate::{
         socket,
     },
     sys,
-    text::seconds,
+    text::{list, seconds},
     transport::{
         links::Link,
         shm::{Layout, attach},
@@ -75,23 +76,39 @@ async fn open(
             }
         }
     }
-    let addr = match peer.addr.ok_or("the peer has no address")? {
-        addr if addr.ip().is_unspecified() => SocketAddr::new(process.coordinator.ip(), addr.port()),
-        addr => addr,
+    let secret = process.secret.of_rank(peer.nonce);
+    let limit = process.config.dead_after.unwrap_or(Duration::MAX);
+    let failed = |addrs: &[SocketAddr], cause: Refusal| {
+        let why = failure(process, inbox, &format!("connect to {}", list(addrs)), &cause);
+        let is_local = matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause))
+            || process.info.host_id == peer.host_id;
+        if is_local { why } else { format!("{why}; {}", socket::ROUTE_ADVICE) }
     };
-    let link = open_tcp(process, id, addr).await;
-    link.map_err(|cause| failure(process, inbox, &format!("connect to {addr}"), &cause))
+    // The peer drops a link that is for no rank.
+    let probe = |addr| {
+        let connecting = connect(addr, secret.clone(), limit, move |_| LinkId { to: u32::MAX, ..id });
+        async { connecting.await.map(drop) }
+    };
+    let candidates = routes::candidates(&process.info, process.coordinator, peer);
+    let addr = process.routes.choose(peer.host_id, &candidates, probe).await;
+    let addr = addr.map_err(|cause| failed(&candidates, cause))?;
+    open_tcp(process, id, addr, secret, limit).await.map_err(|cause| failed(&[addr], cause))
 }
 
 /// The first connection's round trip decides how many there are.
-async fn open_tcp(process: &Process, id: LinkId, addr: SocketAddr) -> Result<Link, Refusal> {
+async fn open_tcp(
+    process: &Process,
+    id: LinkId,
+    addr: SocketAddr,
+    secret: Secret,
+    limit: Duration,
+) -> Result<Link, Refusal> {
     let config = &process.config;
     let needed =
         |round_trip: Duration| (round_trip.as_secs_f64() * FAST_LINK / SOCKET_BUFFER).ceil() as usize;
     let choose = |round_trip| {
         config.connections.unwrap_or_else(|| needed(round_trip).clamp(1, most_connections(process.job_size)))
     };
-    let (secret, limit) = (process.secret.clone(), config.dead_after.unwrap_or(Duration::MAX));
     let (first, id) = connect(addr, secret.clone(), limit, |round_trip| LinkId {
         connections: choose(round_trip) as u8,
         ..id

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Config, Error, Result,
-    bootstrap::identity::Identity,
+    bootstrap::{agree_on_attempt, identity::Identity},
     config::misspelt,
     job::peers::PeerInfo,
     sys::{self, lock},
@@ -72,6 +72,7 @@ impl ProcessHandle {
         let thread = Arc::new(ControlThread { commands, stopped, hosts_coordinator, linger });
         let (process, first) = joined.await.map_err(|_| control_thread_stopped())??;
         let membership = first.await.map_err(|_| control_thread_stopped())??;
+        agree_on_attempt(membership.peer_table.0.iter().flatten().filter_map(|info| info.attempt));
         Ok(Some((Self { process, thread }, membership)))
     }
 
@@ -126,14 +127,15 @@ fn descriptors(identity: &Identity, config: &Config) -> RangeInclusive<usize> {
     const PIPE: usize = 2;
     /// Links open when first needed, so a large job may start without room for all.
     const FIRST_LINKS: usize = 16;
-    // Two listeners, and every rank's connection.
-    let coordinator = if identity.hosts_coordinator() { 2 + identity.size } else { 0 };
+    // Two listeners, perhaps a marker, and every rank's connection.
+    let listeners = 2 + usize::from(joining::uses_marker(identity));
+    let coordinator = if identity.hosts_coordinator() { listeners + identity.size } else { 0 };
     // Descriptors in flight leave room for `accept` too, which needs a free one even when nobody is connecting.
     let own = sys::RUNTIME_DESCRIPTORS + STANDING + PIPE + attach::PASSING + coordinator;
     let links = identity.size - 1;
     let connections = match config.connections {
         Some(connections) => connections,
-        None if joining::loopback(identity).is_some() => 1,
+        None if identity.loopback().is_some() => 1,
         None => dialling::most_connections(identity.size),
     };
     own + links.min(FIRST_LINKS)..=own + links * connections

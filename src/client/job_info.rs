@@ -15,6 +15,7 @@ use super::process::Process;
 use crate::{
     Config,
     job::peers::PeerTable,
+    net::socket::host_and_port,
     store::{Failure, Store, link::Uplink},
     sys::{self, Tasks},
 };
@@ -44,7 +45,7 @@ impl JobInfo {
                 let (store, requests) = Store::cache();
                 let uplink = Uplink {
                     agent: launched.and(config.cache.clone()),
-                    coordinator: vec![(process.coordinator.ip().to_string(), process.coordinator.port())],
+                    coordinator: vec![host_and_port(process.coordinator)],
                     secret: process.secret.clone(),
                     loss: launched.is_none().then_some(Failure::HostLeft),
                 };

@@ -15,7 +15,10 @@ use tokio::{
 use super::dialling::Caller;
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
-    bootstrap::identity::Identity,
+    bootstrap::{
+        identity::Identity,
+        meeting::{self, Marker},
+    },
     config::Secret,
     coordinator::{Rules, protocol::Join, server::Server},
     error::Details,
@@ -25,7 +28,7 @@ use crate::{
         acceptor::Acceptor,
         handshake::{Purpose, Refusal},
         retry::Backoff,
-        socket::{self, ANYWHERE},
+        socket::{self, ANYWHERE, ROUTE_ADVICE},
     },
     sys,
     text::{escape, list, seconds},
@@ -34,6 +37,12 @@ use crate::{
 
 /// How long one attempt to reach the coordinator may go unanswered.
 const ATTEMPT: Duration = Duration::from_secs(20);
+
+/// How long a secret of the user's may be refused at a contact that could be stale, before it counts as wrong.
+const STALE_FOR: Duration = Duration::from_secs(10);
+
+/// The most further addresses of all ranks together, which keeps the peer table within one message.
+const MAX_ADDRESSES: usize = 1 << 19;
 
 /// A connection on which the coordinator's answer to `Join` has begun to arrive.
 pub(super) struct Reached {
@@ -46,6 +55,7 @@ pub(super) struct Reached {
 pub(super) struct Acceptors {
     tcp: Acceptor<TcpListener>,
     local: Option<Acceptor<UnixListener>>,
+    _marker: Option<Marker>,
 }
 
 impl Acceptors {
@@ -58,13 +68,6 @@ impl Acceptors {
             }
         }
     }
-}
-
-/// The loopback address of a job that stays on one host.
-pub(super) fn loopback(identity: &Identity) -> Option<IpAddr> {
-    let all: Option<Vec<IpAddr>> =
-        identity.addresses.iter().map(|(host, _)| socket::spelled_loopback(host)).collect();
-    all?.first().copied()
 }
 
 fn deadline(config: &Config) -> Instant {
@@ -80,30 +83,38 @@ pub(super) async fn prepare(config: &Config, identity: &mut Identity) -> Result<
         (identity.addresses, secret) = bootstrap.look_up(config, deadline).await?;
     } else {
         secret = given_secret(config, identity)?;
-        listener = hosting.then(|| listen_at_given_address(identity)).transpose()?;
+        listener = hosting.then(|| meeting::listen(&identity.addresses[0], config)).transpose()?;
     }
     let Some(listener) = listener else { return Ok((secret, None)) };
+    let bound = listener.local_addr().map_err(|cause| Error::io("host the coordinator", cause))?;
+    identity.hosted_at = Some(socket::own_address(bound));
     let rules = Rules { supervised: false, ..Rules::supervised(identity.size, config.dead_after) };
     Ok((secret.clone(), Some(Server::start(vec![listener], secret, rules)?.0)))
 }
 
 fn given_secret(config: &Config, identity: &Identity) -> Result<Secret> {
-    config.secret.clone().or_else(|| loopback(identity).map(|_| Secret::default())).ok_or_else(|| {
+    config.secret.clone().or_else(|| identity.loopback().map(|_| Secret::default())).ok_or_else(|| {
         Error::config(
             "a job that listens beyond loopback needs a secret: give every rank the same RANKWISE_SECRET",
         )
     })
 }
 
-fn listen_at_given_address(identity: &Identity) -> Result<std::net::TcpListener> {
-    let (host, port) = &identity.addresses[0];
-    let listener =
-        socket::listen(host.parse().ok().or(loopback(identity)).unwrap_or(ANYWHERE), Some(*port..=*port));
-    listener.map_err(|cause| {
-        let hint = "another job, or another process that claims rank 0, may be there";
-        let hint = if cause.kind() == ErrorKind::Config { format!("; {hint}") } else { String::new() };
-        Error::new(cause.kind(), format!("rank 0 cannot host the coordinator: {cause}{hint}"))
-    })
+/// Where this rank dials the coordinator.
+fn coordinator_addresses(identity: &Identity) -> Vec<(String, u16)> {
+    if let Some(own) = identity.hosted_at {
+        return vec![socket::host_and_port(own)];
+    }
+    let mut addresses = identity.addresses.clone();
+    if uses_marker(identity) && Marker::is_set(&addresses) {
+        addresses.push((socket::loopback().to_string(), addresses[0].1));
+    }
+    addresses
+}
+
+/// Whether the user has given the coordinator an address that its own host may be unable to reach.
+pub(super) fn uses_marker(identity: &Identity) -> bool {
+    !identity.launched && identity.bootstrap.is_none() && identity.loopback().is_none()
 }
 
 /// Connects to the coordinator, asks to join, and returns once the answer is there to read.
@@ -119,17 +130,20 @@ pub(super) async fn reach_coordinator(
         list(addresses.iter().map(|(host, port)| format!("{}:{port}", escape(host))))
     };
     let mut place = name(&identity.addresses);
-    let mut cause = String::from("no answer");
+    let mut cause = format!("no answer; {ROUTE_ADVICE}");
     let mut backoff = Backoff::new(config.timeout, Duration::from_millis(100));
     let (who, ranks) = if identity.launched { ("the launcher", vec![]) } else { ("rank 0", vec![0]) };
     let mut warn_at = Some(began + crate::job::WARN_AFTER);
+    let mut refused_since = None;
     loop {
-        let dial = socket::dial_any(&identity.addresses, secret, Purpose::Coordinator);
+        let addresses = coordinator_addresses(identity);
+        let dial = socket::dial_any(&addresses, secret, Purpose::Coordinator);
         match timeout_at(deadline.min(Instant::now() + ATTEMPT), dial).await {
             Err(_) => {}
             Ok(Ok(stream)) => {
                 let acceptors = listen_for_ranks(config, identity, secret, &stream, info)?;
                 info.round_trip = sys::round_trip(stream.as_fd());
+                info.attempt = info.attempt.max(identity.bootstrap.as_ref().and_then(|found| found.restarts));
                 let (rank, size, timeout) = (identity.rank, identity.size, config.timeout);
                 let answer = async {
                     let (address, mut connection) = (stream.peer_addr().ok()?, Connection::from(stream));
@@ -137,7 +151,12 @@ pub(super) async fn reach_coordinator(
                     connection.has_more().await.then_some(Reached { connection, address, acceptors })
                 };
                 match timeout_at(deadline, answer).await {
-                    Ok(Some(reached)) => return Ok(reached),
+                    Ok(Some(reached)) => {
+                        if let Some(bootstrap) = &identity.bootstrap {
+                            bootstrap.mark_used();
+                        }
+                        return Ok(reached);
+                    }
                     Ok(None) => cause = "an earlier job's coordinator is still there".into(),
                     Err(_) => {}
                 }
@@ -146,10 +165,17 @@ pub(super) async fn reach_coordinator(
                 return Err(Error::io("join the job", error));
             }
             Ok(Err(refusal @ Refusal::Io(_))) if !identity.launched || refusal.is_transient() => {
-                cause = refusal.to_string()
+                cause = advise(&refusal)
             }
             Ok(Err(refusal)) => {
-                return Err(Error::config(format!("cannot join the job at {place}: {refusal}")));
+                cause = advise(&refusal);
+                let stale = identity.bootstrap.as_ref().is_some_and(|found| found.may_be_stale());
+                let may_be_wrong = config.secret.is_some() || matches!(refusal, Refusal::Version(_));
+                if !stale
+                    || may_be_wrong && refused_since.get_or_insert_with(Instant::now).elapsed() > STALE_FOR
+                {
+                    return Err(Error::config(format!("cannot join the job at {place}: {cause}")));
+                }
             }
         }
         if !backoff.wait().await || backoff.left().is_zero() {
@@ -170,7 +196,29 @@ pub(super) async fn reach_coordinator(
     Err(Details { kind: ErrorKind::Timeout, ranks, message }.into_error())
 }
 
-/// Listens at the address from which we reached the coordinator, and enters the addresses in `info`.
+/// The refusal, with what to try if there is no route.
+fn advise(refusal: &Refusal) -> String {
+    use io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+    match refusal {
+        Refusal::Io(cause) if matches!(cause.kind(), HostUnreachable | NetworkUnreachable | TimedOut) => {
+            format!("{refusal}; {ROUTE_ADVICE}")
+        }
+        _ => refusal.to_string(),
+    }
+}
+
+/// The address to listen on for other ranks, when `ours` is the one from which this rank reached the coordinator.
+fn listening_ip(config: &Config, identity: &Identity, ours: IpAddr) -> Result<IpAddr> {
+    match &config.interface {
+        _ if identity.is_on_one_host(config) => Ok(ours),
+        // The launcher listens on that network alone, whatever this host calls its interface to it.
+        Some(interface) if identity.launched => Ok(socket::address_on(interface).unwrap_or(ours)),
+        Some(interface) => socket::address_on(interface),
+        None => Ok(ANYWHERE),
+    }
+}
+
+/// Listens for other ranks, and enters the addresses in `info`.
 fn listen_for_ranks(
     config: &Config,
     identity: &Identity,
@@ -180,11 +228,16 @@ fn listen_for_ranks(
 ) -> Result<Acceptors> {
     let failed = |cause| Error::io("listen for other ranks", cause);
     let ours = coordinator.local_addr().map_err(failed)?.ip().to_canonical();
-    // Within the coordinator's host any of its addresses works, even one that other hosts cannot reach.
-    let within = ours.is_loopback() || coordinator.peer_addr().map_err(failed)?.ip().to_canonical() == ours;
-    let chosen = matches!(&identity.addresses[..], [(host, _)] if host.parse::<IpAddr>().is_ok());
-    let ip = if within && !chosen && loopback(identity).is_none() { ANYWHERE } else { ours };
+    let mut ip = listening_ip(config, identity, ours)?;
     let listener = TcpListener::from_std(socket::listen(ip, config.ports.clone())?).map_err(failed)?;
+    if ip == ANYWHERE {
+        info.other_ips = socket::candidates(ip)?;
+        info.other_ips.truncate(MAX_ADDRESSES / identity.size);
+        // Within the coordinator's host any of its addresses works, even one that other hosts cannot reach.
+        if !ours.is_loopback() && coordinator.peer_addr().map_err(failed)?.ip().to_canonical() != ours {
+            ip = ours;
+        }
+    }
     info.addr = Some(SocketAddr::new(ip, listener.local_addr().map_err(failed)?.port()));
 
     let mut local = None;
@@ -201,5 +254,7 @@ fn listen_for_ranks(
             }
         }
     }
-    Ok(Acceptors { tcp: Acceptor::new(listener, secret.clone()), local })
+    let is_marked = identity.hosts_coordinator() && uses_marker(identity);
+    let marker = if is_marked { Marker::set(&identity.addresses) } else { None };
+    Ok(Acceptors { tcp: Acceptor::new(listener, secret.of_rank(info.nonce)), local, _marker: marker })
 }

@@ -11,5 +11,6 @@ pub(crate) mod inbox;
 pub(crate) mod job_info;
 mod joining;
 pub(crate) mod process;
+mod routes;
 pub(crate) mod snapshot;
 pub(crate) mod watchdog;

@@ -15,7 +15,7 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
 };
 
-use super::{inbox::Inbox, snapshot::Views};
+use super::{inbox::Inbox, routes::Routes, snapshot::Views};
 use crate::{
     Config, Error, ErrorKind, Result,
     bootstrap::identity::Identity,
@@ -49,6 +49,7 @@ pub(crate) struct Process {
     /// This process's entry in the peer table.
     pub(super) info: PeerInfo,
     pub(super) coordinator: SocketAddr,
+    pub(super) routes: Routes,
     pub(super) generation: watch::Sender<u32>,
     /// Guards the one warning that a link could not use shared memory.
     pub(super) fell_back: Once,
@@ -113,6 +114,7 @@ impl Process {
             secret,
             info,
             coordinator,
+            routes: Routes::default(),
             generation: watch::Sender::new(0),
             fell_back: Once::new(),
             in_flight: InFlightLimit::default(),

@@ -69,6 +69,10 @@ pub struct Config {
     pub(crate) cache: Option<String>,
     pub(crate) host: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// The network between hosts: an interface's name, or a subnet.
+    pub(crate) interface: Option<String>,
+    /// The job's restarts as this rank knows them, under a launcher whose hosts may count differently.
+    pub(crate) attempt: Option<u32>,
     /// The TCP connections of each link, and the bytes in flight across hosts, if the user has chosen them.
     pub(crate) connections: Option<usize>,
     pub(crate) window: Option<usize>,
@@ -97,6 +101,7 @@ impl Config {
         config.cache = config.read("RANKWISE_CACHE", "text", |text| Some(text.into()));
         config.host = config.read("RANKWISE_HOST", "a host name", |text| Some(text.into()));
         config.ports = config.read("RANKWISE_PORT_RANGE", "a range such as 5000-5100", parse_ports);
+        config.interface = config.read("RANKWISE_INTERFACE", "text", |text| Some(text.into()));
         let within = |limits: RangeInclusive<usize>| {
             move |text: &str| text.parse().ok().filter(|number| limits.contains(number))
         };
@@ -136,6 +141,8 @@ impl Config {
             cache: None,
             host: None,
             ports: None,
+            interface: None,
+            attempt: None,
             connections: None,
             window: None,
             send_buffer: None,
@@ -166,7 +173,7 @@ impl Config {
         Self { size: Some(size), ..self.overriding("RANKWISE_SIZE") }
     }
 
-    /// The coordinator's address, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens there, unless it is
+    /// The coordinator's address, as `host:port` (`RANKWISE_ADDR`). Rank 0 listens on that port, unless it is
     /// the address that our launcher gave.
     pub fn addr(mut self, addr: impl Into<String>) -> Self {
         let addr = Some(addr.into());
@@ -269,6 +276,12 @@ impl Secret {
 
     pub fn random() -> Result<Self> {
         crate::sys::random_hex().map(Self)
+    }
+
+    /// The secret of the listener of the rank with this `nonce`. An address that the rank offers may lead, from
+    /// another host, to another rank of the job, which must not pass for it.
+    pub fn of_rank(&self, nonce: u128) -> Self {
+        Self(format!("{}/{nonce:x}", self.0))
     }
 
     pub fn expose(&self) -> &str {

@@ -1,6 +1,11 @@
 //! What each rank tells the others about itself.
 
-use std::{cmp::Ordering, collections::HashSet, net::SocketAddr, time::Duration};
+use std::{
+    cmp::Ordering,
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +21,10 @@ pub(crate) struct PeerInfo {
     pub host_id: u64,
     /// Where the rank listens. An unspecified IP means the coordinator's own host.
     pub addr: Option<SocketAddr>,
+    /// Its other addresses with the same port, for peers that have no route to that one.
+    pub other_ips: Vec<IpAddr>,
+    /// See [`Config::attempt`].
+    pub attempt: Option<u32>,
     /// The name of its Unix socket, if it offers shared memory.
     pub local: Option<String>,
     /// Its round trip to the coordinator, and its `RANKWISE_WINDOW`. Every rank derives the same window from all of them.
@@ -44,6 +53,8 @@ impl PeerInfo {
             pid: std::process::id(),
             nonce: sys::random().map_or(0, u128::from_le_bytes),
             addr: None,
+            other_ips: Vec::new(),
+            attempt: config.attempt,
             local: None,
             round_trip: Duration::ZERO,
             window: config.window,

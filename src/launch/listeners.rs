@@ -1,18 +1,22 @@
 //! Where a job listens, and how its hosts find it.
 
 use std::{
-    net::{IpAddr, SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr, SocketAddrV6, TcpListener},
     time::Duration,
 };
 
 use super::{
     job::{Hosts, Job},
     layout::Layout,
-    network,
     protocol::{Network, Route},
     remote, ssh,
 };
-use crate::{Config, Error, Result, config::Secret, net::socket, ordered::sort};
+use crate::{
+    Config, Error, Result,
+    config::Secret,
+    net::{interfaces, socket},
+    ordered::sort,
+};
 
 /// How long ssh may take to start an agent.
 const SSH_TIMEOUT: Duration = Duration::from_secs(60);
@@ -28,7 +32,8 @@ pub(super) struct Listeners {
 
 impl Listeners {
     pub fn open(job: &Job, layout: &Layout, config: &Config) -> Result<Self> {
-        let chosen = job.interface.as_deref().map(network::address_on).transpose()?;
+        let interface = job.interface.clone().or(config.interface.clone());
+        let chosen = interface.as_deref().map(socket::address_on).transpose()?;
         let ports = job.ports.clone().or(config.ports.clone());
         if ports.as_ref().is_some_and(|ports| ports.is_empty() || *ports.start() == 0) {
             return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
@@ -38,8 +43,8 @@ impl Listeners {
             Hosts::Nodes { addr, .. } => {
                 let secret = remote::shared_secret(config)?;
                 let (host, port) = socket::split_address(addr)?;
-                let ip = socket::spelled_loopback(host).unwrap_or(socket::ANYWHERE);
-                (secret, Some(socket::listen(ip, Some(port..=port))?), chosen.unwrap_or(ip), config.timeout)
+                let listener = socket::listen_for(host, port, chosen)?;
+                (secret, Some(listener), chosen.unwrap_or(socket::ANYWHERE), config.timeout)
             }
             _ => {
                 (Secret::random()?, None, chosen.unwrap_or(socket::ANYWHERE), config.timeout.min(SSH_TIMEOUT))
@@ -50,22 +55,25 @@ impl Listeners {
         let network = Network {
             ssh: ssh::command(job)?,
             agent: ssh::agent_command(job)?,
-            interface: job.interface.clone(),
+            interface,
             ports,
             dead_after: config.dead_after,
             join_timeout,
         };
-        let addresses = CoordinatorAddresses { bound, routes: vec![None; layout.hosts.len()] };
+        let offered = socket::candidates(ip)?;
+        let addresses = CoordinatorAddresses { bound, offered, routes: vec![None; layout.hosts.len()] };
         Ok(Self { secret, network, coordinator, addresses, agent_listener })
     }
 }
 
 /// The coordinator's address, for each host.
 ///
-/// A rank advertises the address from which it reached the coordinator, so it must take one that other hosts can
-/// use too. An address by which an agent has reached us from another host is known to be one.
+/// Other ranks first try the address from which a rank reached the coordinator, so it should take one that other hosts
+/// can use too. An address by which an agent has reached us from another host is known to be one.
 pub(super) struct CoordinatorAddresses {
     bound: SocketAddr,
+    /// This host's addresses.
+    offered: Vec<IpAddr>,
     /// By host, for those that connected to the launcher itself.
     routes: Vec<Option<Route>>,
 }
@@ -79,18 +87,32 @@ impl CoordinatorAddresses {
 
     /// `RANKWISE_ADDR` for each host.
     pub fn for_hosts(&self) -> Vec<String> {
-        let address = |ip: IpAddr| SocketAddr::new(ip, self.bound.port()).to_string();
+        self.with_own(interfaces::is_own)
+    }
+
+    fn with_own(&self, is_own: impl Fn(IpAddr) -> bool) -> Vec<String> {
         if !self.bound.ip().is_unspecified() {
             return vec![self.bound.to_string(); self.routes.len()];
         }
+        let address = |ip| interfaces::with_own_zone(SocketAddr::new(ip, self.bound.port())).to_string();
+        let all = |ips: &[IpAddr]| Vec::from_iter(ips.iter().copied().map(address)).join(",");
         let any_remote = self.routes.iter().flatten().any(|route| !route.within_host);
         let good = |route: &&Route| !route.within_host || !any_remote;
-        let mut all =
-            Vec::from_iter(self.routes.iter().flatten().filter(good).map(|route| address(route.ip)));
-        sort(&mut all);
-        all.dedup();
-        let own = |route: &Option<Route>| route.as_ref().filter(good).map(|route| address(route.ip));
-        self.routes.iter().map(|route| own(route).unwrap_or_else(|| all.join(","))).collect()
+        let mut proven = Vec::from_iter(self.routes.iter().flatten().filter(good).map(|route| route.ip));
+        sort(&mut proven);
+        proven.dedup();
+        // A public or a service address may forward only the agents' port, and may not work from this host.
+        proven.retain(|&ip| is_own(ip));
+        let any = all(if proven.is_empty() { &self.offered } else { &proven });
+        let for_host = |route: &Option<Route>| {
+            let Some(route) = route.as_ref().filter(good) else { return any.clone() };
+            let dialled = match route.ip {
+                IpAddr::V6(ip) => SocketAddrV6::new(ip, self.bound.port(), 0, route.zone).to_string(),
+                ip => address(ip),
+            };
+            if proven.contains(&route.ip) { dialled } else { format!("{dialled},{}", all(&self.offered)) }
+        };
+        self.routes.iter().map(for_host).collect()
     }
 }
 
@@ -98,12 +120,29 @@ impl CoordinatorAddresses {
 mod tests {
     use super::*;
 
+    const PUBLIC: &str = "203.0.113.1";
+
+    /// The addresses for the launcher's host, and for hosts that have reached it at `routes`.
+    fn given_out(routes: &[(&str, bool)]) -> Vec<String> {
+        let route =
+            |&(ip, within_host): &(&str, _)| Some(Route { ip: ip.parse().unwrap(), zone: 0, within_host });
+        let routes = [None].into_iter().chain(routes.iter().map(route)).collect();
+        let offered = vec!["10.0.0.1".parse().unwrap()];
+        CoordinatorAddresses { bound: "[::]:7".parse().unwrap(), offered, routes }
+            .with_own(|ip| ip.to_string() != PUBLIC)
+    }
+
     #[test]
     fn only_addresses_that_worked_from_another_host_are_given_out() {
-        let route = |ip: &str, within_host| Some(Route { ip: ip.parse().unwrap(), within_host });
-        let routes = vec![None, route("172.17.0.1", true), route("10.0.0.1", false), route("fd00::1", false)];
-        let addresses = CoordinatorAddresses { bound: "[::]:7".parse().unwrap(), routes };
         let either = "10.0.0.1:7,[fd00::1]:7";
-        assert_eq!(addresses.for_hosts(), [either, either, "10.0.0.1:7", "[fd00::1]:7"]);
+        assert_eq!(
+            given_out(&[("172.17.0.1", true), ("10.0.0.1", false), ("fd00::1", false)]),
+            [either, either, "10.0.0.1:7", "[fd00::1]:7"]
+        );
+    }
+
+    #[test]
+    fn a_public_address_is_never_the_only_one() {
+        assert_eq!(given_out(&[(PUBLIC, false)]), ["10.0.0.1:7", "203.0.113.1:7,10.0.0.1:7"]);
     }
 }

@@ -42,13 +42,14 @@ pub use remote::serve_as_agent;
 pub use spawn::child::Child;
 pub(crate) use spawn::plan::SpawnPlan;
 
-use crate::{Error, Result};
+use crate::{Error, Result, bootstrap::Role};
 
 /// Runs this program as `n` ranks on this host.
 ///
 /// In a rank, under any launcher, it returns at once. Elsewhere it starts `n` copies with the same
 /// arguments and exits with the job's status, so call it first in `main`. It needs no `rankwise`
-/// binary, and works inside or outside a tokio runtime.
+/// binary, and works inside or outside a tokio runtime. If another launcher has started only this one
+/// rank, it prints a warning. A Slurm batch script or `srun --pty bash` is not a launcher.
 ///
 /// ```no_run
 /// rankwise::launch::replicate(4)?;
@@ -61,8 +62,16 @@ use crate::{Error, Result};
 ///
 /// If the job cannot be set up: `n` is 0, say, or a `RANKWISE_*` variable is malformed.
 pub fn replicate(n: usize) -> Result<()> {
-    if crate::bootstrap::is_rank() {
-        return Ok(());
+    match Role::ours() {
+        Role::NoRank => {}
+        Role::OnlyRank(launcher) if n > 1 => {
+            warnings::warn(&format!(
+                "{launcher} has started this process as a job of one rank, so it does not start {n}; \
+                 ask that launcher for {n}, or have it start `rankwise run -n {n}`"
+            ));
+            return Ok(());
+        }
+        Role::Rank | Role::OnlyRank(_) => return Ok(()),
     }
     let path = env::current_exe().map_err(|cause| Error::io("find this program's file", cause))?;
     // The ranks' output bypasses this buffer.
@@ -74,9 +83,7 @@ pub fn replicate(n: usize) -> Result<()> {
 /// How many times the launcher has restarted this job: 0 on the first attempt.
 ///
 /// It reads `RANKWISE_ATTEMPT`, which `rankwise run --max-restarts K` counts up, or else torchrun's count.
+/// torchrun's hosts count differently, so call this after `init`: all ranks then get the same number.
 pub fn attempt() -> u32 {
-    ["RANKWISE_ATTEMPT", "TORCHELASTIC_RESTART_COUNT"]
-        .iter()
-        .find_map(|name| env::var(name).ok()?.parse().ok())
-        .unwrap_or(0)
+    crate::bootstrap::attempt()
 }

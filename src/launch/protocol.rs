@@ -244,6 +244,8 @@ pub(super) enum Event {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Route {
     pub ip: IpAddr,
+    /// For a link-local address, the number of the agent's interface.
+    pub zone: u32,
     /// It is the agent's own address too, so it proves nothing about other hosts.
     pub within_host: bool,
 }

@@ -2,6 +2,7 @@
 
 use std::{
     io::Read,
+    net::SocketAddr,
     ops::ControlFlow,
     os::fd::{AsFd, OwnedFd},
     time::Duration,
@@ -141,12 +142,17 @@ async fn dial(
 ) -> Result<Parent, Refusal> {
     let attempt = async {
         let stream = socket::dial_any(parent, secret, Purpose::Agent { index: host as u32 }).await?;
-        let (ip, own) = (stream.peer_addr()?.ip(), stream.local_addr()?.ip());
+        let (peer, own) = (stream.peer_addr()?, stream.local_addr()?.ip());
+        let (ip, zone) = (peer.ip(), if let SocketAddr::V6(peer) = peer { peer.scope_id() } else { 0 });
         let socket = stream.as_fd().try_clone_to_owned()?;
         let mut connection = Connection::from(stream);
         // The parent may have answered at several addresses. This says which connection we keep.
         connection.send(&Hello).await?;
-        Ok(Parent { connection, route: Route { ip, within_host: ip == own }, socket })
+        Ok(Parent {
+            connection,
+            route: Route { ip, zone, within_host: ip == own || ip.is_loopback() },
+            socket,
+        })
     };
     within(limit, attempt).await
 }

@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::{
-    link, network,
+    link,
     protocol::{AddressedCommand, Command, Event, Hello, Login, Setup},
     runtime::{after, until},
     ssh::{self, AgentStart},
@@ -140,7 +140,7 @@ pub(super) fn is_below_root(host: usize, hosts: usize) -> bool {
 }
 
 fn listen(setup: &Setup) -> Result<TcpListener> {
-    let ip = setup.network.interface.as_deref().map_or(Ok(socket::ANYWHERE), network::address_on)?;
+    let ip = setup.network.interface.as_deref().map_or(Ok(socket::ANYWHERE), socket::address_on)?;
     socket::listen(ip, setup.network.ports.clone())
 }
 

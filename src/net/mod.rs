@@ -6,6 +6,7 @@ pub(crate) mod codec;
 pub(crate) mod connection;
 pub(crate) mod handshake;
 pub(crate) mod heartbeat;
+pub(crate) mod interfaces;
 pub(crate) mod retry;
 pub(crate) mod socket;
 pub(crate) mod spare;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
     ops::RangeInclusive,
     os::fd::AsFd,
     time::Duration,
@@ -11,11 +11,18 @@ use std::{
 use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::TcpStream;
 
-use super::handshake::{self, Purpose, Refusal};
-use crate::{Error, Result, config::Secret, ordered::sort_by_key, sys::Tasks, text::escape};
+pub(crate) use super::interfaces::{address_on, candidates, in_each_zone, interfaces};
+use super::{
+    handshake::{self, Purpose, Refusal},
+    interfaces::{is_link_local, with_own_zone},
+};
+use crate::{Error, Result, config::Secret, sys::Tasks, text::escape};
 
 /// Every interface, IPv4 and IPv6.
 pub(crate) const ANYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+
+/// What to try when there is no way to another host.
+pub(crate) const ROUTE_ADVICE: &str = "to choose the network, use --interface or RANKWISE_INTERFACE";
 
 /// 127.0.0.1, or ::1 on a host that has no IPv4.
 pub(crate) fn loopback() -> IpAddr {
@@ -60,44 +67,57 @@ fn bind(addr: SocketAddr) -> io::Result<TcpListener> {
     // A fixed port is free again at once, although the last job's connections linger.
     socket.set_reuse_address(addr.port() != 0)?;
     socket.set_nonblocking(true)?;
-    socket.bind(&addr.into())?;
+    socket.bind(&with_own_zone(addr).into())?;
     socket.listen(4096)?;
     Ok(socket.into())
 }
 
-/// Each usable address with its interface's name, IPv4 first.
-pub(crate) fn interfaces() -> Result<Vec<(String, IpAddr)>> {
-    let all = if_addrs::get_if_addrs().map_err(|cause| Error::io("list the network interfaces", cause))?;
-    let mut all = Vec::from_iter(all.into_iter().map(|interface| (interface.name.clone(), interface.ip())));
-    // Such an address means nothing without an interface number, which differs from host to host.
-    all.retain(|(_, ip)| match ip {
-        IpAddr::V4(ip) => !ip.is_link_local(),
-        IpAddr::V6(ip) => !ip.is_unicast_link_local(),
-    });
-    sort_by_key(&mut all, |(_, ip)| ip.is_ipv6());
-    Ok(all)
-}
-
-/// Where others might reach a listener that is bound to `ip`.
-pub(crate) fn candidates(ip: IpAddr) -> Result<Vec<IpAddr>> {
-    if !ip.is_unspecified() {
-        return Ok(vec![ip]);
+/// The listener for those who dial `host` at `port`. It is on every interface, since `host` may be a public or a
+/// service address, and others may know this host by another. Only an `interface` that is loopback narrows it.
+pub(crate) fn listen_for(host: &str, port: u16, interface: Option<IpAddr>) -> Result<TcpListener> {
+    let named = spelled_loopback(host).or(host.parse().ok());
+    if let Some(loopback) = interface.filter(IpAddr::is_loopback) {
+        return listen(spelled_loopback(host).unwrap_or(loopback), Some(port..=port));
     }
-    let all = interfaces()?.into_iter().map(|(_, ip)| ip);
-    let (inner, outer): (Vec<_>, Vec<_>) = all.partition(IpAddr::is_loopback);
-    Ok(if outer.is_empty() { inner } else { outer })
+    // Another program may have the port on another address.
+    listen(ANYWHERE, Some(port..=port))
+        .or_else(|error| named.and_then(|ip| listen(ip, Some(port..=port)).ok()).ok_or(error))
 }
 
-/// Splits `host:port` or `[v6]:port`.
+/// Where this host reaches its own listener at `bound`.
+pub(crate) fn own_address(bound: SocketAddr) -> SocketAddr {
+    if bound.ip().is_unspecified() { SocketAddr::new(loopback(), bound.port()) } else { bound }
+}
+
+/// The host and the port that [`dial_any`] takes for `addr`, with the zone if it has one.
+pub(crate) fn host_and_port(addr: SocketAddr) -> (String, u16) {
+    match addr {
+        SocketAddr::V6(addr) if addr.scope_id() != 0 => {
+            (format!("{}%{}", addr.ip(), addr.scope_id()), addr.port())
+        }
+        _ => (addr.ip().to_string(), addr.port()),
+    }
+}
+
+/// Splits `host:port`, `[v6]:port` or `[v6%interface]:port`.
 pub(crate) fn split_address(address: &str) -> Result<(&str, u16)> {
     let parts = address.trim().rsplit_once(':').and_then(|(host, port)| {
         let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
         let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
         Some((host, port.parse().ok()?)).filter(|_| !host.is_empty())
     });
-    parts.ok_or_else(|| {
-        Error::config(format!("`{}` is not an address: write host:port or [IPv6]:port", escape(address)))
-    })
+    let wrong = |problem| Err(Error::config(format!("`{}` {problem}", escape(address))));
+    let Some((host, port)) = parts else { return wrong("is not an address: write host:port or [IPv6]:port") };
+    match host.split_once('%') {
+        None if host.parse().is_ok_and(is_link_local) => {
+            wrong("is link-local, so it needs this host's interface, as in [fe80::1%eth0]:29500")
+        }
+        // No name server is asked about a numeric address.
+        Some((ip, _)) if ip.parse().is_ok_and(is_link_local) && (host, port).to_socket_addrs().is_err() => {
+            wrong("names an interface that this host does not have")
+        }
+        _ => Ok((host, port)),
+    }
 }
 
 /// The loopback address that `host` spells out. A name that merely resolves to one does not count:

@@ -24,6 +24,7 @@ mod splice;
 mod threads;
 
 mod block_on;
+mod exit;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
@@ -34,7 +35,8 @@ mod watch;
 
 pub(crate) use crate::error::{explain, is_out_of_descriptors};
 pub(crate) use block_on::block_on;
-pub(crate) use inherited::{ancestors_environments, inherited_socket};
+pub(crate) use exit::on_successful_exit;
+pub(crate) use inherited::{ancestors, control_groups, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu,

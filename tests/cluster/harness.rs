@@ -137,6 +137,16 @@ impl Cluster {
         ended.out
     }
 
+    /// Joins two hosts with a cable of their own, which has the address `{network}.1` on the first and `.2` on the second.
+    #[track_caller]
+    pub fn cable(&self, name: &str, hosts: [&str; 2], network: &str) {
+        let sshd = self.sh(hosts[1], "ss -Hltp 'sport = :22' | sed -n '1s/.*pid=\\([0-9]*\\).*/\\1/p'");
+        self.sh(hosts[0], &format!("ip link add name {name} type veth peer name {name} netns {sshd}"));
+        for (host, number) in hosts.into_iter().zip(1..) {
+            self.sh(host, &format!("ip address add {network}.{number}/24 dev {name}; ip link set {name} up"));
+        }
+    }
+
     /// Adds nftables `rules`, one per line, for the packets that reach `host`.
     #[track_caller]
     pub fn filter(&self, host: &str, rules: &str) {

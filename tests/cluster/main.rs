@@ -9,5 +9,6 @@ mod harness;
 mod mpich;
 mod networks;
 mod rank;
+mod routes;
 mod schedulers;
 mod starting;

@@ -157,15 +157,16 @@ fn the_chosen_interface_carries_the_job() {
         world.close()
     });
     let cluster = Cluster::new(2);
-    cluster.sh("a", "ip link add name fast0 type veth peer name far netns 1");
-    let sshd_of_b = cluster.sh("b", "ss -Hltp | sed -n '1s/.*pid=\\([0-9]*\\).*/\\1/p'");
-    cluster.sh("a", &format!("nsenter -t 1 -n ip link set far name fast0 netns {sshd_of_b}"));
-    for (host, number) in [("a", 1), ("b", 2)] {
-        cluster.sh(host, &format!("ip address add 10.8.0.{number}/24 dev fast0; ip link set fast0 up"));
-    }
+    cluster.cable("fast0", ["a", "b"], "10.8.0");
     for interface in ["fast0", "10.8.0.0/16"] {
         let mut command = cluster.run("a", &format!("--hosts a,b --interface {interface}"));
         cluster.start(command.args(this_test())).wait().expect(0, &[]);
+    }
+    let ranks = [("a", 0), ("b", 1)].map(|(host, rank)| {
+        cluster.start(by_hand(&cluster, host, rank, 2, "a:7000").env("RANKWISE_INTERFACE", "fast0"))
+    });
+    for rank in ranks {
+        rank.wait().expect(0, &[]);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Ranks under other launchers: the real Slurm, MPICH, Open MPI and torchrun.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command, thread::sleep, time::Duration};
 
 use rankwise::blocking::World;
 
@@ -127,11 +127,114 @@ fn mpiexec_needs_no_settings() {
 
 #[test]
 #[ignore = "full tier: needs root, sshd and MPICH"]
-fn a_second_init_under_mpiexec_needs_an_address_and_says_so() {
-    ranks_run(|| (0..2).try_for_each(|_| World::init()?.close()));
+fn a_second_program_under_mpiexec_needs_an_address_and_says_so() {
+    ranks_run(|| World::init()?.close());
     let (cluster, mpiexec) = (Cluster::new(1), mpiexec());
-    launch(&cluster, &format!("{mpiexec} -n 2")).expect(3, &["for a second `init` set RANKWISE_ADDR"]);
-    launch(&cluster, &format!("{MEET_AT_A} {mpiexec} -n 2")).expect(0, &[]);
+    cluster.write("twice", r#""$@" && "$@""#);
+    let twice = format!("{mpiexec} -n 2 sh twice");
+    launch(&cluster, &twice).expect(3, &["for a second program set RANKWISE_ADDR"]);
+    launch(&cluster, &format!("{MEET_AT_A} {twice}")).expect(0, &[]);
+}
+
+#[test]
+#[ignore = "full tier: needs root, sshd and MPICH"]
+fn mpiexec_ends_the_job_when_a_rank_fails_and_only_then() {
+    ranks_run(|| {
+        let ending = env::var("ENDING").unwrap();
+        let mut world = World::init()?;
+        world.barrier()?;
+        if world.rank() == 0 {
+            sleep(Duration::from_secs(if ending == "exit-0" { 1 } else { 600 }));
+            println!("finished");
+            return Ok(());
+        }
+        match &ending[..] {
+            "exit-0" => std::process::exit(0),
+            "exit-9" => std::process::exit(9),
+            _ => world.broadcast(&mut [0_u8], 99),
+        }
+    });
+    let cluster = Cluster::new(2);
+    for hosts in ["a", "a,b"] {
+        for (ending, succeeds) in [("exit-0", true), ("exit-9", false), ("error", false)] {
+            let ended =
+                launch(&cluster, &format!("ENDING={ending} {} -localhost a -hosts {hosts} -n 2", mpiexec()));
+            assert_eq!(
+                (ended.status == 0, ended.out.contains("finished")),
+                (succeeds, succeeds),
+                "{ended:#?}"
+            );
+            cluster.assert_clean();
+        }
+    }
+}
+
+#[test]
+#[ignore = "full tier: needs root, sshd, Slurm, MPICH, Open MPI and PyTorch"]
+fn init_can_be_repeated_on_a_few_ports_under_each_launcher() {
+    ranks_run(|| {
+        for _ in 0..60 {
+            let mut world = World::init()?;
+            sum(&mut world, 3)?;
+            world.close()?;
+        }
+        greet()
+    });
+    let cluster = Cluster::new(2);
+    let srun = format!("{} srun --mpi=pmi2 -w a -n 3", start_slurm(&cluster));
+    let torchrun = torchrun() + " --standalone --nproc-per-node 3";
+    for launcher in [srun, mpiexec() + " -n 3", mpirun() + " -n 3", torchrun] {
+        expect_greetings(&[launch(&cluster, &format!("RANKWISE_PORT_RANGE=5000-5010 {launcher}"))], "aaa");
+    }
+}
+
+#[test]
+#[ignore = "full tier: needs root, sshd and Slurm"]
+fn what_a_slurm_step_passes_on_never_makes_a_world_of_one() {
+    ranks_run(|| {
+        rankwise::launch::replicate(3)?;
+        greet()
+    });
+    let cluster = Cluster::new(2);
+    let conf = start_slurm(&cluster);
+    let run = |line: &str| launch(&cluster, &format!("{conf} {line}"));
+    cluster.write("job", "#!/bin/sh\nexec \"$@\"\n");
+    for options in ["--mpi=none", "--mpi=pmi2"] {
+        let ended = run(&format!("srun {options} -w b -n 1 sbatch --wait --output=log -w a job"));
+        expect_greetings(&[Ended { out: cluster.read("log"), ..ended }], "aaa");
+    }
+
+    // `script` gives srun a terminal.
+    let on_terminal = |line: &str| {
+        let line = format!("{conf} srun --pty -w b {line} {}", this_test().join(" "));
+        cluster.start(cluster.command("a", "script").args(["-qec", &line, "/dev/null"])).wait()
+    };
+    let ended = on_terminal("sbatch --wait --output=log -w a job");
+    expect_greetings(&[Ended { out: cluster.read("log"), ..ended }], "aaa");
+    cluster.write("shell", r#""$@" > log"#);
+    let ended = on_terminal("sh shell");
+    expect_greetings(&[Ended { out: cluster.read("log"), ..ended }], "bbb");
+
+    let lone = run("srun -w a -n 1");
+    lone.expect(0, &["as a job of one rank, so it does not start 3"]);
+    expect_greetings(&[lone], "a");
+
+    let job = "WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=29500";
+    cluster.write("pair", format!(r#"export {job}; RANK=1 "$@" & RANK=0 "$@" && wait $!"#));
+    expect_greetings(&[run("srun -w a -n 1 sh pair")], "aa");
+    expect_greetings(&[run(&format!("salloc -N 2 {RANKWISE} run -n 1 srun --mpi=pmi2 -N 2"))], "ab");
+}
+
+#[test]
+#[ignore = "full tier: needs root, sshd, MPICH, Open MPI and PyTorch"]
+fn a_wrapper_may_start_two_ranks_under_one_of_any_launcher() {
+    ranks_run(replicate_and_greet);
+    let cluster = Cluster::new(1);
+    let job = "WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=7000";
+    cluster.write("pair", format!(r#"export {job}; RANK=1 "$@" & RANK=0 "$@" && wait $!"#));
+    for launcher in [mpiexec() + " -n 1", mpirun() + " -n 1", torchrun() + " --standalone"] {
+        expect_greetings(&[launch(&cluster, &format!("{launcher} sh pair"))], "aa");
+    }
 }
 
 #[test]
@@ -164,16 +267,20 @@ fn torchrun_needs_no_settings_even_inside_our_launcher() {
 
 #[test]
 #[ignore = "full tier: needs root, sshd and PyTorch"]
-fn torchrun_restarts_a_job_of_two_hosts_of_which_one_failed() {
+fn torchrun_restarts_a_job_of_two_hosts_that_fail_in_turn_and_ranks_agree_on_the_attempt() {
     ranks_run(|| {
-        let rank = env::var("RANK").unwrap();
-        if fs::exists(format!("up{rank}")).unwrap() {
-            return greet();
-        }
         let mut world = World::init()?;
-        announce(&world);
+        let attempt = rankwise::launch::attempt();
+        let starts = format!("starts{}", world.rank());
+        fs::write(&starts, fs::read_to_string(&starts).unwrap_or_default() + &attempt.to_string()).unwrap();
         world.barrier()?;
-        if world.rank() == 3 {
+        if attempt == 2 {
+            world.close()?;
+            greet()?;
+            assert_eq!(rankwise::launch::attempt(), 2);
+            return Ok(());
+        }
+        if world.rank() == [3, 1][attempt as usize] {
             std::process::exit(9);
         }
         loop {
@@ -183,9 +290,10 @@ fn torchrun_restarts_a_job_of_two_hosts_of_which_one_failed() {
     let cluster = Cluster::new(2);
     add_docker_bridges(&cluster);
     let options =
-        "--nnodes 2 --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint a:29500";
+        "--nnodes 2 --nproc-per-node 2 --max-restarts 2 --rdzv-backend c10d --rdzv-endpoint a:29500";
     let start = |host| cluster.start(&mut command(&cluster, host, &format!("{} {options}", torchrun())));
     expect_greetings(&["a", "b"].map(start).map(Running::wait), "aabb");
+    assert_eq!([0, 1, 2, 3].map(|rank| cluster.read(&format!("starts{rank}"))), ["012"; 4]);
 }
 
 #[test]
@@ -198,7 +306,7 @@ fn the_variables_of_an_indexed_job_are_enough() {
     let pods = [("a", 0), ("b", 1)].map(|(host, index)| {
         cluster.start(&mut command(&cluster, host, &format!("JOB_COMPLETION_INDEX={index} {settings}")))
     });
-    std::thread::sleep(std::time::Duration::from_millis(500));
+    sleep(Duration::from_millis(500));
     for host in ["a", "b"] {
         cluster.resolve(host, "10.7.0.1 train-0.train");
     }

@@ -141,6 +141,7 @@ async fn run(
         ("RANKWISE_ATTEMPT".into(), attempt.to_string()),
     ];
     env.extend(debugger::timeout(job));
+    env.extend(network.interface.iter().map(|interface| ("RANKWISE_INTERFACE".into(), interface.clone())));
     env.extend(
         network
             .ports
