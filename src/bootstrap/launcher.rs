@@ -92,9 +92,9 @@ impl Launcher {
 
     /// Whether its variables are those of the Slurm step that the environment describes.
     pub fn is_slurm(self, env: &Variables) -> bool {
-        let is_hydra = env.get("MPI_LOCALNRANKS").is_some();
         let tasks = Self::Srun.size(env);
-        self == Self::Srun || self == Self::Pmi && !is_hydra && tasks.is_some() && self.size(env) >= tasks
+        self == Self::Srun
+            || self == Self::Pmi && !env.is_under_hydra() && tasks.is_some() && self.size(env) >= tasks
     }
 
     fn is_on_one_host(self, env: &Variables, size: usize) -> bool {
@@ -102,7 +102,7 @@ impl Launcher {
         match self {
             Self::Torchrun => all_here("LOCAL_WORLD_SIZE"),
             Self::OpenMpi => all_here("OMPI_COMM_WORLD_LOCAL_SIZE"),
-            Self::Pmi if env.get("MPI_LOCALNRANKS").is_some() => all_here("MPI_LOCALNRANKS"),
+            Self::Pmi if env.is_under_hydra() => all_here("MPI_LOCALNRANKS"),
             Self::Pmi => all_here("SLURM_STEP_NUM_TASKS") && env.number("SLURM_STEP_NUM_NODES") == Some(1),
             _ => false,
         }

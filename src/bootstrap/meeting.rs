@@ -3,7 +3,9 @@
 //! The address says where to dial. Rank 0 may know its host by another than the others do, and it may be a public or
 //! a service address that no interface has, and that the host itself cannot reach.
 
-use std::{net::TcpListener, os::unix::net::UnixDatagram};
+use std::{io, net::TcpListener};
+
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::{Config, Error, ErrorKind, Result, net::socket, signature::digest};
 
@@ -24,21 +26,24 @@ pub(crate) fn listen((host, port): &(String, u16), config: &Config) -> Result<Tc
 /// Shows the other ranks of this host that the coordinator at some addresses is here, so that they can dial loopback.
 /// It is a socket with an abstract name, on systems that have those.
 pub(crate) struct Marker {
-    _socket: UnixDatagram,
+    _socket: Socket,
 }
 
 impl Marker {
     pub fn set(addresses: &[(String, u16)]) -> Option<Self> {
-        Some(Self { _socket: UnixDatagram::bind(name(addresses)).ok()? })
+        let (socket, name) = socket_and_name(addresses).ok()?;
+        socket.bind(&name).ok()?;
+        Some(Self { _socket: socket })
     }
 
     pub fn is_set(addresses: &[(String, u16)]) -> bool {
-        UnixDatagram::unbound().and_then(|socket| socket.connect(name(addresses))).is_ok()
+        socket_and_name(addresses).and_then(|(socket, name)| socket.connect(&name)).is_ok()
     }
 }
 
-fn name(addresses: &[(String, u16)]) -> String {
+fn socket_and_name(addresses: &[(String, u16)]) -> io::Result<(Socket, SockAddr)> {
     let words =
         addresses.iter().flat_map(|(host, port)| host.bytes().map(u64::from).chain([u64::from(*port)]));
-    format!("\0rankwise-meeting-{:x}", digest(words))
+    let name = SockAddr::unix(format!("\0rankwise-meeting-{:x}", digest(words)))?;
+    Ok((Socket::new(Domain::UNIX, Type::DGRAM, None)?, name))
 }

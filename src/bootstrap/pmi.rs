@@ -1,20 +1,25 @@
 //! A client of PMI-1, for one value at each `init`.
 //!
-//! MPICH's launcher ends the job when a rank's socket closes before `finalize`, and not after it. So `finalize` waits
-//! until the process exits, and is left out if the process has failed.
+//! After `finalize`, MPICH's launcher no longer ends the job when a rank dies. So the last word waits until the
+//! process exits, and is `abort` if it has failed.
 
 use std::{
     io::{self, BufRead, Read},
-    os::unix::net,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::net,
+    },
     sync::{Mutex, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use rustix::fs::{FileType, fstat};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
 };
 
+use super::variables::Variables;
 use crate::{
     sys::{self, lock},
     text::escape,
@@ -27,6 +32,9 @@ struct Session {
     pid: u32,
     exchanges: u64,
 }
+
+/// The longest that an exit waits for the launcher, for each of two things.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 
@@ -62,12 +70,11 @@ pub(super) async fn exchange(
     }
     let socket = client.stream.into_inner().into_std()?;
     *lock(&SESSION) = Some(Session { socket, pid: std::process::id(), exchanges: exchanges + 1 });
-    sys::on_successful_exit(|| _ = finalize());
+    sys::at_exit(|status| _ = end_session(status));
     Ok(value)
 }
 
-fn finalize() -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(5);
+fn end_session(status: i32) -> io::Result<()> {
     // In a fork, a thread that no longer exists may hold the lock.
     let session = SESSION.try_lock().ok().and_then(|mut session| session.take());
     let Some(Session { socket, .. }) = session.filter(|session| session.pid == std::process::id()) else {
@@ -75,10 +82,29 @@ fn finalize() -> io::Result<()> {
     };
     socket.set_nonblocking(false)?;
     socket.set_read_timeout(Some(PATIENCE))?;
-    rustix::net::send(&socket, b"cmd=finalize\n", sys::SEND)?;
+    // Slurm sees the status itself, and `--kill-on-bad-exit` says what follows.
+    let command = if status != 0 && Variables::ours().is_under_hydra() {
+        wait_for_output();
+        format!("cmd=abort exitcode={status}\n")
+    } else {
+        "cmd=finalize\n".into()
+    };
+    rustix::net::send(&socket, command.as_bytes(), sys::SEND)?;
     // The server takes it badly if its answer finds the socket closed.
     io::BufReader::new(Read::take(&socket, 1024)).skip_until(b'\n')?;
     Ok(())
+}
+
+/// Waits until the launcher has read this process's last words, which an abort would cut off.
+fn wait_for_output() {
+    let began = Instant::now();
+    let is_unread = |stream: BorrowedFd| {
+        let is_pipe = fstat(stream).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo);
+        is_pipe && rustix::io::ioctl_fionread(stream).is_ok_and(|bytes| bytes > 0)
+    };
+    while (is_unread(io::stdout().as_fd()) || is_unread(io::stderr().as_fd())) && began.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 struct PmiClient {

@@ -35,6 +35,11 @@ impl Variables {
         names.iter().any(|name| self.get(name) != other.get(name))
     }
 
+    /// Whether the PMI server is that of MPICH's `mpiexec`.
+    pub fn is_under_hydra(&self) -> bool {
+        self.get("MPI_LOCALNRANKS").is_some()
+    }
+
     pub fn is_slurm_pseudo_step(&self) -> bool {
         let step = self.get("SLURM_STEP_ID").and_then(|step| step.parse().ok());
         step.is_some_and(|step| !(0..FIRST_PSEUDO_STEP).contains(&step))

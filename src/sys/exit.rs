@@ -3,19 +3,19 @@
 
 use std::sync::OnceLock;
 
-static HOOK: OnceLock<fn()> = OnceLock::new();
+static HOOK: OnceLock<fn(i32)> = OnceLock::new();
 
-/// Runs `hook` if this process exits with status 0. Only glibc tells the status, so elsewhere it runs at any exit.
+/// Calls `hook` with the status when this process exits. Only glibc tells the status, so elsewhere it is always 0.
 /// There is room for one hook: later calls do nothing.
-pub(crate) fn on_successful_exit(hook: fn()) {
+pub(crate) fn at_exit(hook: fn(i32)) {
     if HOOK.set(hook).is_ok() {
         register();
     }
 }
 
-extern "C" fn run_hook() {
+fn run_hook(status: i32) {
     if let Some(hook) = HOOK.get() {
-        hook();
+        hook(status);
     }
 }
 
@@ -27,9 +27,7 @@ fn register() {
         fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn exiting(status: c_int, _: *mut c_void) {
-        if status == 0 {
-            run_hook();
-        }
+        run_hook(status);
     }
     // SAFETY: the declaration is glibc's, and the function ignores its argument.
     unsafe { on_exit(exiting, std::ptr::null_mut()) };
@@ -37,6 +35,9 @@ fn register() {
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu", not(rankwise_portable))))]
 fn register() {
+    extern "C" fn exiting() {
+        run_hook(0);
+    }
     // SAFETY: the function takes no argument, and is safe to call at any time.
-    unsafe { libc::atexit(run_hook) };
+    unsafe { libc::atexit(exiting) };
 }

@@ -35,7 +35,7 @@ mod watch;
 
 pub(crate) use crate::error::{explain, is_out_of_descriptors};
 pub(crate) use block_on::block_on;
-pub(crate) use exit::on_successful_exit;
+pub(crate) use exit::at_exit;
 pub(crate) use inherited::{ancestors, control_groups, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{

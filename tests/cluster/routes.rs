@@ -73,7 +73,7 @@ fn the_meeting_address_may_be_one_that_no_interface_has() {
     they_meet(&cluster, ["10.9.0.1"; 2]);
     // A public address forwards all, and is the only way in.
     translate("");
-    cluster.filter("b", "ip6 saddr fd07::1 tcp flags & (syn | ack) == syn | ack drop");
+    cluster.sh("b", "ip -6 address flush dev eth0");
     cluster.sh(
         "b",
         "nft 'table ip bar { chain out { type filter hook output priority -200; \

@@ -156,14 +156,12 @@ fn mpiexec_ends_the_job_when_a_rank_fails_and_only_then() {
     });
     let cluster = Cluster::new(2);
     for hosts in ["a", "a,b"] {
-        for (ending, succeeds) in [("exit-0", true), ("exit-9", false), ("error", false)] {
+        for (ending, status, said) in [("exit-0", 0, ""), ("exit-9", 9, ""), ("error", 3, "InvalidArgument")]
+        {
             let ended =
                 launch(&cluster, &format!("ENDING={ending} {} -localhost a -hosts {hosts} -n 2", mpiexec()));
-            assert_eq!(
-                (ended.status == 0, ended.out.contains("finished")),
-                (succeeds, succeeds),
-                "{ended:#?}"
-            );
+            ended.expect(status, &[said]);
+            assert_eq!(ended.out.contains("finished"), status == 0, "{ended:#?}");
             cluster.assert_clean();
         }
     }
