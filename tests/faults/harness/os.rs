@@ -53,11 +53,14 @@ pub fn listeners(pid: u32) -> Vec<SocketAddr> {
         let fields = Vec::from_iter(line.split_whitespace());
         let socket = format!("socket:[{}]", fields[9]);
         let (ip, port) = fields[1].split_once(':')?;
-        let addr = (u32::from_str_radix(ip, 16).ok()?.to_ne_bytes(), u16::from_str_radix(port, 16).ok()?);
+        let is_everywhere = ip.bytes().all(|digit| digit == b'0');
+        let ip = if is_everywhere { [127, 0, 0, 1] } else { u32::from_str_radix(ip, 16).ok()?.to_ne_bytes() };
+        let addr = (ip, u16::from_str_radix(port, 16).ok()?);
         (fields[3] == "0A" && files.iter().any(|file| file.as_os_str() == &*socket)).then(|| addr.into())
     };
-    let table = fs::read_to_string("/proc/net/tcp").unwrap();
-    table.lines().skip(1).filter_map(listener).filter(|addr: &SocketAddr| addr.ip().is_loopback()).collect()
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
+    let rows = tables.iter().flat_map(|table| table.lines().skip(1));
+    rows.filter_map(listener).filter(|addr: &SocketAddr| addr.ip().is_loopback()).collect()
 }
 
 /// Runs `child` in a forked child, which exits with 0 if it returns true. The result waits for that answer.
