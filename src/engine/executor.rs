@@ -62,6 +62,21 @@ impl Executor {
         (self.done, self.planned) = (0, false);
     }
 
+    /// [`reset`](Self::reset)s, and plans the first step.
+    #[inline(always)]
+    pub fn start(&mut self, plan: &Plan<'_>) {
+        self.reserve(plan);
+        self.oldest.plan(plan, 0);
+        (self.done, self.planned) = (0, true);
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, plan: &Plan<'_>) {
+        if self.scratch.len() < plan.scratch {
+            self.scratch = vec![0; plan.scratch];
+        }
+    }
+
     pub fn steps_done(&self) -> usize {
         self.done
     }
@@ -84,15 +99,7 @@ impl Executor {
         label: &Label,
     ) -> Result<Progress, BrokenLink> {
         if !self.planned {
-            if self.scratch.len() < plan.scratch {
-                self.scratch = vec![0; plan.scratch];
-            }
-            if self.later.is_empty() {
-                self.oldest.plan(plan, self.done)
-            } else {
-                self.promote()
-            }
-            self.planned = true;
+            self.take_next(plan);
         }
         let cache = if plan.bypass_cache { Cache::Bypass } else { Cache::Keep };
         let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
@@ -108,12 +115,15 @@ impl Executor {
         Ok(if moved || progress != Progress::Stuck { Progress::Moved } else { Progress::Stuck })
     }
 
-    /// Makes the next step in the window the oldest.
+    /// Makes the next step the oldest in the window.
     #[inline(never)]
-    fn promote(&mut self) {
-        if let Some(next) = self.later.pop_front() {
-            self.spare.push(std::mem::replace(&mut self.oldest, next));
+    fn take_next(&mut self, plan: &Plan<'_>) {
+        self.reserve(plan);
+        match self.later.pop_front() {
+            Some(next) => self.spare.push(std::mem::replace(&mut self.oldest, next)),
+            None => self.oldest.plan(plan, self.done),
         }
+        self.planned = true;
     }
 
     /// Fills the window, and returns whether any step after the oldest has moved.

@@ -177,10 +177,22 @@ impl Handle {
         self.engine().collectives.signature.number
     }
 
-    #[inline(always)]
+    /// A small call is planned here, in the public method, where its kind is a constant and its lengths are in
+    /// registers. Planning it behind a call would add a third to its time.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn start_plan(&mut self, work: &mut Work<'_>) -> Halt {
-        self.engine().collectives.executor.reset();
-        self.drive_plan(work)
+        let driver = self.driver.get_mut();
+        let executor = &mut driver.engine().collectives.executor;
+        match self.selector.small_plan(&work.collective) {
+            Some(plan) => {
+                executor.start(&plan);
+                run_plan(driver, self.mode, self.span.as_ref(), &plan, work)
+            }
+            None => {
+                executor.reset();
+                self.drive_plan(work)
+            }
+        }
     }
 
     async fn resume_plan(&mut self, halt: Halt, work: &mut Work<'_>) -> Result<()> {
@@ -193,14 +205,8 @@ impl Handle {
 
     #[inline(never)]
     fn drive_plan(&mut self, work: &mut Work<'_>) -> Halt {
-        let _entered = self.span.as_ref().map(Span::enter);
         let plan = &self.selector.plan(&work.collective);
-        let driver = self.driver.get_mut();
-        if self.mode == Mode::Started {
-            return poll_started(driver.engine(), plan, work);
-        }
-        driver.engine().caller = Caller::Collective;
-        driver.run(Goal::Collective(plan, work), self.mode)
+        run_plan(self.driver.get_mut(), self.mode, self.span.as_ref(), plan, work)
     }
 
     #[inline(always)]
@@ -532,6 +538,16 @@ fn choose_tuning(comm: &Comm, all_offer_memory: bool) -> Tuning {
     let round_trip = members().map(|info| info.round_trip).max().unwrap_or_default();
     let hosts = HashSet::<u64>::from_iter(members().map(|info| info.host_id)).len();
     Tuning::across_hosts(hosts, round_trip, members().filter_map(|info| info.window).max())
+}
+
+#[inline(never)]
+fn run_plan(driver: &mut Driver, mode: Mode, span: Option<&Span>, plan: &Plan<'_>, work: &mut Work<'_>) -> Halt {
+    let _entered = span.map(Span::enter);
+    if mode == Mode::Started {
+        return poll_started(driver.engine(), plan, work);
+    }
+    driver.engine().caller = Caller::Collective;
+    driver.run(Goal::Collective(plan, work), mode)
 }
 
 /// A started collective's part in one poll of the loop.

@@ -71,7 +71,7 @@ pub(crate) enum Blocks<'a> {
 }
 
 impl Blocks<'_> {
-    #[inline]
+    #[inline(always)]
     fn start(&self, of: usize) -> usize {
         match *self {
             Self::Equal(len) => of * len,
@@ -80,12 +80,12 @@ impl Blocks<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, rank: usize) -> Range<usize> {
         self.of_all(rank..rank + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of_all(&self, ranks: Range<usize>) -> Range<usize> {
         self.start(ranks.start)..self.start(ranks.end)
     }

@@ -30,7 +30,9 @@ impl Algorithm for ReduceScatter<'_> {
 
     fn plan(&self, index: usize, step: &mut Step) {
         let piece = |rank| Buffer::Input.span(self.blocks.of(rank)).segment(index, self.segment);
-        others(self.rank, self.size).for_each(|peer| step.send_any(peer, piece(peer)));
+        for peer in others(self.rank, self.size) {
+            step.send_any(peer, piece(peer));
+        }
         let into = Buffer::Output.span(0..self.blocks.of(self.rank).len()).segment(index, self.segment);
         if into.len > 0 {
             step.fold(0..self.size, self.rank, piece(self.rank), into, Stage { first: true, last: true });

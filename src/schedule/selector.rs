@@ -111,31 +111,49 @@ impl Selector {
         }
     }
 
+    /// The plan of the commonest small calls. Where the kind of call is a constant, it takes a few instructions.
     #[inline(always)]
-    pub fn plan<'a>(&'a self, collective: &Collective<'a>) -> Plan<'a> {
+    pub fn small_plan<'a>(&'a self, collective: &Collective<'a>) -> Option<Plan<'a>> {
         #[cfg(test)]
         coverage::note(self, collective);
-        let (rank, size, tuning) = (self.rank, self.size, &self.tuning);
-        let segment = tuning.segment;
-        match *collective {
-            Collective::Barrier => Plan::piggybacked(self.exchange(Piggyback::Nothing)),
+        let piggyback = match *collective {
+            Collective::Barrier => Piggyback::Nothing,
             Collective::Allreduce { len, widths }
                 if len <= self.piggyback_allreduce[usize::from(widths.partial != widths.element)] =>
             {
-                Plan::piggybacked(self.exchange(Piggyback::Reduction {
-                    len,
-                    widths,
-                    segment: evened(segment, len),
-                }))
+                Piggyback::Reduction { len, widths, segment: evened(self.tuning.segment, len) }
             }
+            Collective::Allgather { blocks, in_place } if self.total(blocks) <= self.piggyback_gather => {
+                Piggyback::Blocks { blocks, in_place }
+            }
+            Collective::ReduceScatter { blocks: blocks @ Blocks::Equal(_), .. }
+                if self.exchange.levels() == 1 && self.total(blocks) < self.by_host_from =>
+            {
+                return Some(self.reduce_scatter(blocks, self.scatter_segment?, self.total(blocks)));
+            }
+            Collective::Alltoall { sends: sends @ Blocks::Equal(sent), receives: receives @ Blocks::Equal(_) }
+                if self.exchange.levels() == 1 =>
+            {
+                return Some(self.alltoall(sends, receives, sent, self.total(sends)));
+            }
+            _ => return None,
+        };
+        Some(Plan::piggybacked(self.exchange(piggyback)))
+    }
+
+    pub fn plan<'a>(&'a self, collective: &Collective<'a>) -> Plan<'a> {
+        if let Some(plan) = self.small_plan(collective) {
+            return plan;
+        }
+        let (rank, size, tuning) = (self.rank, self.size, &self.tuning);
+        let segment = tuning.segment;
+        match *collective {
+            Collective::Barrier => unreachable!("a barrier is small"),
             Collective::Allreduce { len, widths } => match self.subtrees_for(len) {
                 Some(subtrees) if !self.hosts_are_groups => self.hierarchical(subtrees, len, widths, None),
                 _ => self.radix_k(len, widths, Ends { sources: None, destinations: None, in_place: true }),
             },
             Collective::Allgather { blocks, in_place } => match self.total(blocks) {
-                len if len <= self.piggyback_gather => {
-                    Plan::piggybacked(self.exchange(Piggyback::Blocks { blocks, in_place }))
-                }
                 len if size <= tuning.direct_ranks => self.with(
                     Body::DirectGather(DirectGather {
                         rank,
@@ -168,7 +186,6 @@ impl Selector {
             }
             Collective::Alltoall { sends: Blocks::Equal(block), receives: Blocks::Equal(_) }
                 if size > tuning.direct_alltoall_ranks
-                    && self.exchange.levels() > 1
                     && block <= tuning.bruck_block.min(STAGING / size) =>
             {
                 self.small_alltoall(block)

@@ -45,7 +45,6 @@ impl SignatureExchange<'_> {
     }
 
     /// What `leader` holds for the group at `level`.
-    #[inline(always)]
     fn holding(&self, group: &Group, leader: usize, level: usize, pass: usize) -> Span {
         match self.piggyback {
             Piggyback::Blocks { blocks, in_place: false } if level == 0 && leader == self.rank => {
@@ -57,7 +56,7 @@ impl SignatureExchange<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn result(&self, pass: usize) -> Span {
         match self.piggyback {
             Piggyback::Nothing => Span::EMPTY,
@@ -66,7 +65,17 @@ impl SignatureExchange<'_> {
         }
     }
 
+    /// Where the data of `rank` ends up.
+    #[inline(always)]
+    fn place(&self, rank: usize, pass: usize) -> Span {
+        match self.piggyback {
+            Piggyback::Blocks { blocks, .. } => Buffer::Output.span(blocks.of(rank)),
+            _ => self.result(pass),
+        }
+    }
+
     /// Where a reduction's partial result lies: in place, unless it is wider than the elements.
+    #[inline(always)]
     fn partial(&self, pass: usize) -> Span {
         match self.piggyback {
             Piggyback::Reduction { widths, .. } if widths.partial != widths.element => {
@@ -76,16 +85,35 @@ impl SignatureExchange<'_> {
         }
     }
 
+    /// The only step of a pass over a tree of one level.
+    #[inline(always)]
+    fn plan_all_to_all(&self, pass: usize, step: &mut Step) {
+        let (rank, size) = (self.rank, self.tree.size());
+        let mut own = self.place(rank, pass);
+        if let Piggyback::Blocks { in_place: false, .. } = self.piggyback {
+            own = Buffer::Input.span(0..own.len);
+            step.copy = Some((own, self.place(rank, pass)));
+        }
+        let reduces = matches!(self.piggyback, Piggyback::Reduction { .. });
+        for peer in 0..size {
+            if peer != rank {
+                step.send(peer, own);
+                if !reduces {
+                    step.receive(peer, self.place(peer, pass));
+                }
+            }
+        }
+        if reduces {
+            step.fold(0..size, rank, own, own, Stage { first: true, last: true });
+        }
+    }
+
+    /// One step of a pass, in our group. Hops go up to level `top`, and down again.
     #[inline(never)]
     fn plan_in_tree(&self, index: usize, step: &mut Step) {
         let (pass, hop, top) = (index / self.pass(), index % self.pass(), self.tree.levels() - 1);
-        self.hop(pass, hop, top, &self.tree.group(top - top.abs_diff(hop), self.rank), step);
-    }
-
-    /// One step of a pass, in our `group`. Hops go up to level `top`, and down again.
-    #[inline(always)]
-    fn hop(&self, pass: usize, hop: usize, top: usize, group: &Group, step: &mut Step) {
         let (rank, level) = (self.rank, top - top.abs_diff(hop));
+        let group = &self.tree.group(level, rank);
         if rank & (group.width - 1) != 0 {
             return;
         }
@@ -93,16 +121,20 @@ impl SignatureExchange<'_> {
         let peers = || group.leaders().filter(|&leader| leader != rank);
         if hop > top {
             let result = self.result(pass);
-            return if rank == head {
-                peers().for_each(|peer| step.send(peer, result))
-            } else {
-                step.receive(head, result)
-            };
+            if rank != head {
+                return step.receive(head, result);
+            }
+            for peer in peers() {
+                step.send(peer, result);
+            }
+            return;
         }
 
         let own = self.holding(group, rank, level, pass);
         if level == top {
-            peers().for_each(|peer| step.send(peer, own));
+            for peer in peers() {
+                step.send(peer, own);
+            }
         } else if rank != head {
             return step.send(head, own);
         }
@@ -121,7 +153,7 @@ impl SignatureExchange<'_> {
 }
 
 impl Algorithm for SignatureExchange<'_> {
-    #[inline]
+    #[inline(always)]
     fn steps(&self) -> usize {
         match self.piggyback {
             Piggyback::Reduction { len, segment, .. } => segments(len, segment).max(1) * self.pass(),
@@ -136,20 +168,10 @@ impl Algorithm for SignatureExchange<'_> {
 
     #[inline(always)]
     fn plan(&self, index: usize, step: &mut Step) {
-        if let (1, Piggyback::Nothing) = (self.tree.levels(), self.piggyback) {
-            for peer in (0..self.tree.size()).filter(|&peer| peer != self.rank) {
-                step.send(peer, Span::EMPTY);
-                step.receive(peer, Span::EMPTY);
-            }
-        } else if self.tree.levels() == 1 {
-            // With these constants, most of a hop is compiled away.
-            self.hop(index, 0, 0, &Group { ranks: 0..self.tree.size(), width: 1 }, step);
-        } else {
-            self.plan_in_tree(index, step);
-        }
+        if self.tree.levels() == 1 { self.plan_all_to_all(index, step) } else { self.plan_in_tree(index, step) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn scratch(&self) -> usize {
         let partial = (self.tree.levels() > 1).then(|| self.partial(0));
         partial.filter(|span| span.buffer == Buffer::Scratch).map_or(0, |span| span.len)

@@ -154,7 +154,7 @@ impl Step {
     }
 
     /// Combines `own`, which is `rank`'s, with as many bytes from each of the other `ranks`.
-    #[inline]
+    #[inline(always)]
     pub fn fold(
         &mut self,
         ranks: impl Iterator<Item = usize>,

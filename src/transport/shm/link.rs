@@ -76,10 +76,7 @@ impl ShmLink {
     /// Posts a frame of at most [`INLINE`](super::INLINE) bytes, unless there is no room.
     #[inline(always)]
     pub fn post_inline(&mut self, header: &Header, payload: &[u8], ping_pong: bool) -> bool {
-        let mut body = [0u64; 4];
-        if !payload.is_empty() {
-            bytemuck::bytes_of_mut(&mut body)[..payload.len()].copy_from_slice(payload);
-        }
+        let body = to_words(payload);
         let way = self
             .mailbox
             .ping_pong()
@@ -196,6 +193,15 @@ impl ShmLink {
         }
         let _ = self.socket.shutdown(Shutdown::Write);
     }
+}
+
+/// Four words that start with `bytes`. A copy through memory would stall the loads that follow it.
+#[inline(always)]
+fn to_words(bytes: &[u8]) -> [u64; 4] {
+    let (whole, rest) = bytes.as_chunks();
+    let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)).to_le();
+    let word = |at: usize| whole.get(at).map_or(last, |&word| u64::from_ne_bytes(word));
+    [word(0), word(1), word(2), word(3)]
 }
 
 impl AsFd for ShmLink {
