@@ -213,6 +213,8 @@ impl Active {
             }
             *sent += 1;
         }
+        // Its fence also keeps us from polling, and so fetching away, a slot that the peer is about to write.
+        links.flush();
         if let Some((from, into)) = step.copy {
             memory.copy(from, into);
             step.copy = None;

@@ -1,6 +1,6 @@
 //! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
 
-use std::{collections::HashSet, future::poll_fn, sync::Arc, task::Poll, time::Duration};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use sync_wrapper::SyncWrapper;
 use tracing::Span;
@@ -10,6 +10,7 @@ use super::{
     driver::{Driver, Goal, Halt},
     messages::Exchange,
     pending::{Completer, Pending},
+    placement::selector_for,
     progress::ProgressThread,
     queue::{Queue, Started, StartedCollective},
     ready::OftenReady,
@@ -57,13 +58,7 @@ pub(crate) struct Handle {
 impl Handle {
     /// Only tests pass a `tuning`.
     pub fn new(comm: Arc<Comm>, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
-        let host = |rank| Some(comm.info(rank)).filter(|info| info.local.is_some()).map(|info| info.host_id);
-        let hosts = Vec::from_iter((0..comm.size()).map(host));
-        let selector = Arc::new(Selector::new(
-            comm.rank,
-            &hosts,
-            tuning.unwrap_or_else(|| choose_tuning(&comm, !hosts.contains(&None))),
-        ));
+        let selector = Arc::new(selector_for(&comm, tuning));
         let mut engine = Box::new(Engine::new(comm.clone())?);
 
         // The links of the signature exchange open now, while the caller gets ready for its first call.
@@ -529,19 +524,14 @@ impl Drop for Handle {
     }
 }
 
-/// It depends on the peer table alone, so all ranks choose the same.
-fn choose_tuning(comm: &Comm, all_offer_memory: bool) -> Tuning {
-    let members = || (0..comm.size()).map(|rank| comm.info(rank));
-    if comm.local_ranks().count() == comm.size() {
-        return if all_offer_memory { Tuning::SHARED } else { Tuning::LOOPBACK };
-    }
-    let round_trip = members().map(|info| info.round_trip).max().unwrap_or_default();
-    let hosts = HashSet::<u64>::from_iter(members().map(|info| info.host_id)).len();
-    Tuning::across_hosts(hosts, round_trip, members().filter_map(|info| info.window).max())
-}
-
 #[inline(never)]
-fn run_plan(driver: &mut Driver, mode: Mode, span: Option<&Span>, plan: &Plan<'_>, work: &mut Work<'_>) -> Halt {
+fn run_plan(
+    driver: &mut Driver,
+    mode: Mode,
+    span: Option<&Span>,
+    plan: &Plan<'_>,
+    work: &mut Work<'_>,
+) -> Halt {
     let _entered = span.map(Span::enter);
     if mode == Mode::Started {
         return poll_started(driver.engine(), plan, work);

@@ -13,6 +13,7 @@ mod handle;
 mod memory;
 mod messages;
 mod pending;
+mod placement;
 mod progress;
 mod queue;
 mod ready;

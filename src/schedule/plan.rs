@@ -116,7 +116,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn write_with_body(&self, body: &Body<'_>, index: usize, step: &mut Step) {
         let start = body_start(&self.exchange, body);
         if !(start..self.barrier).contains(&index) {

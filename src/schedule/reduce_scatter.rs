@@ -28,6 +28,7 @@ impl Algorithm for ReduceScatter<'_> {
         self.window
     }
 
+    #[inline]
     fn plan(&self, index: usize, step: &mut Step) {
         let piece = |rank| Buffer::Input.span(self.blocks.of(rank)).segment(index, self.segment);
         for peer in others(self.rank, self.size) {

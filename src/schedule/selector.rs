@@ -131,9 +131,10 @@ impl Selector {
             {
                 return Some(self.reduce_scatter(blocks, self.scatter_segment?, self.total(blocks)));
             }
-            Collective::Alltoall { sends: sends @ Blocks::Equal(sent), receives: receives @ Blocks::Equal(_) }
-                if self.exchange.levels() == 1 =>
-            {
+            Collective::Alltoall {
+                sends: sends @ Blocks::Equal(sent),
+                receives: receives @ Blocks::Equal(_),
+            } if self.exchange.levels() == 1 => {
                 return Some(self.alltoall(sends, receives, sent, self.total(sends)));
             }
             _ => return None,
@@ -185,8 +186,7 @@ impl Selector {
                 self.piggybacked(Cargo::Alltoall { block })
             }
             Collective::Alltoall { sends: Blocks::Equal(block), receives: Blocks::Equal(_) }
-                if size > tuning.direct_alltoall_ranks
-                    && block <= tuning.bruck_block.min(STAGING / size) =>
+                if size > tuning.direct_alltoall_ranks && block <= tuning.bruck_block.min(STAGING / size) =>
             {
                 self.small_alltoall(block)
             }

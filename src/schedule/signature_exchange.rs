@@ -168,7 +168,11 @@ impl Algorithm for SignatureExchange<'_> {
 
     #[inline(always)]
     fn plan(&self, index: usize, step: &mut Step) {
-        if self.tree.levels() == 1 { self.plan_all_to_all(index, step) } else { self.plan_in_tree(index, step) }
+        if self.tree.levels() == 1 {
+            self.plan_all_to_all(index, step)
+        } else {
+            self.plan_in_tree(index, step)
+        }
     }
 
     #[inline(always)]
