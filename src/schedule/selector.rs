@@ -155,7 +155,7 @@ impl Selector {
                 _ => self.radix_k(len, widths, Ends { sources: None, destinations: None, in_place: true }),
             },
             Collective::Allgather { blocks, in_place } => match self.total(blocks) {
-                len if size <= tuning.direct_ranks => self.with(
+                len if self.gather_is_direct(blocks) => self.with(
                     Body::DirectGather(DirectGather {
                         rank,
                         size,
@@ -355,6 +355,11 @@ impl Selector {
     #[inline(always)]
     fn total(&self, blocks: Blocks<'_>) -> usize {
         blocks.of_all(0..self.size).len()
+    }
+
+    fn gather_is_direct(&self, blocks: Blocks<'_>) -> bool {
+        self.size <= self.tuning.direct_ranks
+            || self.size <= self.tuning.direct_equal_ranks && matches!(blocks, Blocks::Equal(_))
     }
 
     #[inline]

@@ -34,6 +34,8 @@ pub(crate) struct Tuning {
     pub piggyback_scatter: usize,
     /// Up to this many ranks, larger ones are direct.
     pub direct_ranks: usize,
+    /// And up to this many if the blocks are equal, so that no rank sends more than in a ring.
+    pub direct_equal_ranks: usize,
     /// Otherwise they go round a ring up to this many ranks, or from this length per rank. The rest are radix-k.
     pub ring_ranks: usize,
     pub ring_block: usize,
@@ -77,6 +79,7 @@ impl Tuning {
         piggyback_gather: 64 << 10,
         piggyback_scatter: 0,
         direct_ranks: 32,
+        direct_equal_ranks: 0,
         ring_ranks: 0,
         ring_block: 64 << 10,
         most_hosts: 0,
@@ -107,6 +110,7 @@ impl Tuning {
         piggyback_gather: 128 << 10,
         piggyback_scatter: 32 << 10,
         direct_ranks: 2,
+        direct_equal_ranks: 0,
         ring_ranks: 8,
         ring_block: 256 << 10,
         most_hosts: 32,
@@ -144,6 +148,7 @@ impl Tuning {
         // Hosts this close share a machine, where a frame costs more than a crossing.
         let Self { fan, top, .. } =
             if round_trip < Duration::from_micros(25) { Self::LOOPBACK } else { Self::NETWORK };
+        let is_long = round_trip >= Duration::from_millis(5);
         Self {
             fan,
             top,
@@ -155,7 +160,10 @@ impl Tuning {
                 _ => 64 << 10,
             },
             // A chain pays the delay once for each host.
-            chain_hosts: if round_trip >= Duration::from_millis(5) { 2 } else { Self::NETWORK.chain_hosts },
+            chain_hosts: if is_long { 2 } else { Self::NETWORK.chain_hosts },
+            // A ring leaves one connection with a high rate and the others with none, and on a long link TCP takes
+            // several calls to level them again. With more ranks than hosts, a byte would enter a host twice.
+            direct_equal_ranks: if is_long { hosts.min(Self::NETWORK.top) } else { 0 },
             ..Self::NETWORK
         }
     }

@@ -100,6 +100,12 @@ impl Links {
         matches!(self.links[link].as_deref(), Some(Link::Shm(_)))
     }
 
+    /// Whether the link is in shared memory, and neither of its ping-pong slots is with us.
+    #[inline]
+    pub fn has_passed_on_slots(&self, link: usize) -> bool {
+        matches!(self.links[link].as_deref(), Some(Link::Shm(shm)) if shm.has_passed_on_slots())
+    }
+
     pub fn install(&mut self, number: usize, mut link: Link) {
         if let Link::Shm(link) = &mut link {
             self.rings.extend(link.our_ring.claim().map(Ring::new));

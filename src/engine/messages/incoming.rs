@@ -94,6 +94,11 @@ impl Incoming {
         !self.cleared.is_empty() || matches!(self.reading, Some((_, Target::Receive(_))))
     }
 
+    #[inline]
+    pub fn expects_segments(&self) -> bool {
+        !self.cleared.is_empty()
+    }
+
     pub fn is_over_eager_limit(&self) -> bool {
         self.held > EAGER_LIMIT
     }

@@ -172,6 +172,11 @@ impl Outgoing {
         !self.frames.is_empty() || !self.cleared.is_empty()
     }
 
+    #[inline]
+    pub fn has_only_segments(&self) -> bool {
+        self.frames.is_empty()
+    }
+
     pub fn has_messages(&self) -> bool {
         self.unfinished().next().is_some()
     }

@@ -408,6 +408,12 @@ impl Peer {
     ) -> Result<bool, ReceiveError> {
         endpoint.dial(Lane::Outgoing, rank);
         let link = self.outgoing_link(endpoint, rank);
+        // When long messages go both ways on one link, the peer's next segment brings a ping-pong slot back. Waiting
+        // for it keeps the data in the cache, which running ahead through the ring would not.
+        let takes_turns = (self.has_switched || self.incoming.has_switched) && self.incoming.expects_segments();
+        if takes_turns && self.outgoing.has_only_segments() && endpoint.links.has_passed_on_slots(link) {
+            return Ok(false);
+        }
         match self.outgoing.write(&mut endpoint.links, link, callers) {
             Err(BrokenLink { error, .. }) if !self.outgoing.has_messages() => {
                 self.outgoing.drop_answers();

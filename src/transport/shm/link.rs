@@ -73,6 +73,11 @@ impl ShmLink {
         self.mailbox.has_released(self.memory.sides(), count)
     }
 
+    #[inline]
+    pub fn has_passed_on_slots(&self) -> bool {
+        !self.mailbox.holds_ping_pong()
+    }
+
     /// Posts a frame of at most [`INLINE`](super::INLINE) bytes, unless there is no room.
     #[inline(always)]
     pub fn post_inline(&mut self, header: &Header, payload: &[u8], ping_pong: bool) -> bool {

@@ -179,7 +179,12 @@ impl Mailbox {
     #[inline]
     pub fn ping_pong(&self) -> Option<PingPong> {
         let next = if self.posted.ping_pongs.is_multiple_of(2) { PingPong::Ours } else { PingPong::Theirs };
-        (self.posted.ping_pongs <= self.released.ping_pongs && self.posted.overflow == 0).then_some(next)
+        (self.holds_ping_pong() && self.posted.overflow == 0).then_some(next)
+    }
+
+    #[inline]
+    pub fn holds_ping_pong(&self) -> bool {
+        self.posted.ping_pongs <= self.released.ping_pongs
     }
 
     /// Publishes a frame: where there is [`room`](Self::room), or in the [`ping_pong`](Self::ping_pong) slot.
