@@ -205,10 +205,10 @@ pub(super) async fn answer(process: Arc<Process>, caller: Caller, purpose: Purpo
 
 /// Has this thread read a link's `connections` whenever the engine does not.
 fn keep_backlogs(connections: &mut [TcpLink], inbox: &Arc<Inbox>) {
-    let kept = Arc::default();
+    let link = Arc::default();
     for connection in connections {
         let inbox = Arc::downgrade(inbox);
-        sys::spawn(connection.keep_backlog(Arc::clone(&kept), move || {
+        sys::spawn(connection.keep_backlog(Arc::clone(&link), move || {
             if let Some(inbox) = inbox.upgrade() {
                 inbox.ring_bell();
             }

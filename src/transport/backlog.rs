@@ -13,7 +13,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::{io::Errno, net::RecvFlags};
@@ -26,12 +26,22 @@ use crate::sys::{self, lock};
 const LIMIT: usize = 8 << 20;
 /// How long a link is left to an engine that has read from it.
 const PAUSE: Duration = Duration::from_millis(10);
+/// The same in the middle of a long message, whose sender could otherwise fill the backlog at the link's full rate.
+const MID_MESSAGE_PAUSE: Duration = Duration::from_secs(1);
+
+/// What the backlogs of a link's connections have in common.
+#[derive(Default)]
+pub(crate) struct LinkBacklog {
+    /// The bytes in all of them.
+    kept: AtomicUsize,
+    /// When the engine last read, if it expects more of that message.
+    mid_message: Mutex<Option<Instant>>,
+}
 
 /// What is kept of one connection.
 pub(crate) struct Backlog {
     state: Mutex<State>,
-    /// The bytes in all the backlogs of its link.
-    kept: Arc<AtomicUsize>,
+    link: Arc<LinkBacklog>,
 }
 
 #[derive(Default)]
@@ -42,8 +52,12 @@ struct State {
 }
 
 impl Backlog {
-    pub(super) fn new(kept: Arc<AtomicUsize>) -> Self {
-        Self { state: Mutex::default(), kept }
+    pub(super) fn new(link: Arc<LinkBacklog>) -> Self {
+        Self { state: Mutex::default(), link }
+    }
+
+    pub(super) fn set_mid_message(&self, mid_message: bool) {
+        *lock(&self.link.mid_message) = mid_message.then(Instant::now);
     }
 
     /// Reads what was kept, and after that from `socket`.
@@ -56,7 +70,7 @@ impl Backlog {
         // A short read would send the engine to sleep on the socket, with bytes still here.
         let count = into.len().min(state.bytes.len());
         state.bytes.read_exact(&mut into[..count]).map_err(|_| Errno::IO)?;
-        self.kept.fetch_sub(count, Ordering::Relaxed);
+        self.link.kept.fetch_sub(count, Ordering::Relaxed);
         // The room that this frees may go to another connection, so the memory must go too.
         if state.bytes.len() <= state.bytes.capacity() / 4 {
             state.bytes.shrink_to_fit();
@@ -83,13 +97,15 @@ impl Backlog {
 
     fn take_from(&self, socket: &TcpStream) -> Result<usize, Errno> {
         let mut state = lock(&self.state);
-        if std::mem::take(&mut state.in_use) || self.kept.load(Ordering::Relaxed) >= LIMIT {
+        let mid_message = lock(&self.link.mid_message).is_some_and(|read| read.elapsed() < MID_MESSAGE_PAUSE);
+        if std::mem::take(&mut state.in_use) || mid_message || self.link.kept.load(Ordering::Relaxed) >= LIMIT
+        {
             return Err(Errno::AGAIN);
         }
         let mut chunk = [0; 64 << 10];
         let (count, _) = rustix::net::recv(socket, &mut chunk, RecvFlags::empty())?;
         state.bytes.extend(&chunk[..count]);
-        self.kept.fetch_add(count, Ordering::Relaxed);
+        self.link.kept.fetch_add(count, Ordering::Relaxed);
         Ok(count)
     }
 }
@@ -100,6 +116,22 @@ mod tests {
 
     use super::*;
 
+    fn link_with(kept: usize) -> Arc<LinkBacklog> {
+        Arc::new(LinkBacklog { kept: kept.into(), ..LinkBacklog::default() })
+    }
+
+    #[test]
+    fn a_long_message_is_left_to_the_engine_until_that_stops_reading() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        TcpStream::connect(listener.local_addr().unwrap()).unwrap().write_all(&[1]).unwrap();
+        let (link, socket) = (link_with(0), listener.accept().unwrap().0);
+        let backlog = Backlog::new(link.clone());
+        *lock(&link.mid_message) = Some(Instant::now() + Duration::from_secs(600));
+        assert_eq!(backlog.take_from(&socket), Err(Errno::AGAIN));
+        *lock(&link.mid_message) = Some(Instant::now() - MID_MESSAGE_PAUSE);
+        assert_eq!(backlog.take_from(&socket), Ok(1));
+    }
+
     #[test]
     fn one_read_takes_bytes_from_both_ends_of_the_queue() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -107,7 +139,7 @@ mod tests {
         let mut bytes = VecDeque::from([2, 3]);
         bytes.push_front(1);
         assert!(!bytes.as_slices().1.is_empty());
-        let (backlog, mut into) = (Backlog::new(Arc::new(bytes.len().into())), [0; 4]);
+        let (backlog, mut into) = (Backlog::new(link_with(bytes.len())), [0; 4]);
         lock(&backlog.state).bytes = bytes;
         assert_eq!((backlog.read(&socket, &mut into), into), (Ok(3), [1, 2, 3, 0]));
     }
@@ -115,10 +147,10 @@ mod tests {
     #[test]
     fn the_connections_of_a_link_share_one_limit() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let kept = Arc::new(AtomicUsize::new(LIMIT - 1));
+        let link = link_with(LIMIT - 1);
         let [(first, first_socket), (second, second_socket)] = [1, 2].map(|byte| {
             TcpStream::connect(listener.local_addr().unwrap()).unwrap().write_all(&[byte]).unwrap();
-            (Backlog::new(kept.clone()), listener.accept().unwrap().0)
+            (Backlog::new(link.clone()), listener.accept().unwrap().0)
         });
         assert_eq!(first.take_from(&first_socket), Ok(1));
         assert_eq!(second.take_from(&second_socket), Err(Errno::AGAIN));

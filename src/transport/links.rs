@@ -358,6 +358,14 @@ impl Links {
         slept
     }
 
+    /// Says whether the engine will soon read more of a long message on `link`, so that no backlog is needed.
+    #[inline]
+    pub fn set_mid_message(&self, link: usize, mid_message: bool) {
+        if let Some(Link::Tcp(tcp)) = self.links[link].as_deref() {
+            tcp.set_mid_message(mid_message);
+        }
+    }
+
     /// How long the network has dropped everything sent on `link`.
     pub fn unanswered_for(&self, link: usize) -> Duration {
         match self.links[link].as_deref() {

@@ -135,6 +135,10 @@ impl Stripes {
         self.connections[self.holding].release(pool);
     }
 
+    pub fn set_mid_message(&self, mid_message: bool) {
+        self.connections[0].set_mid_message(mid_message);
+    }
+
     /// The socket to sleep on for `want`.
     pub fn socket(&self, want: Want) -> BorrowedFd<'_> {
         self.connections[if want == Want::Frame { self.receiving } else { self.sending }].as_fd()

@@ -7,7 +7,7 @@ use std::{
     io::{IoSlice, IoSliceMut},
     net::{Shutdown, TcpStream},
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, atomic::AtomicUsize},
+    sync::Arc,
 };
 
 use bytes::{Buf, BytesMut};
@@ -16,7 +16,11 @@ use rustix::{
     net::{RecvFlags, SendAncillaryBuffer},
 };
 
-use super::{LinkError, Progress, backlog::Backlog, frame::Header};
+use super::{
+    LinkError, Progress,
+    backlog::{Backlog, LinkBacklog},
+    frame::Header,
+};
 use crate::sys::{self, Splicer};
 
 /// Frames up to this size come through the read-ahead buffer; larger payloads are read in place.
@@ -58,13 +62,19 @@ impl TcpLink {
         }
     }
 
-    /// Gives the connection a [`Backlog`], and returns the task that fills it. A link's connections share one `kept`.
+    /// Gives the connection a [`Backlog`], and returns the task that fills it. A link's connections share one `link`.
     pub fn keep_backlog<F: Fn()>(
         &mut self,
-        kept: Arc<AtomicUsize>,
+        link: Arc<LinkBacklog>,
         notify: F,
     ) -> impl Future<Output = ()> + use<F> {
-        self.backlog.insert(Arc::new(Backlog::new(kept))).clone().fill(self.socket.clone(), notify)
+        self.backlog.insert(Arc::new(Backlog::new(link))).clone().fill(self.socket.clone(), notify)
+    }
+
+    pub fn set_mid_message(&self, mid_message: bool) {
+        if let Some(backlog) = &self.backlog {
+            backlog.set_mid_message(mid_message);
+        }
     }
 
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Progress, LinkError> {

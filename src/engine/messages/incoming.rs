@@ -252,7 +252,8 @@ impl Incoming {
     ) -> Result<bool, ReceiveError> {
         let Some((header, target)) = &mut self.reading else { return Ok(false) };
         let (serial, len) = (header.label[0], header.len as usize);
-        let is_long = header.kind == Kind::DATA && header.label[2] > BEYOND_CACHE;
+        let is_segment = header.kind == Kind::DATA;
+        let is_long = is_segment && header.label[2] > BEYOND_CACHE;
         let is_callers = |receive: &Receive| receive.started.is_none();
         let into = match target {
             Target::Receive(receive) if is_callers(receive) && context.caller.is_none() => return Ok(false),
@@ -276,6 +277,9 @@ impl Incoming {
             && let Some((header, target)) = self.reading.take()
         {
             self.end_frame(&header, target, context)?;
+        }
+        if is_segment && progress != Progress::Stuck {
+            links.set_mid_message(link, self.is_transferring());
         }
         Ok(progress != Progress::Stuck)
     }

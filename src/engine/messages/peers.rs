@@ -410,7 +410,8 @@ impl Peer {
         let link = self.outgoing_link(endpoint, rank);
         // When long messages go both ways on one link, the peer's next segment brings a ping-pong slot back. Waiting
         // for it keeps the data in the cache, which running ahead through the ring would not.
-        let takes_turns = (self.has_switched || self.incoming.has_switched) && self.incoming.expects_segments();
+        let takes_turns =
+            (self.has_switched || self.incoming.has_switched) && self.incoming.expects_segments();
         if takes_turns && self.outgoing.has_only_segments() && endpoint.links.has_passed_on_slots(link) {
             return Ok(false);
         }
