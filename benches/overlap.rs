@@ -119,9 +119,9 @@ fn main() -> Result<()> {
         let [flat, bucketed, cost, hidden, busy] =
             std::array::from_fn(|at| median(rounds.iter().map(|round| round[at]).collect()));
         println!("{size} ranks, {len} f32: flat {:.1} ms, bucketed {:.1} ms", flat * 1e3, bucketed * 1e3);
-        println!("bucketed over flat:                 {cost:.2} (target: at most 1.25)");
-        println!("share hidden behind an idle caller: {hidden:.2} (target: at least 0.80)");
-        println!("overlapped over in turn, computing: {busy:.2} (target: at most 1.05)");
+        println!("bucketed over flat:                 {cost:.2}");
+        println!("share hidden behind an idle caller: {hidden:.2}");
+        println!("overlapped over in turn, computing: {busy:.2}");
     }
     world.close()
 }

@@ -4,14 +4,10 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fmt,
     ops::Range,
-    sync::mpsc,
+    sync::{Arc, mpsc},
 };
 
-use super::{
-    World,
-    arguments::{self, Checked},
-    started::store_in,
-};
+use super::{World, arguments::Checked, started::store_in, storage::Storage};
 use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
     engine::{Note, Work},
@@ -21,6 +17,7 @@ use crate::{
     schedule::{Collective, Widths},
     signature::{Kind, Signature, digest},
     text::{escape, list},
+    transport::shm::memory::RingFile,
 };
 
 /// From this many bytes on, copying a tensor costs more than reducing it by itself.
@@ -61,8 +58,8 @@ struct Tensor {
 
 struct Bucket<T> {
     /// Empty while `pending` has it.
-    data: Vec<T>,
-    pending: Option<Pending<Vec<T>>>,
+    data: Storage<T>,
+    pending: Option<Pending<Storage<T>>>,
     tensors: usize,
     ready: usize,
 }
@@ -93,7 +90,7 @@ impl<T: Element> Buckets<T> {
     }
 
     /// Fills buckets with the layout's tensors, in their order.
-    fn new(layout: Layout, op: Op) -> Checked<Self> {
+    fn new(layout: Layout, op: Op, file: Option<Arc<RingFile>>) -> Checked<Self> {
         let mut this = Self { layout: digest_of(layout.lengths()), ..Self::empty(op) };
         let mut rest = layout.tensors.into_iter().peekable();
         while rest.peek().is_some() {
@@ -106,7 +103,7 @@ impl<T: Element> Buckets<T> {
                     break;
                 }
             }
-            let (data, tensors) = (arguments::allocate(end)?, this.tensors.len() - before);
+            let (data, tensors) = (Storage::new(end, file.as_ref())?, this.tensors.len() - before);
             this.buckets.push(Bucket { data, pending: None, tensors, ready: 0 });
         }
         Ok(this)
@@ -264,7 +261,8 @@ impl World {
         self.engine.wait_for_started().await?;
         self.engine.begin(registration::<T>(op).digest([digest_of(ours.into_iter())]), Ok(()))?;
         self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
-        let buckets = Buckets::new(agreed, op).map_err(|why| self.fail_for_lack(why))?;
+        let buckets =
+            Buckets::new(agreed, op, self.engine.shared_file()).map_err(|why| self.fail_for_lack(why))?;
         self.engine.finish(&mut Work::barrier()).await?;
         Ok(buckets)
     }
@@ -308,11 +306,17 @@ impl World {
         Ok(())
     }
 
-    async fn reduce_bucket<T: Element>(&mut self, call: Signature, data: &mut [T], op: Op) -> Result<()> {
+    async fn reduce_bucket<T: Element>(
+        &mut self,
+        call: Signature,
+        data: &mut Storage<T>,
+        op: Op,
+    ) -> Result<()> {
         self.engine.wait_for_started().await?;
         let checked = Reducer::new(type_of::<T>(), op, self.size());
         let reducer = self.engine.begin(call, checked)?;
-        self.engine.finish(&mut reduce(data, reducer)).await
+        let offset = self.engine.shared_file().and_then(|file| data.offset_in(&file));
+        self.engine.finish(&mut reduce(data, reducer).lending(offset)).await
     }
 }
 

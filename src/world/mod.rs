@@ -13,6 +13,7 @@ mod lifecycle;
 mod messages;
 mod spawn;
 mod started;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod values;

@@ -28,7 +28,7 @@ pub(crate) const NARROW: Tuning = Tuning {
     piggyback_gather: 10,
     piggyback_scatter: 50,
     direct_ranks: 3,
-    direct_equal_ranks: 4,
+    direct_equal_ranks: 5,
     ring_ranks: 5,
     ring_block: 5,
     most_hosts: 5,
