@@ -12,7 +12,7 @@ use crate::{
     coordinator::protocol::AwaitedBy,
     schedule::plan::Plan,
     signature::{Kind, Label, Signature},
-    sys::describe_site,
+    sys::{Site, describe_site},
     telemetry::stats::CallStats,
     transport::{Progress, links::BrokenLink},
 };
@@ -49,8 +49,9 @@ impl Collectives {
 
     /// Begins the latest call. Its `signature` is passed again, since the caller has it in registers.
     #[inline(always)]
-    pub fn begin(&mut self, signature: &Signature) {
+    pub fn begin(&mut self, signature: &Signature, site: Site) {
         (self.underway, self.label) = (true, signature.label());
+        self.stats.site.set(site);
         self.stats.begin(signature);
     }
 

@@ -27,7 +27,7 @@ use crate::{
     job::fault::{Death, Fault},
     schedule::{Collective, plan::Plan, selector::Selector, step::Step, tuning::Tuning},
     signature::{Kind, Signature},
-    sys::{self, lock},
+    sys::{self, Site, lock},
     transport::{Progress, shm::memory::RingFile},
 };
 
@@ -53,6 +53,9 @@ pub(crate) struct Handle {
     /// The span of the call in progress, if anyone listens.
     span: Option<Span>,
     calls: u32,
+    /// Where the program has made its latest call, and whether calls made on behalf of that one keep it.
+    site: Site,
+    holds_site: bool,
 }
 
 impl Handle {
@@ -72,7 +75,21 @@ impl Handle {
         let (queue, cell) = (engine.queue.clone(), engine.cell.clone());
         let (callbacks, thread, suspended, span) = Default::default();
         let driver = SyncWrapper::new(Driver(Some(engine)));
-        Ok(Self { mode, comm, driver, selector, queue, cell, callbacks, thread, suspended, span, calls: 0 })
+        Ok(Self {
+            mode,
+            comm,
+            driver,
+            selector,
+            queue,
+            cell,
+            callbacks,
+            thread,
+            suspended,
+            span,
+            calls: 0,
+            site: None,
+            holds_site: false,
+        })
     }
 
     /// The handle on which a started collective makes its call.
@@ -89,7 +106,28 @@ impl Handle {
             suspended: None,
             span: None,
             calls: 0,
+            site: self.site,
+            holds_site: true,
         }
+    }
+
+    /// Notes where the public call that is about to be made comes from.
+    #[inline(always)]
+    #[track_caller]
+    pub fn note_caller(&mut self) {
+        if !self.holds_site {
+            self.site = Some(std::panic::Location::caller());
+        }
+    }
+
+    /// Has the calls that follow count as made at `site`, until it is `None`.
+    pub fn hold_site(&mut self, site: Site) {
+        (self.site, self.holds_site) = (site, site.is_some());
+    }
+
+    /// Where the call in progress was made.
+    pub fn site(&self) -> Site {
+        self.site
     }
 
     /// Waits for the collectives that were started.
@@ -138,7 +176,8 @@ impl Handle {
         if tracing::level_enabled!(tracing::Level::DEBUG) {
             self.span = Some(self.driver.get_mut().engine().collectives.signature.span(self.comm.rank));
         }
-        self.engine().collectives.begin(&signature);
+        let site = self.site;
+        self.engine().collectives.begin(&signature, site);
         Ok(checked)
     }
 
@@ -235,6 +274,7 @@ impl Handle {
         if tracing::level_enabled!(tracing::Level::DEBUG) {
             self.span = Some(exchange.signature.span(self.comm.rank));
         }
+        exchange.site = self.site;
         match self.engine().post(exchange) {
             Ok(()) => self.yield_if_due().unwrap_or_else(|| self.drive_exchange(exchange)),
             Err(Failed) => Halt::Failed,
@@ -275,7 +315,7 @@ impl Handle {
 
     /// The two ends of a request that is about to be started.
     pub fn completer<B>(&self, buffer: B) -> (Completer<B>, Pending<B>) {
-        Completer::new(buffer, self.comm.clone(), self.callbacks.clone())
+        Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site)
     }
 
     /// Starts a collective. The future that `call` returns makes it on a handle from [`for_started`](Self::for_started).

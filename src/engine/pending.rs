@@ -193,12 +193,17 @@ pub(crate) struct Completer<B> {
 }
 
 impl<B> Completer<B> {
-    pub(super) fn new(buffer: B, comm: Arc<Comm>, callbacks: Arc<Callbacks>) -> (Self, Pending<B>) {
+    pub(super) fn new(
+        buffer: B,
+        comm: Arc<Comm>,
+        callbacks: Arc<Callbacks>,
+        site: Site,
+    ) -> (Self, Pending<B>) {
         let state = Mutex::new(State::Running(None));
         let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default() });
         let clock = comm.view.stats.clock.clone();
         let pending = Pending { shared: shared.clone(), callbacks, clock, pid: std::process::id() };
-        (Self { buffer: Some(buffer), shared, comm, site: None }, pending)
+        (Self { buffer: Some(buffer), shared, comm, site }, pending)
     }
 
     pub fn buffer(&mut self) -> &mut B {

@@ -19,7 +19,6 @@ pub(crate) fn describe_site(site: Site) -> Option<String> {
 pub(crate) struct AtomicSite(AtomicPtr<Location<'static>>);
 
 impl AtomicSite {
-    #[allow(dead_code)]
     #[inline(always)]
     pub fn set(&self, site: Site) {
         self.0.store(site.map_or(std::ptr::null(), std::ptr::from_ref).cast_mut(), Relaxed);

@@ -36,6 +36,7 @@ macro_rules! delegate {
     )*};
     (@ $owner:literal [$($mutable:tt)?] $finish:path; $name:ident [$($generics:tt)*] ($($argument:ident: $type:ty),*) $($output:ty)?) => {
         #[doc = concat!("See [`crate::", $owner, "::", stringify!($name), "`].")]
+        #[track_caller]
         pub fn $name<$($generics)*>(&$($mutable)? self, $($argument: $type),*) $(-> $output)? {
             $finish(self.0.$name($($argument),*))
         }
@@ -163,16 +164,19 @@ impl World {
     }
 
     /// See [`crate::World::start_split`].
+    #[track_caller]
     pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
         self.0.start_dividing(Division::Split { colour, key })
     }
 
     /// See [`crate::World::start_duplicate`].
+    #[track_caller]
     pub fn start_duplicate(&mut self) -> Pending<Option<World>> {
         self.0.start_dividing(Division::Duplicate)
     }
 
     /// See [`crate::World::start_split_by_host`].
+    #[track_caller]
     pub fn start_split_by_host(&mut self) -> Pending<Option<World>> {
         self.0.start_dividing(Division::ByHost)
     }

@@ -165,31 +165,36 @@ impl World {
     /// An [`allreduce`](Self::allreduce) of each of `tensors`, in one call in which the small ones travel together.
     ///
     /// All ranks list tensors of the same lengths in the same order.
-    pub async fn allreduce_many<T: Element>(
+    #[inline]
+    #[track_caller]
+    pub fn allreduce_many<T: Element>(
         &mut self,
         tensors: &mut [impl AsMut<[T]>],
         op: Op,
-    ) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        let tensors = Vec::from_iter(tensors.iter_mut().map(AsMut::as_mut));
-        let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
-        let (small, large): (Vec<_>, Vec<_>) =
-            tensors.into_iter().partition(|tensor| size_of_val(*tensor) < WORTH_A_PLAN);
-        let call =
-            Signature::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
-        let checked = Reducer::new(type_of::<T>(), op, self.size());
-        let reducer = self.engine.begin(call.counts(&counts), checked)?;
-        for tensor in large {
-            self.engine.run(&mut reduce(tensor, reducer).noting(Note::Counts(&counts))).await?;
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let tensors = Vec::from_iter(tensors.iter_mut().map(AsMut::as_mut));
+            let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
+            let (small, large): (Vec<_>, Vec<_>) =
+                tensors.into_iter().partition(|tensor| size_of_val(*tensor) < WORTH_A_PLAN);
+            let call =
+                Signature::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
+            let checked = Reducer::new(type_of::<T>(), op, self.size());
+            let reducer = self.engine.begin(call.counts(&counts), checked)?;
+            for tensor in large {
+                self.engine.run(&mut reduce(tensor, reducer).noting(Note::Counts(&counts))).await?;
+            }
+            let mut packed = small.iter().map(|tensor| &**tensor).collect::<Vec<_>>().concat();
+            self.engine.finish(&mut reduce(&mut packed, reducer).noting(Note::Counts(&counts))).await?;
+            let mut rest = &packed[..];
+            for tensor in small {
+                tensor.copy_from_slice(&rest[..tensor.len()]);
+                rest = &rest[tensor.len()..];
+            }
+            Ok(())
         }
-        let mut packed = small.iter().map(|tensor| &**tensor).collect::<Vec<_>>().concat();
-        self.engine.finish(&mut reduce(&mut packed, reducer).noting(Note::Counts(&counts))).await?;
-        let mut rest = &packed[..];
-        for tensor in small {
-            tensor.copy_from_slice(&rest[..tensor.len()]);
-            rest = &rest[tensor.len()..];
-        }
-        Ok(())
     }
 
     /// Makes the [`Buckets`] for `tensors`, each a name and a length, which `op` will reduce.
@@ -197,19 +202,25 @@ impl World {
     /// Ranks may list the tensors in any order, but a name or a length that differs is a mismatch, whose message
     /// names the tensor. Buckets fill in rank 0's order, each until it has rank 0's `bucket_bytes`, and they start
     /// in that order. So overlap is best if rank 0 lists the tensors as the backward pass yields them.
-    pub async fn register_buckets<T: Element>(
+    #[inline]
+    #[track_caller]
+    pub fn register_buckets<T: Element>(
         &mut self,
         tensors: &[(impl AsRef<str>, usize)],
         op: Op,
         bucket_bytes: usize,
-    ) -> Result<Buckets<T>> {
-        let ours = Layout::new(tensors, bucket_bytes);
-        let agreed = self.share_layout::<T>(&ours, op).await?;
-        self.compare_layouts(&ours, agreed, op).await
+    ) -> impl Future<Output = Result<Buckets<T>>> {
+        self.engine.note_caller();
+        async move {
+            let ours = Layout::new(tensors, bucket_bytes);
+            let agreed = self.share_layout::<T>(&ours, op).await?;
+            self.compare_layouts(&ours, agreed, op).await
+        }
     }
 
     /// Starts a [`register_buckets`](Self::register_buckets), as [`start_allreduce`](Self::start_allreduce) does.
     /// After an error the buckets have no tensors.
+    #[track_caller]
     pub fn start_register_buckets<T: Element>(
         &mut self,
         tensors: &[(impl AsRef<str>, usize)],
@@ -272,6 +283,7 @@ impl World {
     /// Ranks may mark in different orders. Each bucket is one of this world's collectives, so if they do,
     /// other collectives between the first mark and the finish belong on a [`duplicate`](Self::duplicate).
     /// An unknown name, or a second mark in one step, is an invalid argument.
+    #[track_caller]
     pub fn mark_ready<T: Element>(&mut self, buckets: &mut Buckets<T>, name: &str) -> Result<()> {
         self.engine.check()?;
         buckets.mark(name).map_err(|why| self.refuse(Signature::new(Kind::MarkReady), why))?;
@@ -291,19 +303,30 @@ impl World {
     /// Waits until all buckets are reduced, and clears the marks for the next step.
     ///
     /// A tensor that has not been marked is an invalid argument. After any error, register anew.
-    pub async fn finish_buckets<T: Element>(&mut self, buckets: &mut Buckets<T>) -> Result<()> {
-        self.engine.check()?;
-        buckets.check_all_marked().map_err(|why| self.refuse(Signature::new(Kind::FinishBuckets), why))?;
-        self.engine.finish_started().await?;
-        for bucket in &mut buckets.buckets {
-            // If a bucket has failed, the marks stay for good, and keep its lost storage out of reach.
-            let lost = || invalid("these buckets were part of a step that failed; register them anew".into());
-            bucket.data = bucket.pending.take().ok_or_else(lost)?.await?;
+    #[inline]
+    #[track_caller]
+    pub fn finish_buckets<T: Element>(
+        &mut self,
+        buckets: &mut Buckets<T>,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.check()?;
+            buckets
+                .check_all_marked()
+                .map_err(|why| self.refuse(Signature::new(Kind::FinishBuckets), why))?;
+            self.engine.finish_started().await?;
+            for bucket in &mut buckets.buckets {
+                // If a bucket has failed, the marks stay for good, and keep its lost storage out of reach.
+                let lost =
+                    || invalid("these buckets were part of a step that failed; register them anew".into());
+                bucket.data = bucket.pending.take().ok_or_else(lost)?.await?;
+            }
+            buckets.buckets.iter_mut().for_each(|bucket| bucket.ready = 0);
+            buckets.tensors.values_mut().for_each(|tensor| tensor.ready = false);
+            buckets.started = 0;
+            Ok(())
         }
-        buckets.buckets.iter_mut().for_each(|bucket| bucket.ready = 0);
-        buckets.tensors.values_mut().for_each(|tensor| tensor.ready = false);
-        buckets.started = 0;
-        Ok(())
     }
 
     async fn reduce_bucket<T: Element>(

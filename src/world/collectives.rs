@@ -11,29 +11,46 @@ use crate::{
 
 impl World {
     /// Returns once every rank has called it.
-    pub async fn barrier(&mut self) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        self.engine.begin(Signature::new(Kind::Barrier), Ok(()))?;
-        self.engine.finish(&mut Work::barrier()).await
+    #[inline]
+    #[track_caller]
+    pub fn barrier(&mut self) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            self.engine.begin(Signature::new(Kind::Barrier), Ok(()))?;
+            self.engine.finish(&mut Work::barrier()).await
+        }
     }
 
     /// Copies `root`'s `data` into every other rank's, which must be as long.
     ///
     /// The root too waits until all have arrived, to learn whether they agree.
-    pub async fn broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        self.engine.begin(
-            Signature::of(Kind::Broadcast, data).root(root),
-            arguments::rank("root", root, self.size()),
-        )?;
-        let blocks = Blocks::Only { rank: root, len: size_of_val(data) };
-        self.engine.finish(&mut gather(None, data, blocks)).await
+    #[inline]
+    #[track_caller]
+    pub fn broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            self.engine.begin(
+                Signature::of(Kind::Broadcast, data).root(root),
+                arguments::rank("root", root, self.size()),
+            )?;
+            let blocks = Blocks::Only { rank: root, len: size_of_val(data) };
+            self.engine.finish(&mut gather(None, data, blocks)).await
+        }
     }
 
     /// Combines all ranks' `data`, element by element, in place.
     ///
     /// Every rank gets the same bits, in every run and on every transport: see [`Op`] for the order.
-    pub async fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
+    #[inline]
+    #[track_caller]
+    pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        self.reduce_in_place(data, op)
+    }
+
+    async fn reduce_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         self.engine.wait_for_started().await?;
         let element = type_of::<T>();
         let reducer = Reducer::new(element, op, self.size());
@@ -43,66 +60,105 @@ impl World {
     }
 
     /// [`allreduce`](Self::allreduce) of one value.
-    pub async fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> Result<T> {
-        self.allreduce(std::slice::from_mut(&mut value), op).await?;
-        Ok(value)
+    #[inline]
+    #[track_caller]
+    pub fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> impl Future<Output = Result<T>> {
+        self.engine.note_caller();
+        async move {
+            self.reduce_in_place(std::slice::from_mut(&mut value), op).await?;
+            Ok(value)
+        }
     }
 
     /// Returns all ranks' `data`, which must be equally long, joined in rank order.
-    pub async fn allgather<T: Element>(&mut self, data: &[T]) -> Result<Vec<T>> {
-        self.engine.wait_for_started().await?;
-        let all = arguments::allocate(data.len().saturating_mul(self.size()));
-        let mut all = self.engine.begin(Signature::of(Kind::Allgather, data), all)?;
-        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)))).await?;
-        Ok(all)
+    #[inline]
+    #[track_caller]
+    pub fn allgather<T: Element>(&mut self, data: &[T]) -> impl Future<Output = Result<Vec<T>>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let all = arguments::allocate(data.len().saturating_mul(self.size()));
+            let mut all = self.engine.begin(Signature::of(Kind::Allgather, data), all)?;
+            self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Equal(size_of_val(data)))).await?;
+            Ok(all)
+        }
     }
 
     /// [`allgather`](Self::allgather) into `output`, which must have `size() × data.len()` elements.
-    pub async fn allgather_into<T: Element>(&mut self, data: &[T], output: &mut [T]) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.size()));
-        self.engine.begin(Signature::of(Kind::Allgather, data), fits)?;
-        self.engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
+    #[inline]
+    #[track_caller]
+    pub fn allgather_into<T: Element>(
+        &mut self,
+        data: &[T],
+        output: &mut [T],
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.size()));
+            self.engine.begin(Signature::of(Kind::Allgather, data), fits)?;
+            self.engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
+        }
     }
 
     /// Returns all ranks' `data`, of any lengths, joined in rank order.
-    pub async fn allgatherv<T: Element>(&mut self, data: &[T]) -> Result<Gathered<T>> {
-        self.engine.wait_for_started().await?;
-        self.engine.begin(Signature::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
-        let counts = self.gather_counts(data.len(), Note::None).await?;
-        let mut all = self.allocate_blocks(&counts)?;
-        self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts))).await?;
-        Ok(Gathered::new(all, counts))
+    #[inline]
+    #[track_caller]
+    pub fn allgatherv<T: Element>(&mut self, data: &[T]) -> impl Future<Output = Result<Gathered<T>>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            self.engine.begin(Signature::new(Kind::Allgatherv).element(type_of::<T>()), Ok(()))?;
+            let counts = self.gather_counts(data.len(), Note::None).await?;
+            let mut all = self.allocate_blocks(&counts)?;
+            self.engine.finish(&mut gather(Some(data), &mut all, Blocks::Starts(&self.starts))).await?;
+            Ok(Gathered::new(all, counts))
+        }
     }
 
     /// [`allgatherv`](Self::allgatherv) into `output`, when all ranks know every rank's count.
     ///
     /// `data` must have `counts[rank()]` elements, and `output` their sum.
-    pub async fn allgatherv_into<T: Element>(
+    #[inline]
+    #[track_caller]
+    pub fn allgatherv_into<T: Element>(
         &mut self,
         data: &[T],
         counts: &[usize],
         output: &mut [T],
-    ) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        let fits = arguments::divide(output, "output", counts, self.size(), &mut self.starts)
-            .and_then(|()| arguments::length("input", data.len(), counts[self.rank()]));
-        self.engine.begin(Signature::of(Kind::AllgathervInto, output).counts(counts), fits)?;
-        self.engine
-            .finish(
-                &mut gather(Some(data), output, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)),
-            )
-            .await
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let fits = arguments::divide(output, "output", counts, self.size(), &mut self.starts)
+                .and_then(|()| arguments::length("input", data.len(), counts[self.rank()]));
+            self.engine.begin(Signature::of(Kind::AllgathervInto, output).counts(counts), fits)?;
+            self.engine
+                .finish(
+                    &mut gather(Some(data), output, Blocks::Starts(&self.starts))
+                        .noting(Note::Counts(counts)),
+                )
+                .await
+        }
     }
 
     /// [`allgatherv_into`](Self::allgatherv_into) where each rank's part is already in its place in `data`.
-    pub async fn allgatherv_in_place<T: Element>(&mut self, data: &mut [T], counts: &[usize]) -> Result<()> {
-        self.engine.wait_for_started().await?;
-        let fits = arguments::divide(data, "output", counts, self.size(), &mut self.starts);
-        self.engine.begin(Signature::of(Kind::AllgathervInto, data).counts(counts), fits)?;
-        self.engine
-            .finish(&mut gather(None, data, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)))
-            .await
+    #[inline]
+    #[track_caller]
+    pub fn allgatherv_in_place<T: Element>(
+        &mut self,
+        data: &mut [T],
+        counts: &[usize],
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let fits = arguments::divide(data, "output", counts, self.size(), &mut self.starts);
+            self.engine.begin(Signature::of(Kind::AllgathervInto, data).counts(counts), fits)?;
+            self.engine
+                .finish(&mut gather(None, data, Blocks::Starts(&self.starts)).noting(Note::Counts(counts)))
+                .await
+        }
     }
 
     /// Runs the plan that tells every rank all ranks' counts.

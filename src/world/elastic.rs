@@ -1,5 +1,7 @@
 //! Going on after a rank is lost.
 
+use std::panic::Location;
+
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
@@ -41,20 +43,28 @@ impl World {
     /// It starts again if another rank dies meanwhile, and changes `step` and `state` together or not at all.
     /// So keep them consistent: reduce into a buffer of its own, and update both once that has succeeded.
     /// [`broadcast_value`](Self::broadcast_value) says which types can be a state.
-    pub async fn recover<V: Serialize + DeserializeOwned>(
+    #[inline]
+    #[track_caller]
+    pub fn recover<V: Serialize + DeserializeOwned>(
         &mut self,
         step: &mut u64,
         state: &mut V,
-    ) -> Result<Vec<usize>> {
-        let before = self.comm.members.clone();
-        loop {
-            self.shrink().await?;
-            match self.catch_up(step, state).await {
-                Err(error) if matches!(error.kind(), ErrorKind::RankLost | ErrorKind::RankLeft) => {}
-                outcome => break outcome?,
+    ) -> impl Future<Output = Result<Vec<usize>>> {
+        let site = Location::caller();
+        async move {
+            let before = self.comm.members.clone();
+            loop {
+                self.shrink().await?;
+                self.engine.hold_site(Some(site));
+                let outcome = self.catch_up(step, state).await;
+                self.engine.hold_site(None);
+                match outcome {
+                    Err(error) if matches!(error.kind(), ErrorKind::RankLost | ErrorKind::RankLeft) => {}
+                    outcome => break outcome?,
+                }
             }
+            Ok(self.gone_from(&before))
         }
-        Ok(self.gone_from(&before))
     }
 
     /// The ranks of an earlier world, given by its members, that are not in this one.

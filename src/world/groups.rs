@@ -48,18 +48,27 @@ impl World {
     /// let sizes = rankwise::testing::run(3, |mut world| world.split(world.rank() % 2, 0).unwrap().size());
     /// assert_eq!(sizes, [2, 1, 2]);
     /// ```
-    pub async fn split(&mut self, colour: usize, key: usize) -> Result<World> {
-        self.divide(Division::Split { colour, key }, self.engine.mode).await
+    #[inline]
+    #[track_caller]
+    pub fn split(&mut self, colour: usize, key: usize) -> impl Future<Output = Result<World>> {
+        self.engine.note_caller();
+        self.divide(Division::Split { colour, key }, self.engine.mode)
     }
 
     /// A new world of the same ranks, whose calls are independent of this one's.
-    pub async fn duplicate(&mut self) -> Result<World> {
-        self.divide(Division::Duplicate, self.engine.mode).await
+    #[inline]
+    #[track_caller]
+    pub fn duplicate(&mut self) -> impl Future<Output = Result<World>> {
+        self.engine.note_caller();
+        self.divide(Division::Duplicate, self.engine.mode)
     }
 
     /// A new world of the ranks on this host.
-    pub async fn split_by_host(&mut self) -> Result<World> {
-        self.divide(Division::ByHost, self.engine.mode).await
+    #[inline]
+    #[track_caller]
+    pub fn split_by_host(&mut self) -> impl Future<Output = Result<World>> {
+        self.engine.note_caller();
+        self.divide(Division::ByHost, self.engine.mode)
     }
 
     /// Starts a [`split`](Self::split), as [`start_allreduce`](Self::start_allreduce) does.
@@ -75,21 +84,25 @@ impl World {
     /// assert_eq!(group.size(), 2 - world.rank() % 2);
     /// # });
     /// ```
+    #[track_caller]
     pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
         self.start_dividing(Division::Split { colour, key })
     }
 
     /// Starts a [`duplicate`](Self::duplicate), as [`start_split`](Self::start_split) does.
+    #[track_caller]
     pub fn start_duplicate(&mut self) -> Pending<Option<World>> {
         self.start_dividing(Division::Duplicate)
     }
 
     /// Starts a [`split_by_host`](Self::split_by_host), as [`start_split`](Self::start_split) does.
+    #[track_caller]
     pub fn start_split_by_host(&mut self) -> Pending<Option<World>> {
         self.start_dividing(Division::ByHost)
     }
 
     /// `W` is the async or the blocking world.
+    #[track_caller]
     pub(super) fn start_dividing<W>(&mut self, how: Division) -> Pending<Option<W>>
     where
         W: From<World> + Send + 'static,

@@ -16,22 +16,37 @@ impl World {
     /// for each other for ever get [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock).
     ///
     /// Once it has returned `Ok`, the message can be received however late, even after this process has ended.
-    pub async fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> Result<()> {
-        let mut exchange = Exchange::new(Signature::of(Kind::Send, data));
-        exchange.set_send(data, to, tag);
-        self.check_message(&exchange.signature, Some(to), None)?;
-        self.engine.exchange(&mut exchange).await
+    #[inline]
+    #[track_caller]
+    pub fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            let mut exchange = Exchange::new(Signature::of(Kind::Send, data));
+            exchange.set_send(data, to, tag);
+            self.check_message(&exchange.signature, Some(to), None)?;
+            self.engine.exchange(&mut exchange).await
+        }
     }
 
     /// Receives the oldest message with this `tag` from rank `from`. Other tags may be received before or after it.
     ///
     /// The message must have the type and the length of `data`, or it is a mismatch.
-    pub async fn recv<T: Element>(&mut self, mut data: &mut [T], from: usize, tag: u32) -> Result<()> {
-        let (mut exchange, pattern) =
-            (Exchange::new(Signature::of(Kind::Recv, data)), Envelope::of(data, tag).pattern());
-        exchange.set_recv(&mut data, Some(from), pattern);
-        self.check_message(&exchange.signature, None, Some(from))?;
-        self.engine.exchange(&mut exchange).await
+    #[inline]
+    #[track_caller]
+    pub fn recv<T: Element>(
+        &mut self,
+        mut data: &mut [T],
+        from: usize,
+        tag: u32,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            let (mut exchange, pattern) =
+                (Exchange::new(Signature::of(Kind::Recv, data)), Envelope::of(data, tag).pattern());
+            exchange.set_recv(&mut data, Some(from), pattern);
+            self.check_message(&exchange.signature, None, Some(from))?;
+            self.engine.exchange(&mut exchange).await
+        }
     }
 
     /// [`recv`](Self::recv) from whichever rank sends this `tag` first. Returns that rank.
@@ -51,46 +66,66 @@ impl World {
     /// }
     /// # });
     /// ```
-    pub async fn recv_any<T: Element>(&mut self, mut data: &mut [T], tag: u32) -> Result<usize> {
-        let (mut exchange, pattern) =
-            (Exchange::new(Signature::of(Kind::RecvAny, data)), Envelope::of(data, tag).pattern());
-        exchange.set_recv(&mut data, None, pattern);
-        self.check_message(&exchange.signature, None, None)?;
-        self.engine.exchange(&mut exchange).await?;
-        Ok(exchange.sender().expect("a message has matched"))
+    #[inline]
+    #[track_caller]
+    pub fn recv_any<T: Element>(
+        &mut self,
+        mut data: &mut [T],
+        tag: u32,
+    ) -> impl Future<Output = Result<usize>> {
+        self.engine.note_caller();
+        async move {
+            let (mut exchange, pattern) =
+                (Exchange::new(Signature::of(Kind::RecvAny, data)), Envelope::of(data, tag).pattern());
+            exchange.set_recv(&mut data, None, pattern);
+            self.check_message(&exchange.signature, None, None)?;
+            self.engine.exchange(&mut exchange).await?;
+            Ok(exchange.sender().expect("a message has matched"))
+        }
     }
 
     /// [`recv`](Self::recv) of a message of any length.
-    pub async fn recv_vec<T: Element>(&mut self, from: usize, tag: u32) -> Result<Vec<T>> {
-        let (mut data, pattern) = (Vec::new(), Pattern { tag, element: type_of::<T>(), len: None });
-        let mut exchange = Exchange::new(pattern.signature(Kind::RecvVec));
-        exchange.set_recv(&mut data, Some(from), pattern);
-        self.check_message(&exchange.signature, None, Some(from))?;
-        self.engine.exchange(&mut exchange).await?;
-        Ok(data)
+    #[inline]
+    #[track_caller]
+    pub fn recv_vec<T: Element>(&mut self, from: usize, tag: u32) -> impl Future<Output = Result<Vec<T>>> {
+        self.engine.note_caller();
+        async move {
+            let (mut data, pattern) = (Vec::new(), Pattern { tag, element: type_of::<T>(), len: None });
+            let mut exchange = Exchange::new(pattern.signature(Kind::RecvVec));
+            exchange.set_recv(&mut data, Some(from), pattern);
+            self.check_message(&exchange.signature, None, Some(from))?;
+            self.engine.exchange(&mut exchange).await?;
+            Ok(data)
+        }
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at the same time, so that a ring of them cannot deadlock.
-    pub async fn send_recv<T: Element, U: Element>(
+    #[inline]
+    #[track_caller]
+    pub fn send_recv<T: Element, U: Element>(
         &mut self,
         data: &[T],
         to: usize,
         mut output: &mut [U],
         from: usize,
         tag: u32,
-    ) -> Result<()> {
-        let (mut exchange, pattern) =
-            (Exchange::new(Signature::of(Kind::SendRecv, data)), Envelope::of(output, tag).pattern());
-        exchange.set_send(data, to, tag);
-        exchange.set_recv(&mut output, Some(from), pattern);
-        self.check_message(&exchange.signature, Some(to), Some(from))?;
-        self.engine.exchange(&mut exchange).await
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            let (mut exchange, pattern) =
+                (Exchange::new(Signature::of(Kind::SendRecv, data)), Envelope::of(output, tag).pattern());
+            exchange.set_send(data, to, tag);
+            exchange.set_recv(&mut output, Some(from), pattern);
+            self.check_message(&exchange.signature, Some(to), Some(from))?;
+            self.engine.exchange(&mut exchange).await
+        }
     }
 
     /// Starts a [`send`](Self::send) of `buffer`, and returns at once.
     ///
     /// It keeps its place among this rank's messages. No other call waits for it, except [`close`](Self::close), and
     /// it cannot time out until somebody does. At most 65,536 may be waiting for one rank to receive them.
+    #[track_caller]
     pub fn start_send<T: Element, B: AsRef<[T]> + Send + 'static>(
         &mut self,
         buffer: B,
@@ -99,6 +134,7 @@ impl World {
     ) -> Pending<B> {
         let (call, envelope) =
             (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
+        self.engine.note_caller();
         let (completer, pending) = self.engine.completer(buffer);
         if self.check_message(&call, Some(to), None).is_ok() {
             self.engine.start(Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) });
@@ -119,6 +155,7 @@ impl World {
     /// assert_eq!(theirs.wait().unwrap()[0], peer);
     /// # });
     /// ```
+    #[track_caller]
     pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         mut buffer: B,
@@ -126,6 +163,7 @@ impl World {
         tag: u32,
     ) -> Pending<B> {
         let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
+        self.engine.note_caller();
         let (completer, pending) = self.engine.completer(buffer);
         if self.check_message(&pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
             self.engine.start(Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) });

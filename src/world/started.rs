@@ -38,6 +38,7 @@ impl World {
     /// assert_eq!(pending.wait().unwrap()[0], 2.0);
     /// # });
     /// ```
+    #[track_caller]
     pub fn start_allreduce<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         buffer: B,
@@ -47,16 +48,19 @@ impl World {
     }
 
     /// Starts an [`allreduce_one`](Self::allreduce_one), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allreduce_one<T: Element>(&mut self, value: T, op: Op) -> Pending<T> {
         self.start(value, move |world, value| Box::pin(world.allreduce(std::slice::from_mut(value), op)))
     }
 
     /// Starts a [`barrier`](Self::barrier), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_barrier(&mut self) -> Pending<()> {
         self.start((), |world, ()| Box::pin(world.barrier()))
     }
 
     /// Starts a [`broadcast`](Self::broadcast), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_broadcast<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         buffer: B,
@@ -66,6 +70,7 @@ impl World {
     }
 
     /// Starts an [`allgather_into`](Self::allgather_into), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allgather<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
     where
         I: AsRef<[T]> + Send + 'static,
@@ -77,6 +82,7 @@ impl World {
     }
 
     /// Starts an [`allgatherv`](Self::allgatherv), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allgatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
         &mut self,
         data: I,
@@ -87,6 +93,7 @@ impl World {
     }
 
     /// Starts an [`allgatherv_into`](Self::allgatherv_into), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allgatherv_into<T: Element, I, O>(
         &mut self,
         data: I,
@@ -105,6 +112,7 @@ impl World {
     }
 
     /// Starts an [`allgatherv_in_place`](Self::allgatherv_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allgatherv_in_place<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         buffer: B,
@@ -117,6 +125,7 @@ impl World {
     }
 
     /// Starts a [`reduce`](Self::reduce), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_reduce<T: Element, I, O>(
         &mut self,
         data: I,
@@ -134,6 +143,7 @@ impl World {
     }
 
     /// Starts a [`reduce_scatter`](Self::reduce_scatter), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_reduce_scatter<T: Element, I, O>(&mut self, data: I, output: O, op: Op) -> Pending<(I, O)>
     where
         I: AsRef<[T]> + Send + 'static,
@@ -145,6 +155,7 @@ impl World {
     }
 
     /// Starts a [`reduce_scatterv`](Self::reduce_scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_reduce_scatterv<T: Element, I, O>(
         &mut self,
         data: I,
@@ -164,6 +175,7 @@ impl World {
     }
 
     /// Starts a [`gather`](Self::gather), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_gather<T: Element, I: AsRef<[T]> + Send + 'static>(
         &mut self,
         data: I,
@@ -175,6 +187,7 @@ impl World {
     }
 
     /// Starts a [`gatherv`](Self::gatherv), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_gatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
         &mut self,
         data: I,
@@ -186,6 +199,7 @@ impl World {
     }
 
     /// Starts a [`scatter`](Self::scatter), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_scatter<T: Element, I, O>(&mut self, data: I, output: O, root: usize) -> Pending<(I, O)>
     where
         I: AsRef<[T]> + Send + 'static,
@@ -197,6 +211,7 @@ impl World {
     }
 
     /// Starts a [`scatterv`](Self::scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_scatterv<T: Element, I: AsRef<[T]> + Send + 'static>(
         &mut self,
         data: I,
@@ -211,6 +226,7 @@ impl World {
     }
 
     /// Starts an [`alltoall`](Self::alltoall), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_alltoall<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
     where
         I: AsRef<[T]> + Send + 'static,
@@ -222,6 +238,7 @@ impl World {
     }
 
     /// Starts an [`alltoallv`](Self::alltoallv), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_alltoallv<T: Element, I: AsRef<[T]> + Send + 'static>(
         &mut self,
         data: I,
@@ -235,6 +252,7 @@ impl World {
     }
 
     /// Starts an [`alltoallv_into`](Self::alltoallv_into), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_alltoallv_into<T: Element, I, O>(
         &mut self,
         data: I,
@@ -254,6 +272,7 @@ impl World {
     }
 
     /// Starts an [`allreduce_many`](Self::allreduce_many), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allreduce_many<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
         tensors: Vec<B>,
@@ -263,6 +282,7 @@ impl World {
     }
 
     /// Starts a [`broadcast_value`](Self::broadcast_value), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_broadcast_value<V: Serialize + DeserializeOwned + Send + 'static>(
         &mut self,
         value: V,
@@ -272,6 +292,7 @@ impl World {
     }
 
     /// Starts an [`allgather_value`](Self::allgather_value), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allgather_value<V: Serialize + DeserializeOwned + Send + 'static>(
         &mut self,
         value: V,
@@ -287,6 +308,7 @@ impl World {
     }
 
     /// Starts an [`allreduce_with`](Self::allreduce_with), as [`start_allreduce`](Self::start_allreduce) does.
+    #[track_caller]
     pub fn start_allreduce_with<V: Serialize + DeserializeOwned + Send + 'static>(
         &mut self,
         value: V,
@@ -303,11 +325,13 @@ impl World {
     }
 
     /// Has the engine poll `call`, which makes one collective.
+    #[track_caller]
     pub(super) fn start<B: Send + 'static>(
         &mut self,
         buffers: B,
         call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'static,
     ) -> Pending<B> {
+        self.engine.note_caller();
         let mut world =
             Self { comm: self.comm.clone(), engine: self.engine.for_started(), starts: Vec::new() };
         self.engine.start_collective(buffers, |mut completer| async move {

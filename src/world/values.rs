@@ -19,27 +19,41 @@ impl World {
     /// Values travel in a compact format that does not describe itself, up to 1 GiB each. So types that need
     /// `deserialize_any` (`#[serde(untagged)]`, `#[serde(flatten)]`, `serde_json::Value`) are refused, as invalid
     /// arguments: send those as text. Ranks whose types differ in name have a mismatch.
-    pub async fn broadcast_value<V: Serialize + DeserializeOwned>(
+    #[inline]
+    #[track_caller]
+    pub fn broadcast_value<V: Serialize + DeserializeOwned>(
         &mut self,
         value: &mut V,
         root: usize,
-    ) -> Result<()> {
-        let is_root = self.rank() == root;
-        let encoded = super::arguments::rank("root", root, self.size())
-            .and_then(|()| if is_root { codec::encode_value(value) } else { Ok(Vec::new()) });
-        let shared = self
-            .share(Signature::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
-            .await?;
-        // The root keeps its own, which may hold fields that are not serialized.
-        if let Some(theirs) = shared.into_iter().next().filter(|_| !is_root) {
-            *value = theirs;
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            let is_root = self.rank() == root;
+            let encoded = super::arguments::rank("root", root, self.size())
+                .and_then(|()| if is_root { codec::encode_value(value) } else { Ok(Vec::new()) });
+            let shared = self
+                .share(Signature::new(Kind::BroadcastValue).root(root), encoded, root..root.saturating_add(1))
+                .await?;
+            // The root keeps its own, which may hold fields that are not serialized.
+            if let Some(theirs) = shared.into_iter().next().filter(|_| !is_root) {
+                *value = theirs;
+            }
+            Ok(())
         }
-        Ok(())
     }
 
     /// Returns every rank's `value`, in rank order. [`broadcast_value`](Self::broadcast_value) says which types can travel.
-    pub async fn allgather_value<V: Serialize + DeserializeOwned>(&mut self, value: V) -> Result<Vec<V>> {
-        self.share(Signature::new(Kind::AllgatherValue), codec::encode_value(&value), 0..self.size()).await
+    #[inline]
+    #[track_caller]
+    pub fn allgather_value<V: Serialize + DeserializeOwned>(
+        &mut self,
+        value: V,
+    ) -> impl Future<Output = Result<Vec<V>>> {
+        self.engine.note_caller();
+        async move {
+            self.share(Signature::new(Kind::AllgatherValue), codec::encode_value(&value), 0..self.size())
+                .await
+        }
     }
 
     /// Combines every rank's `value` in the order of [`allreduce`](Self::allreduce), lower ranks on the left.
@@ -54,13 +68,18 @@ impl World {
     /// assert_eq!(best.unwrap(), (0.9, 1));
     /// # });
     /// ```
-    pub async fn allreduce_with<V: Serialize + DeserializeOwned>(
+    #[inline]
+    #[track_caller]
+    pub fn allreduce_with<V: Serialize + DeserializeOwned>(
         &mut self,
         value: V,
         combine: impl FnMut(V, V) -> V,
-    ) -> Result<V> {
-        let combined = self.combine(codec::encode_value(&value), combine).await?;
-        Ok(combined.unwrap_or(value))
+    ) -> impl Future<Output = Result<V>> {
+        self.engine.note_caller();
+        async move {
+            let combined = self.combine(codec::encode_value(&value), combine).await?;
+            Ok(combined.unwrap_or(value))
+        }
     }
 
     /// [`allreduce_with`](Self::allreduce_with) of a value that is encoded already.

@@ -12,6 +12,7 @@ mod faults;
 mod harness;
 mod mistakes;
 mod resources;
+mod sites;
 mod soak;
 mod started;
 mod strangers;

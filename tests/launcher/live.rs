@@ -60,6 +60,12 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
     });
     let field = |name| Value::from_iter((0..3).map(|rank| status["ranks"][rank][name].clone()));
     assert_eq!(field("call"), json!(["allreduce(i64 × 7, Max) #2", "recv(u8 × 3)", null]));
+    let source = Vec::from_iter(include_str!("live.rs").lines());
+    for (rank, call) in [(0, "world.allreduce(&mut [0i64; 7]"), (1, "world.recv(")] {
+        let line =
+            field("at")[rank].as_str().unwrap().strip_prefix(concat!(file!(), ":")).unwrap().to_owned();
+        assert!(source[line.parse::<usize>().unwrap() - 1].contains(call), "{line}");
+    }
     assert_eq!((field("bytes"), &status["holding_up"]), (json!([1000, 1000, 1000]), &json!([2])));
 
     // With no argument it finds every job, and an address names one.

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     signature,
+    sys::Site,
     transport::{
         LinkError, Progress,
         copy::Cache,
@@ -69,7 +70,8 @@ enum Target {
 
 pub(super) enum ReceiveError {
     Link(BrokenLink),
-    Mismatch(Envelope, Pattern),
+    /// With the place of the receive, if that is a started one.
+    Mismatch(Envelope, Pattern, Site),
     NoMemory(String),
 }
 
@@ -174,11 +176,16 @@ impl Incoming {
         envelope: Envelope,
         context: &mut Context<'_, '_>,
     ) -> Result<Option<Receive>, ReceiveError> {
-        let check = |pattern: &Pattern| {
-            if pattern.fits(&envelope) { Ok(()) } else { Err(ReceiveError::Mismatch(envelope, *pattern)) }
+        let check = |pattern: &Pattern, started: Option<&dyn RecvBuffer>| {
+            let site = || started?.site();
+            if pattern.fits(&envelope) {
+                Ok(())
+            } else {
+                Err(ReceiveError::Mismatch(envelope, *pattern, site()))
+            }
         };
-        if let Some((pattern, _)) = self.posted.front(envelope.tag) {
-            check(pattern)?;
+        if let Some((pattern, started)) = self.posted.front(envelope.tag) {
+            check(pattern, Some(&**started))?;
             return Ok(self.posted.pop(envelope.tag).map(|(_, buffer)| Receive {
                 envelope,
                 started: Some(buffer),
@@ -190,7 +197,7 @@ impl Incoming {
             .as_mut()
             .filter(|caller| caller.matched.is_none() && caller.pattern.tag == envelope.tag);
         let Some(caller) = caller else { return Ok(None) };
-        check(&caller.pattern)?;
+        check(&caller.pattern, None)?;
         (caller.from, caller.matched) = (Some(context.peer), Some(envelope));
         Ok(Some(Receive { envelope, started: None, filled: 0 }))
     }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
     engine::endpoint::Endpoint,
-    job::fault::{Blocked, Fault},
+    job::fault::{Blocked, Fault, at_site},
     sys::describe_site,
     telemetry::stats::CallStats,
     transport::{
@@ -104,6 +104,7 @@ impl Messages {
             None => self.stats.insert(comm.stats(false)),
         };
         stats.wait_for(comm.members[exchange.sender().or(exchange.receiver()).unwrap_or(comm.rank)]);
+        stats.site.set(exchange.site);
         stats.begin(&exchange.signature);
         self.watchdog.progress(comm);
         let Some((to, envelope, data)) = exchange.send else { return Ok(()) };
@@ -294,11 +295,12 @@ impl Messages {
                 }
             },
             ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why }),
-            ReceiveError::Mismatch(sent, expected) => Err(Fault::PairMismatch {
+            ReceiveError::Mismatch(sent, expected, site) => Err(Fault::PairMismatch {
                 ends: [comm.members[peer], rank],
                 what: format!("a message with tag {}", sent.tag),
                 sent: sent.pattern().contents(),
-                expected: expected.contents(),
+                expected: expected.contents()
+                    + &at_site(&describe_site(site).or_else(|| self.callers_site())),
             }),
         }
     }

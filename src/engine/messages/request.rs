@@ -14,6 +14,7 @@ use crate::{
 /// An ordinary send, receive, or both.
 pub(crate) struct Exchange<'a> {
     pub signature: Signature,
+    pub site: Site,
     /// With its receiver.
     pub(super) send: Option<(usize, Envelope, &'a [u8])>,
     pub(super) recv: Option<CallerRecv<'a>>,
@@ -34,7 +35,7 @@ pub(super) struct CallerRecv<'a> {
 impl<'a> Exchange<'a> {
     #[inline]
     pub fn new(signature: Signature) -> Self {
-        Self { signature, send: None, recv: None, any_sender: false }
+        Self { signature, site: None, send: None, recv: None, any_sender: false }
     }
 
     #[inline]

@@ -1,0 +1,117 @@
+//! Errors say where in the program each side's call is, and in which world.
+
+use rankwise::{ErrorKind, Op, blocking::World};
+use tokio::runtime::Builder;
+
+use crate::harness::{Job, Setup, each, part};
+
+/// Says the line that it is on, and makes a call there.
+macro_rules! here {
+    ($me:expr, $call:expr) => {{
+        $me.say("site", format_args!("{}:{}", file!(), line!()));
+        $call
+    }};
+}
+
+fn site(job: &mut Job, rank: usize) -> String {
+    job.heard(rank, "site").text
+}
+
+#[test]
+fn mismatch_gives_the_line_of_each_side_s_call() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        world.set_name("all");
+        let mut buckets = world.register_buckets::<f32>(&[("w", 3)], Op::Sum, 1)?;
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let outcome = match &me.variant[..] {
+            _ if me.rank == 0 => here!(me, world.barrier()),
+            "blocking" => here!(me, world.allreduce_one(1, Op::Sum)).map(drop),
+            "value" => here!(me, world.allgather_value("text".to_owned())).map(drop),
+            "split" => here!(me, world.split(0, 0)).map(drop),
+            "started split" => here!(me, world.start_duplicate()).wait().map(drop),
+            "started" => {
+                let pending = here!(me, world.start_allgatherv([1u8]));
+                drop(world.start_barrier());
+                pending.wait().map(drop)
+            }
+            "buckets" => {
+                here!(me, world.mark_ready(&mut buckets, "w"))?;
+                world.finish_buckets(&mut buckets)
+            }
+            _ => {
+                let mut world = rankwise::World::from(world);
+                // A future that is never polled is no call.
+                drop(world.barrier());
+                let call = here!(me, world.allreduce_one(1, Op::Sum));
+                return runtime.block_on(call).map(drop);
+            }
+        };
+        outcome.and(world.close())
+    });
+    each(["blocking", "value", "split", "started split", "started", "buckets", "async"], |variant| {
+        let mut job = part.job(Setup::BY_HAND, 2).variant(variant).start();
+        let first = format!("called barrier() at {} and rank 1", site(&mut job, 0));
+        let second = format!(" at {}", site(&mut job, 1));
+        job.fails(&[], ErrorKind::Mismatch, &[0, 1], &["in world \"all\": ranks disagree", &first, &second]);
+    });
+}
+
+#[test]
+fn mismatch_of_a_message_gives_the_line_of_the_receive() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        let outcome = match &me.variant[..] {
+            _ if me.rank == 0 => world.send(&[0u8; 2], 1, 0).and_then(|()| world.barrier()),
+            "started" => here!(me, world.start_recv([0u8; 3], 0, 0)).wait().map(drop),
+            _ => here!(me, world.recv(&mut [0u8; 3], 0, 0)),
+        };
+        outcome.and(world.close())
+    });
+    each(["started", "ordinary"], |variant| {
+        let mut job = part.job(Setup::BY_HAND, 2).variant(variant).start();
+        let expects = format!("expects u8 × 3 at {}", site(&mut job, 1));
+        job.fails(&[], ErrorKind::Mismatch, &[0, 1], &[&expects]);
+    });
+}
+
+#[test]
+fn timeout_says_where_the_waiting_rank_and_the_late_one_are() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        if me.rank == 1 {
+            here!(me, world.allreduce_one(1u8, Op::Max))?;
+            me.wait_for("end");
+            return Ok(());
+        }
+        world.allreduce_one(1u8, Op::Max)?;
+        match &me.variant[..] {
+            "collective" => here!(me, world.barrier()),
+            "message" => here!(me, world.recv(&mut [0u8], 1, 0)),
+            _ => here!(me, world.start_recv([0u8], 1, 0)).wait().map(drop),
+        }
+    });
+    each(["collective", "message", "started"], |variant| {
+        let mut job = part.job(Setup::BY_HAND, 2).env("RANKWISE_TIMEOUT", 4).variant(variant).start();
+        let waiting = format!("; rank 0 is waiting at {}", site(&mut job, 0));
+        let late = format!("; rank 1 is past allreduce(u8 × 1, Max) #1 at {}", site(&mut job, 1));
+        job.failure(0).is(ErrorKind::Timeout, &[1], &[&waiting, &late]);
+        job.open("end");
+    });
+}
+
+#[test]
+fn deadlock_gives_the_line_of_each_wait() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        match me.rank {
+            0 => here!(me, world.barrier()),
+            _ => here!(me, world.start_recv([0u8], 0, 4)).wait().map(drop),
+        }
+        .and(world.close())
+    });
+    let mut job = part.job(Setup::BY_HAND, 2).env("RUST_TEST_THREADS", 1).start();
+    let first = format!("in barrier() #1 at {}", site(&mut job, 0));
+    let second = format!("with tag 4 at {}", site(&mut job, 1));
+    job.fails(&[], ErrorKind::Deadlock, &[0, 1], &[&first, &second]);
+}
