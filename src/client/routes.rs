@@ -64,6 +64,9 @@ impl Routes {
                 biased;
                 Some(joined) = probes.join_next() => match joined.map_err(io::Error::other)? {
                     (addr, Ok(())) => {
+                        if addr != first {
+                            tracing::info!(target: "rankwise", "{first} failed or was slow, so links to that host use {addr}");
+                        }
                         lock(&self.0).insert(host_id, addr);
                         return Ok(addr);
                     }

@@ -14,7 +14,7 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0")]
     listen: String,
     /// How long a call waits for the other sites
-    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = crate::run::seconds)]
+    #[arg(long, value_name = "TIME", default_value = "1800", value_parser = crate::run::seconds)]
     timeout: Duration,
     /// For mutual TLS: the server's private key
     #[arg(long, value_name = "PEM", requires_all = ["server_cert", "client_cert"])]

@@ -21,7 +21,7 @@ pub struct Status {
     #[arg(short, long)]
     watch: bool,
     /// The time between two showings
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval, requires = "watch")]
+    #[arg(long, value_name = "TIME", default_value = "1", value_parser = interval, requires = "watch")]
     interval: Duration,
 }
 
@@ -43,8 +43,9 @@ pub enum Profile {
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
-    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.filter(|time| *time >= Duration::from_millis(10)).ok_or("it must be a number of seconds, from 0.01")
+    let time = rankwise::parse_duration(text);
+    time.filter(|time| *time >= Duration::from_millis(10))
+        .ok_or("it must be a number of seconds, or a time such as 500ms, of at least 10 ms")
 }
 
 impl Status {
