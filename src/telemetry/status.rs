@@ -16,6 +16,9 @@ use crate::{
     text::{MAX_LISTED, escape, list},
 };
 
+/// In seconds. A shorter hold-up says less than the running totals do.
+const MOMENT: f64 = 1.0;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub address: String,
@@ -133,6 +136,10 @@ impl Status {
         };
         let mut stragglers = stragglers_in(|stats| stats.recent);
         let mut holding_up = Self::holding_up_now(&ranks, heard);
+        if !stragglers.is_empty() {
+            // Any rank is waited for now and then, if only because it has waited for the straggler.
+            holding_up.retain(|&rank| ranks[rank].seconds.is_none_or(|seconds| seconds >= MOMENT));
+        }
         if holding_up.is_empty() {
             holding_up.extend(stragglers.iter().map(|straggler| straggler.rank));
         }

@@ -4,7 +4,7 @@ pub fn thread_id() -> u32 {
     0
 }
 
-pub struct SleepingThreads;
+pub enum SleepingThreads {}
 
 impl SleepingThreads {
     pub fn find() -> Option<Self> {
