@@ -187,8 +187,8 @@ impl Client {
                     Err(lost) => self.lose_coordinator(&lost),
                 },
                 Some(command) = commands.recv() => match command {
-                    Command::Report(message, None) => self.send(message),
-                    Command::Report(message, Some(written)) => self.send_and_confirm(message, written),
+                    Command::Report(message, None) => self.send(*message),
+                    Command::Report(message, Some(written)) => self.send_and_confirm(*message, written),
                     Command::Shrink(caller) => self.shrink(caller),
                     Command::Leave(lingering) => break lingering,
                 },

@@ -87,7 +87,7 @@ pub(crate) struct Membership {
 /// What the worlds ask of the control thread.
 pub(super) enum Command {
     /// The sender, if any, is dropped once the message is written.
-    Report(ToCoordinator, Option<blocking::Sender<()>>),
+    Report(Box<ToCoordinator>, Option<blocking::Sender<()>>),
     Shrink(oneshot::Sender<Result<Membership>>),
     /// With a sender, a rank that hosts the coordinator serves until the others have left, then drops it.
     Leave(Option<oneshot::Sender<()>>),
@@ -125,13 +125,13 @@ impl Process {
 
     /// Queues a message for the coordinator.
     pub fn report(&self, message: ToCoordinator) {
-        let _ = self.commands.send(Command::Report(message, None));
+        let _ = self.commands.send(Command::Report(Box::new(message), None));
     }
 
     /// Like [`report`](Self::report), but returns when the message is in the kernel, since the process may exit at once.
     pub fn report_now(&self, message: ToCoordinator) {
         let (writing, written) = blocking::channel();
-        let _ = self.commands.send(Command::Report(message, Some(writing)));
+        let _ = self.commands.send(Command::Report(Box::new(message), Some(writing)));
         let _ = written.recv_timeout(FLUSH);
     }
 
