@@ -164,8 +164,8 @@ impl Outcome {
         if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
             lines.push(ending);
         }
-        // After any other verdict, a rank's last lines only repeat it.
-        if verdict.is_none_or(|verdict| verdict.kind == ErrorKind::RankLost) {
+        // After a verdict on anything but its own death, a rank's last lines only repeat it.
+        if verdict.is_none_or(|verdict| verdict.kind == ErrorKind::RankLost && verdict.culprits == [*rank]) {
             lines.extend(self.last_lines.of(*rank).iter().map(|line| format!("  rank {rank} wrote: {line}")));
         }
         Summary { status, lines, restart: false }

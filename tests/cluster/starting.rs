@@ -48,8 +48,9 @@ fn every_name_of_this_host_needs_no_ssh_but_its_namesake_does() {
 fn many_hosts_start_through_one_busy_jump_host() {
     let cluster = Cluster::new(2);
     cluster.resolve("b", &String::from_iter((0..12).map(|number| format!("10.7.0.2 h{number}\n"))));
-    cluster.sh("b", "/usr/sbin/sshd -f sshd_config -p 2200 -o MaxStartups=3 -E $PWD/jump.log");
-    cluster.sh("b", "/usr/sbin/sshd -f sshd_config -p 2201");
+    cluster.sh("b", "sed 's/MaxStartups.*/MaxStartups 3/' sshd_config > jump_config");
+    cluster.sh("b", "/usr/sbin/sshd -f $PWD/jump_config -p 2200 -E $PWD/jump.log");
+    cluster.sh("b", "/usr/sbin/sshd -f $PWD/sshd_config -p 2201");
     cluster.write("hostfile", String::from_iter((0..12).map(|number| format!("h{number} port=2201\n"))));
     let mut command = cluster.run("a", "-f hostfile --ssh");
     let ended =
