@@ -7,7 +7,7 @@ use crate::{
     reduce::Reducer,
     schedule::{
         plan::Plan,
-        step::{CACHE_LINE, STAGING, Source, Step},
+        step::{Buffer, CACHE_LINE, STAGING, Source, Step},
     },
     signature::Label,
     transport::{
@@ -102,13 +102,7 @@ impl Executor {
             self.take_next(plan);
         }
         let cache = if plan.bypass_cache { Cache::Bypass } else { Cache::Keep };
-        let mut memory = Memory {
-            input: work.input,
-            output: work.output,
-            region: work.region,
-            scratch: &mut self.scratch,
-            cache,
-        };
+        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
         let progress = self.oldest.advance(links, &mut memory, plan, work.reducer.as_ref(), label, None)?;
         if progress == Progress::Done {
             (self.done, self.planned) = (self.done + 1, false);
@@ -148,13 +142,7 @@ impl Executor {
             active.plan(plan, index);
             self.later.push_back(active);
         }
-        let mut memory = Memory {
-            input: work.input,
-            output: work.output,
-            region: work.region,
-            scratch: &mut self.scratch,
-            cache,
-        };
+        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
         self.order.clear(links.count());
         if self.planned {
             self.order.add(&self.oldest, links, plan);
@@ -210,10 +198,8 @@ impl Active {
             }
             if *sent == 0 || step.sends[*sent - 1].from != send.from {
                 let shared = step.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
-                *payload = Payload { shared, ..Payload::default() };
-                if plan.is_zero_copy(send.from.buffer) {
-                    memory.lend(send.from, payload);
-                }
+                let zero_copy = plan.has_completion_barrier() && is_zero_copy(plan, memory, send.from.buffer);
+                *payload = Payload { shared, zero_copy, one_way: false, staged: None };
             }
             let progress = links.send(
                 send.peer,
@@ -306,4 +292,9 @@ impl LinkOrder {
 /// earlier one might wait for ever.
 fn is_staged(peer: usize, links: &Links, plan: &Plan<'_>) -> bool {
     !links.is_tcp(peer) || plan.has_completion_barrier()
+}
+
+#[inline(never)]
+fn is_zero_copy(plan: &Plan<'_>, memory: &Memory<'_>, from: Buffer) -> bool {
+    plan.is_zero_copy(from) && !memory.is_slow_source(from)
 }

@@ -28,7 +28,7 @@ use crate::{
     schedule::{Collective, plan::Plan, selector::Selector, step::Step, tuning::Tuning},
     signature::{Kind, Signature},
     sys::{self, Site, lock},
-    transport::{Progress, shm::memory::RingFile},
+    transport::Progress,
 };
 
 /// Calls that never have to wait still yield to an async caller's runtime this often.
@@ -206,11 +206,6 @@ impl Handle {
         }
     }
 
-    /// The file whose regions all other ranks can read in place, if there is one.
-    pub fn shared_file(&self) -> Option<Arc<RingFile>> {
-        self.selector.all_share_memory.then(|| self.comm.inbox.ring(Lane::Collectives).ok()).flatten()
-    }
-
     /// The number of the collective that has begun.
     pub fn number(&mut self) -> u64 {
         self.engine().collectives.signature.number
@@ -244,11 +239,8 @@ impl Handle {
 
     #[inline(never)]
     fn drive_plan(&mut self, work: &mut Work<'_>) -> Halt {
-        let mut plan = self.selector.plan(&work.collective);
-        if work.lends && self.selector.all_share_memory {
-            plan.add_completion_barrier();
-        }
-        run_plan(self.driver.get_mut(), self.mode, self.span.as_ref(), &plan, work)
+        let plan = &self.selector.plan(&work.collective);
+        run_plan(self.driver.get_mut(), self.mode, self.span.as_ref(), plan, work)
     }
 
     #[inline(always)]

@@ -1,21 +1,17 @@
 //! The buffers that a plan's spans point into.
 
-use std::num::NonZeroUsize;
-
 use crate::{
     reduce::Reducer,
     schedule::step::{Buffer, Fold, Source, Span},
     transport::{
         copy::{Cache, copy, kernel_is_slow},
-        links::{Links, Payload},
+        links::Links,
     },
 };
 
 pub(super) struct Memory<'a> {
     pub input: &'a [u8],
     pub output: &'a mut [u8],
-    /// Where the output starts in our ring's file, if it lies there.
-    pub region: Option<NonZeroUsize>,
     pub scratch: &'a mut [u8],
     /// For copies into these.
     pub cache: Cache,
@@ -51,13 +47,10 @@ impl Memory<'_> {
         copy(&mut written[into.range()], &read[from.range()], self.cache);
     }
 
-    /// Tells the link that it may leave `span` where it lies, for the peer to read.
-    #[inline(never)]
-    pub fn lend(&self, span: Span, payload: &mut Payload) {
-        // The peer's buffers probably lie as ours do, so it would be as slow to copy straight out of the input.
-        payload.zero_copy = span.buffer != Buffer::Input || !kernel_is_slow(self.output, self.input);
-        let region = self.region.filter(|_| span.buffer == Buffer::Output);
-        payload.in_region = region.and_then(|start| start.checked_add(span.start));
+    /// Whether a peer, whose buffers probably lie as ours do, would be slow to copy straight out of `buffer`.
+    #[inline]
+    pub fn is_slow_source(&self, buffer: Buffer) -> bool {
+        buffer == Buffer::Input && kernel_is_slow(self.output, self.input)
     }
 
     /// Combines `sources`, reading the peers' straight from where their links hold them.

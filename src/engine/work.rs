@@ -1,7 +1,5 @@
 //! A collective's buffers, and what is to be done with them.
 
-use std::num::NonZeroUsize;
-
 use crate::{
     Element,
     reduce::{Reducer, bytes_of, bytes_of_mut},
@@ -15,9 +13,6 @@ pub(crate) struct Work<'a> {
     pub(super) output: &'a mut [u8],
     pub(super) reducer: Option<Reducer>,
     pub(super) note: Note<'a>,
-    /// Whether all ranks offer their outputs to be read in place, and where ours starts in our ring's file, if it is there.
-    pub(super) lends: bool,
-    pub(super) region: Option<NonZeroUsize>,
 }
 
 /// What a signature's digest stands for, to be shown if ranks disagree.
@@ -37,8 +32,6 @@ impl<'a> Work<'a> {
             output: bytes_of_mut(output),
             reducer: None,
             note: Note::None,
-            lends: false,
-            region: None,
         }
     }
 
@@ -56,11 +49,6 @@ impl<'a> Work<'a> {
     #[inline]
     pub fn reducing(self, reducer: Reducer) -> Self {
         Self { reducer: Some(reducer), ..self }
-    }
-
-    /// Lets neighbours read the output in place, if it is at an `offset` in our ring's file. All ranks must call this alike.
-    pub fn lending(self, offset: Option<usize>) -> Self {
-        Self { lends: true, region: offset.and_then(NonZeroUsize::new), ..self }
     }
 
     #[inline]

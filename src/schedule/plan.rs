@@ -2,7 +2,7 @@
 //!
 //! The body does not wait for the signature exchange: a call succeeds only once all its steps are done.
 //!
-//! A completion barrier lets links send the caller's buffers without copying them. It is the signature exchange
+//! A completion barrier lets sockets send the caller's buffers without copying them. It is the signature exchange
 //! twice more. The first pass proves that every frame has been read, so callers may have their buffers
 //! back. The second proves that no rank had left the call before then, by an error or a forgotten future,
 //! so nothing that was read had been overwritten.
@@ -84,21 +84,9 @@ impl<'a> Plan<'a> {
     ) -> Self {
         let (start, algorithm) = (body_start(&exchange, &body), body.algorithm());
         let barrier = (start + algorithm.steps()).max(1);
+        let steps = barrier + if zero_copy { 2 * exchange.pass() } else { 0 };
         let (window, scratch) = (start + algorithm.window(), algorithm.scratch());
-        let mut plan =
-            Self { exchange, body: Some(body), barrier, steps: barrier, window, scratch, bypass_cache };
-        if zero_copy {
-            plan.add_completion_barrier();
-        }
-        plan
-    }
-
-    /// Makes a body zero-copy. A plan that overwrites what it has just sent is left as it is.
-    #[inline(always)]
-    pub fn add_completion_barrier(&mut self) {
-        if !matches!(self.body, None | Some(Body::Piggybacked(_) | Body::Bruck(_))) {
-            self.steps = self.barrier + 2 * self.exchange.pass();
-        }
+        Self { exchange, body: Some(body), barrier, steps, window, scratch, bypass_cache }
     }
 
     /// After this many steps, all ranks are known to be in the same call.

@@ -38,8 +38,6 @@ pub(crate) struct Selector {
     rank: usize,
     size: usize,
     tuning: Tuning,
-    /// Whether there are several ranks, and each can read the others' shared memory.
-    pub all_share_memory: bool,
     exchange: Tree,
     route: Route,
     /// Within one host, rings and chains treat each rank as a host.
@@ -93,7 +91,6 @@ impl Selector {
             rank,
             size,
             tuning,
-            all_share_memory: shared && size > 1,
             piggyback_allreduce: match size {
                 1 => [usize::MAX; 2],
                 2 => [tuning.piggyback_pair, tuning.piggyback_half_pair],

@@ -4,16 +4,14 @@
 
 use std::{
     fs, io,
-    ops::Range,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    ptr::NonNull,
     time::Duration,
 };
 
 use rustix::{
     event::{EventfdFlags, eventfd},
     fs::{FallocateFlags, MemfdFlags, SealFlags},
-    mm::{Advice, MremapFlags, madvise, mremap},
+    mm::{Advice, madvise},
     net::{RecvFlags, SendFlags},
     process::{Resource, getrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -79,7 +77,7 @@ impl ForkGuard {
 }
 
 /// Gets memory for a part of a [`shared_file`], so that a lack of it is an error here and not SIGBUS later.
-pub fn reserve(mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
+pub fn reserve(mapping: &Mapping, range: std::ops::Range<usize>) -> io::Result<()> {
     assert!(range.start <= range.end && range.end <= mapping.size());
     let start = range.start - range.start % rustix::param::page_size();
     // SAFETY: the range is inside the mapping, and this advice changes none of its bytes.
@@ -91,64 +89,21 @@ pub fn reserve(mapping: &Mapping, range: Range<usize>) -> io::Result<()> {
     }
 }
 
-/// A nameless file of zeroes, which cannot shrink. Only its first `reserved` bytes take memory until they are used.
+/// A nameless file of zeroes, with its size sealed. Only its first `reserved` bytes take memory until they are used.
 pub fn shared_file(len: usize, reserved: usize) -> io::Result<OwnedFd> {
-    check_file_size(len)?;
-    let file = rustix::fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    rustix::io::retry_on_intr(|| rustix::fs::ftruncate(&file, len as u64))?;
-    if reserved > 0 {
-        allocate_in(file.as_fd(), 0..reserved)?;
-    }
-    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
-}
-
-/// Going over this limit would raise SIGXFSZ.
-fn check_file_size(len: usize) -> io::Result<()> {
+    // Going over this limit raises SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
         return Err(io::Error::other(format!("it needs {len} bytes, which is more than `ulimit -f` allows")));
     }
-    Ok(())
-}
-
-/// Gets memory for a part of a [`shared_file`], which grows if it must.
-pub fn allocate_in(file: BorrowedFd<'_>, range: Range<usize>) -> io::Result<()> {
-    check_file_size(range.end)?;
-    Ok(fallocate(file, FallocateFlags::empty(), range)?)
-}
-
-/// Gives back the memory of a part of a [`shared_file`], which then reads as zeroes.
-pub fn free_in(file: BorrowedFd<'_>, range: Range<usize>) -> io::Result<()> {
-    Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)?)
-}
-
-fn fallocate(file: BorrowedFd<'_>, flags: FallocateFlags, range: Range<usize>) -> rustix::io::Result<()> {
-    // A signal undoes an allocation, so under a profiler's timer a long one would never end.
-    const PIECE: usize = 1 << 20;
-    for start in range.clone().step_by(PIECE) {
-        let len = PIECE.min(range.end - start);
-        rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, flags, start as u64, len as u64))?;
+    let file = rustix::fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::io::retry_on_intr(|| rustix::fs::ftruncate(&file, len as u64))?;
+    if reserved > 0 {
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, reserved as u64)
+        })?;
     }
-    Ok(())
-}
-
-/// Makes the mapping of a [`shared_file`] that has grown reach to `end`. It fails if the file is shorter.
-pub fn extend(mapping: &mut Mapping, end: usize) -> io::Result<()> {
-    let page = rustix::param::page_size();
-    if end > mapping.mapped {
-        let len = end.checked_next_power_of_two().ok_or(io::ErrorKind::OutOfMemory)?;
-        // SAFETY: this is the whole mapping, and every view of it borrows `mapping`.
-        let start = unsafe { mremap(mapping.start().cast(), mapping.mapped, len, MremapFlags::MAYMOVE)? };
-        (mapping.start, mapping.mapped) = (NonNull::new(start.cast()).expect("no mapping is at zero"), len);
-    }
-    let last = mapping.start().wrapping_add(end.saturating_sub(1) / page * page);
-    // SAFETY: the page is inside the mapping, and this advice changes none of its bytes.
-    match unsafe { madvise(last.cast(), 1, Advice::LinuxPopulateRead) } {
-        // Before Linux 5.14 the advice is unknown.
-        Ok(()) | Err(rustix::io::Errno::INVAL) => mapping.len = mapping.len.max(end),
-        Err(_) => return Err(io::Error::other("the peer pointed outside its shared memory")),
-    }
-    Ok(())
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
 }
 
 /// Equal for processes that share a kernel and a network namespace.

@@ -4,7 +4,6 @@
 
 use std::{
     io,
-    ops::Range,
     os::fd::AsFd,
     ptr::{self, NonNull},
 };
@@ -16,10 +15,8 @@ use rustix::{
 
 /// Page-aligned memory that is unmapped on drop.
 pub(crate) struct Mapping {
-    pub(super) start: NonNull<u8>,
-    /// The bytes that may be used, and those that are mapped, which can reach beyond the end of a file.
-    pub(super) len: usize,
-    pub(super) mapped: usize,
+    start: NonNull<u8>,
+    len: usize,
 }
 
 // SAFETY: a mapping belongs to no thread, and it hands out only a raw pointer.
@@ -28,15 +25,14 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps a `range` of a file from [`shared_file`](super::shared_file). It starts at a page.
-    pub fn shared(file: impl AsFd, range: Range<usize>, writable: bool) -> io::Result<Self> {
-        let len = range.len();
-        if (rustix::fs::fstat(&file)?.st_size as u64) < range.end as u64 {
+    /// Maps a file from [`shared_file`](super::shared_file), which must be `len` bytes long.
+    pub fn shared(file: impl AsFd, len: usize, writable: bool) -> io::Result<Self> {
+        if rustix::fs::fstat(&file)?.st_size as u64 != len as u64 {
             return Err(io::Error::other("the peer's shared memory has the wrong size"));
         }
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks the address, so nothing in use is replaced.
-        match unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, range.start as u64) } {
+        match unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) } {
             // As it is, this would pass for a socket that is not ready yet.
             Err(Errno::AGAIN) => Err(io::Error::other("too much memory is locked; see `ulimit -l`")),
             mapped => Self::at(mapped?, len),
@@ -53,7 +49,7 @@ impl Mapping {
 
     fn at(start: *mut std::ffi::c_void, len: usize) -> io::Result<Self> {
         let start = NonNull::new(start.cast()).ok_or_else(|| io::Error::other("mapped at address zero"))?;
-        Ok(Self { start, len, mapped: len })
+        Ok(Self { start, len })
     }
 
     #[inline]
@@ -70,6 +66,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `mmap` returned, and every view of it borrows `self`.
-        let _ = unsafe { munmap(self.start().cast(), self.mapped) };
+        let _ = unsafe { munmap(self.start().cast(), self.len) };
     }
 }

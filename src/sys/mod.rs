@@ -39,8 +39,8 @@ pub(crate) use exit::at_exit;
 pub(crate) use inherited::{ancestors, control_groups, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
-    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allocate_in, allowed_cpus, current_cpu, extend,
-    free_in, is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
+    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu,
+    is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
     stop_pacing, unanswered_for,
 };
 pub(crate) use site::{AtomicSite, Site, describe_site};

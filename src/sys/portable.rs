@@ -59,23 +59,7 @@ pub fn reserve(_mapping: &super::Mapping, _range: std::ops::Range<usize>) -> io:
 }
 
 pub fn shared_file(_len: usize, _reserved: usize) -> io::Result<OwnedFd> {
-    Err(no_shared_memory())
-}
-
-pub fn allocate_in(_file: BorrowedFd<'_>, _range: std::ops::Range<usize>) -> io::Result<()> {
-    Err(no_shared_memory())
-}
-
-pub fn free_in(_file: BorrowedFd<'_>, _range: std::ops::Range<usize>) -> io::Result<()> {
-    Err(no_shared_memory())
-}
-
-pub fn extend(_mapping: &mut super::Mapping, _end: usize) -> io::Result<()> {
-    Err(no_shared_memory())
-}
-
-fn no_shared_memory() -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, "the shared-memory transport needs Linux")
+    Err(io::Error::new(io::ErrorKind::Unsupported, "the shared-memory transport needs Linux"))
 }
 
 pub fn network_id() -> String {

@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    num::NonZeroUsize,
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -55,8 +54,6 @@ pub(crate) struct Payload {
     pub one_way: bool,
     /// It stays as it is until the peer has received it, so a socket needs no copy.
     pub zero_copy: bool,
-    /// The same, and it lies at this offset in our ring's file, so shared memory needs none either.
-    pub in_region: Option<NonZeroUsize>,
     /// Where an earlier send has put it in the ring.
     pub staged: Option<u64>,
 }
@@ -137,7 +134,7 @@ impl Links {
         if let Some(Link::Shm(shm)) = self.links[link].as_deref_mut()
             && match bytes.len() {
                 ..=INLINE => shm.post_inline(header, bytes, !payload.one_way),
-                _ => !payload.shared && payload.in_region.is_none() && shm.post_ping_pong(header, bytes),
+                _ => !payload.shared && shm.post_ping_pong(header, bytes),
             }
         {
             self.touched.push(link);
@@ -186,11 +183,6 @@ impl Links {
         bytes: &[u8],
         payload: &mut Payload,
     ) -> Result<Progress, BrokenLink> {
-        if let Some(offset) = payload.in_region {
-            shm(&mut self.links, link).post_staged(way, header, offset.get());
-            self.touched.push(link);
-            return Ok(Progress::Done);
-        }
         let ring = &mut self.rings[shm(&mut self.links, link).ring];
         let is_read = |unread: &Unread| shm(&mut self.links, unread.link).has_released(unread.count);
         let position = match payload.staged.map_or_else(|| ring.stage(bytes, is_read), Ok) {

@@ -4,10 +4,14 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fmt,
     ops::Range,
-    sync::{Arc, mpsc},
+    sync::mpsc,
 };
 
-use super::{World, arguments::Checked, started::store_in, storage::Storage};
+use super::{
+    World,
+    arguments::{self, Checked},
+    started::store_in,
+};
 use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
     engine::{Note, Work},
@@ -17,7 +21,6 @@ use crate::{
     schedule::{Collective, Widths},
     signature::{Kind, Signature, digest},
     text::{escape, list},
-    transport::shm::memory::RingFile,
 };
 
 /// From this many bytes on, copying a tensor costs more than reducing it by itself.
@@ -58,8 +61,8 @@ struct Tensor {
 
 struct Bucket<T> {
     /// Empty while `pending` has it.
-    data: Storage<T>,
-    pending: Option<Pending<Storage<T>>>,
+    data: Vec<T>,
+    pending: Option<Pending<Vec<T>>>,
     tensors: usize,
     ready: usize,
 }
@@ -90,7 +93,7 @@ impl<T: Element> Buckets<T> {
     }
 
     /// Fills buckets with the layout's tensors, in their order.
-    fn new(layout: Layout, op: Op, file: Option<Arc<RingFile>>) -> Checked<Self> {
+    fn new(layout: Layout, op: Op) -> Checked<Self> {
         let mut this = Self { layout: digest_of(layout.lengths()), ..Self::empty(op) };
         let mut rest = layout.tensors.into_iter().peekable();
         while rest.peek().is_some() {
@@ -103,7 +106,7 @@ impl<T: Element> Buckets<T> {
                     break;
                 }
             }
-            let (data, tensors) = (Storage::new(end, file.as_ref())?, this.tensors.len() - before);
+            let (data, tensors) = (arguments::allocate(end)?, this.tensors.len() - before);
             this.buckets.push(Bucket { data, pending: None, tensors, ready: 0 });
         }
         Ok(this)
@@ -272,8 +275,7 @@ impl World {
         self.engine.wait_for_started().await?;
         self.engine.begin(registration::<T>(op).digest([digest_of(ours.into_iter())]), Ok(()))?;
         self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
-        let buckets =
-            Buckets::new(agreed, op, self.engine.shared_file()).map_err(|why| self.fail_for_lack(why))?;
+        let buckets = Buckets::new(agreed, op).map_err(|why| self.fail_for_lack(why))?;
         self.engine.finish(&mut Work::barrier()).await?;
         Ok(buckets)
     }
@@ -329,17 +331,11 @@ impl World {
         }
     }
 
-    async fn reduce_bucket<T: Element>(
-        &mut self,
-        call: Signature,
-        data: &mut Storage<T>,
-        op: Op,
-    ) -> Result<()> {
+    async fn reduce_bucket<T: Element>(&mut self, call: Signature, data: &mut [T], op: Op) -> Result<()> {
         self.engine.wait_for_started().await?;
         let checked = Reducer::new(type_of::<T>(), op, self.size());
         let reducer = self.engine.begin(call, checked)?;
-        let offset = self.engine.shared_file().and_then(|file| data.offset_in(&file));
-        self.engine.finish(&mut reduce(data, reducer).lending(offset)).await
+        self.engine.finish(&mut reduce(data, reducer)).await
     }
 }
 

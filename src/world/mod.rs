@@ -13,7 +13,6 @@ mod lifecycle;
 mod messages;
 mod spawn;
 mod started;
-mod storage;
 #[cfg(test)]
 mod tests;
 mod values;

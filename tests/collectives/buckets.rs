@@ -64,57 +64,6 @@ fn any_order_and_any_bucket_size_give_the_bits_of_one_allreduce() {
     });
 }
 
-/// One step of a model with one tensor, on data that differs with `shift`.
-fn one_step(world: &mut World, buckets: &mut Buckets<f32>, shift: usize) {
-    let len = buckets.get("all").unwrap().len();
-    buckets.get_mut("all").unwrap().copy_from_slice(&data(world.rank(), len + shift)[shift..]);
-    world.mark_ready(buckets, "all").unwrap();
-    world.finish_buckets(buckets).unwrap();
-    let expected = reduced::<f32>(world.size(), len + shift, Op::Sum).unwrap();
-    assert_same(buckets.get("all").unwrap(), &expected[shift..], shift);
-}
-
-#[cfg(target_os = "linux")]
-fn lies_in_shared_memory(buckets: &Buckets<f32>) -> bool {
-    let start = format!("{:x}-", buckets.get("all").unwrap().as_ptr().addr());
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    maps.lines().any(|line| line.starts_with(&start) && line.contains("memfd:rankwise"))
-}
-
-#[test]
-#[cfg(target_os = "linux")]
-fn buckets_in_shared_memory_are_freed_and_mix_with_private_ones() {
-    use rustix::process::{Resource, Rlimit, setrlimit};
-    on_ranks(&[2, 3], |mut world| {
-        let shares = std::env::var("RANKWISE_TRANSPORT").unwrap() != "tcp";
-        let register = |world: &mut World, len| world.register_buckets(&[("all", len)], Op::Sum, 0).unwrap();
-        let (mut first, mut second) = (register(&mut world, 90_001), register(&mut world, 40_000));
-        assert_eq!(lies_in_shared_memory(&first), shares);
-        one_step(&mut world, &mut first, 0);
-        one_step(&mut world, &mut second, 1);
-        let kept = second.get("all").unwrap().to_vec();
-
-        // The third takes the first's place, and the fourth does not fit in what is left of it.
-        drop(first);
-        let (mut third, mut fourth) = (register(&mut world, 50_000), register(&mut world, 50_000));
-        assert!(third.get("all").unwrap().iter().all(|&value| value == 0.0));
-        one_step(&mut world, &mut fourth, 2);
-        one_step(&mut world, &mut third, 3);
-        assert_same(second.get("all").unwrap(), &kept, "a neighbouring bucket");
-
-        if world.rank() == 1 {
-            setrlimit(Resource::As, Rlimit { current: Some(1 << 40), maximum: None }).unwrap();
-        }
-        let mut mixed = register(&mut world, 70_000);
-        assert_eq!(lies_in_shared_memory(&mixed), shares && world.rank() != 1);
-        one_step(&mut world, &mut mixed, 4);
-
-        let mut other = world.duplicate().unwrap();
-        drop(world);
-        one_step(&mut other, &mut second, 5);
-    });
-}
-
 #[test]
 fn marked_buckets_are_reduced_before_the_finish() {
     on_ranks(&[2], |mut world| {

@@ -101,7 +101,7 @@ impl ShmLink {
         true
     }
 
-    /// Posts a frame whose payload is in our ring's file, and returns how many have been queued.
+    /// Posts a frame whose payload is in our ring, and returns how many have been queued.
     #[inline]
     pub fn post_staged(&mut self, way: Way, header: &Header, offset: usize) -> u64 {
         self.post(way, header, [offset as u64, 0, 0, 0]);
@@ -139,17 +139,8 @@ impl ShmLink {
             None => Ok(Progress::Stuck),
             Some(header) if header != *expected => Err(LinkError::Unexpected(header)),
             Some(header) if self.payload(header.len as usize).is_some() => Ok(Progress::Done),
-            Some(header) => self.map_payload(header.len as usize),
+            Some(_) => Err(LinkError::Closed(io::Error::other("the peer pointed outside its shared memory"))),
         }
-    }
-
-    #[cold]
-    fn map_payload(&mut self, len: usize) -> Result<Progress, LinkError> {
-        let mapped = match self.way {
-            Way::PingPong(_) => Err(io::Error::other("the peer pointed outside its shared memory")),
-            Way::Queue | Way::Overflow => self.their_ring.extend_to(self.held[0], len),
-        };
-        mapped.map(|()| Progress::Done).map_err(LinkError::Closed)
     }
 
     #[inline(always)]

@@ -4,17 +4,16 @@
 
 use std::{
     io,
-    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
     sync::atomic::{AtomicBool, Ordering},
-    sync::{Arc, Mutex},
 };
 
 use super::{
     layout::{Layout, MESSAGE_PING_PONG, OVERFLOW, RING},
     mailbox::{PingPong, Side, Sides, Slot},
 };
-use crate::sys::{self, Mapping, lock};
+use crate::sys::{self, Mapping};
 
 /// The mailbox of one link. After it come each side's overflow queue, if any, and each side's ping-pong buffer.
 pub(crate) struct MailboxMemory {
@@ -53,7 +52,7 @@ impl MailboxMemory {
             if messages { (OVERFLOW, MESSAGE_PING_PONG) } else { (0, half.min(RING)) };
         let mapping = Mapping::shared(
             file,
-            0..Self::HEAD + 2 * (overflow_slots * size_of::<Slot>() + ping_pong_size),
+            Self::HEAD + 2 * (overflow_slots * size_of::<Slot>() + ping_pong_size),
             true,
         )?;
         let side = usize::from(!dialled);
@@ -149,29 +148,21 @@ impl MailboxMemory {
     }
 }
 
-/// The memory into which this rank copies payloads for its neighbours to read. After the ring come its [`Region`]s.
+/// The memory into which this rank copies payloads for its neighbours to read.
 pub(crate) struct RingFile {
     file: OwnedFd,
     mapping: Mapping,
     /// The bytes that its writer uses at first.
     initial: usize,
     claimed: AtomicBool,
-    /// The parts of the file that regions have, in order.
-    regions: Mutex<Vec<Range<usize>>>,
 }
 
 impl RingFile {
     /// It takes no memory until it is written.
     pub fn create(initial: usize) -> io::Result<Arc<Self>> {
         let file = sys::shared_file(RING, 0)?;
-        let mapping = Mapping::shared(&file, 0..RING, true)?;
-        Ok(Arc::new(Self {
-            file,
-            mapping,
-            initial,
-            claimed: AtomicBool::new(false),
-            regions: Mutex::default(),
-        }))
+        let mapping = Mapping::shared(&file, RING, true)?;
+        Ok(Arc::new(Self { file, mapping, initial, claimed: AtomicBool::new(false) }))
     }
 
     /// The right to write, for the first who asks.
@@ -209,78 +200,15 @@ impl RingWriter {
     }
 }
 
-/// Zeroed memory in a ring's file, which neighbours can read where it lies.
-pub(crate) struct Region {
-    file: Arc<RingFile>,
-    mapping: Mapping,
-    /// Its whole pages in the file.
-    pages: Range<usize>,
-    /// A forked child must not free it.
-    process: u32,
-}
-
-impl Region {
-    /// `len` is not 0.
-    pub fn new(file: Arc<RingFile>, len: usize) -> io::Result<Self> {
-        let size = len.checked_next_multiple_of(rustix::param::page_size());
-        let size = size.filter(|&size| size < isize::MAX as usize / 2).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mut regions = lock(&file.regions);
-        let (mut at, mut start) = (0, RING);
-        while let Some(next) = regions.get(at).filter(|next| next.start - start < size) {
-            (at, start) = (at + 1, next.end);
-        }
-        let pages = start..start + size;
-        let mapped = sys::allocate_in(file.as_fd(), pages.clone())
-            .and_then(|()| Mapping::shared(&file, start..start + len, true));
-        if mapped.is_err() {
-            sys::free_in(file.as_fd(), pages.clone())?;
-        }
-        let mapping = mapped?;
-        regions.insert(at, pages.clone());
-        drop(regions);
-        Ok(Self { file, mapping, pages, process: std::process::id() })
-    }
-
-    /// Where it starts, if it is in `file`.
-    pub fn offset_in(&self, file: &Arc<RingFile>) -> Option<usize> {
-        Arc::ptr_eq(&self.file, file).then_some(self.pages.start)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: this is the whole mapping, and nothing else writes to that part of the file.
-        unsafe { std::slice::from_raw_parts(self.mapping.start(), self.mapping.size()) }
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above. Neighbours read it through mappings of their own, and only during a call that borrows it.
-        unsafe { std::slice::from_raw_parts_mut(self.mapping.start(), self.mapping.size()) }
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        if self.process == std::process::id() && sys::free_in(self.file.as_fd(), self.pages.clone()).is_ok() {
-            lock(&self.file.regions).retain(|pages| *pages != self.pages);
-        }
-    }
-}
-
-/// A neighbour's ring and regions, mapped read-only.
+/// A neighbour's ring, mapped read-only.
 pub(crate) struct RingReader(Mapping);
 
 impl RingReader {
     pub fn map(file: impl AsFd) -> io::Result<Self> {
-        Mapping::shared(file, 0..RING, false).map(Self)
+        Mapping::shared(file, RING, false).map(Self)
     }
 
-    /// Maps a payload that lies beyond what has been mapped so far.
-    #[cold]
-    pub fn extend_to(&mut self, offset: u64, len: usize) -> io::Result<()> {
-        let offset = usize::try_from(offset).unwrap_or(usize::MAX);
-        sys::extend(&mut self.0, offset.saturating_add(len))
-    }
-
-    /// The payload that an unreleased slot points to, unless it lies outside the mapping.
+    /// The payload that an unreleased slot points to, unless it lies outside the ring.
     #[inline]
     pub fn slice(&self, offset: u64, len: usize) -> Option<&[u8]> {
         let offset = usize::try_from(offset)

@@ -3,8 +3,7 @@
 //! Each link has a [`mailbox`] for headers and payloads of up to 32 bytes. A larger payload for one peer
 //! goes in one of that link's ping-pong buffers. If the sender holds none, or has several peers for the payload, it
 //! goes into the sender's [`ring`], which all its neighbours map. Either way it is read or reduced from
-//! there. A payload that already lies in a region of the ring's file is not copied at all.
-//! The link's Unix socket is the doorbell, and its closing tells of the peer's end.
+//! there. The link's Unix socket is the doorbell, and its closing tells of the peer's end.
 
 use std::sync::atomic;
 
