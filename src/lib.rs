@@ -54,6 +54,7 @@ mod text;
 mod transport;
 mod world;
 
+pub use bootstrap::caller_store::KeyValueStore;
 #[doc(hidden)]
 pub use config::parse_duration;
 pub use config::{Config, Transport};
@@ -61,7 +62,7 @@ pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, Op};
-pub use world::{Buckets, Gathered, World, blocking};
+pub use world::{AbortHandle, Buckets, Gathered, World, blocking};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

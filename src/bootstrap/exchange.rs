@@ -1,9 +1,10 @@
-//! Carries the coordinator's *contact* from rank 0 to the other ranks, through the launcher.
+//! Carries the coordinator's *contact* from rank 0 to the other ranks, through the launcher or a store.
 //!
 //! A contact reads `secret@host:port,host:port`. A secret that the user has given stays out of it: in its place are
 //! a `-` and a random number, so that no two contacts are the same.
 
 use std::{
+    collections::VecDeque,
     fs,
     io::{self, Read, Write},
     net::{SocketAddr, TcpListener},
@@ -18,12 +19,13 @@ use std::{
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{pmi, torch_store::TorchStore};
+use super::{caller_store::CallerStore, pmi, torch_store::TorchStore};
 use crate::{
     Config, Error, ErrorKind, Result,
     config::Secret,
     job::{WARN_AFTER, fault::describe_late},
     net::{retry::Backoff, socket},
+    signature::digest,
     sys::{self, lock},
     text::escape,
 };
@@ -31,14 +33,16 @@ use crate::{
 /// The most bytes of a contact, which keeps it within one line of PMI.
 const MAX_CONTACT: usize = 900;
 
-/// The contact of the last coordinator that this process has joined, and will not join again.
-static USED: Mutex<String> = Mutex::new(String::new());
+/// Digests of the latest contacts that this process has joined, each with its rank. It will not join them again.
+static USED: Mutex<VecDeque<u64>> = Mutex::new(VecDeque::new());
+const MAX_USED: usize = 4096;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Channel {
     /// The socket of a PMI-1 server.
     Pmi(RawFd),
     Store(TorchStore),
+    Caller(CallerStore),
     /// A file in a directory that the launcher removes.
     File(PathBuf),
     /// The contact has come, and no other will.
@@ -49,6 +53,8 @@ pub(super) enum Channel {
 pub(crate) struct Bootstrap {
     channel: Channel,
     pub(super) one_host: bool,
+    /// Whether other worlds of this process may have the user's secret too.
+    shares_secret: bool,
     /// The contact that was last published or looked up.
     latest: String,
     /// The number of this rank's program, once a PMI server has told it.
@@ -62,7 +68,15 @@ pub(crate) type Contact = (Vec<(String, u16)>, Secret);
 
 impl Bootstrap {
     pub(super) fn new(channel: Channel, one_host: bool) -> Self {
-        Self { channel, one_host, latest: String::new(), program: OnceLock::new(), restarts: None }
+        let shares_secret = matches!(channel, Channel::Caller(_));
+        Self {
+            channel,
+            one_host,
+            shares_secret,
+            latest: String::new(),
+            program: OnceLock::new(),
+            restarts: None,
+        }
     }
 
     /// Rank 0's part: opens a port for the coordinator, and publishes its contact.
@@ -94,7 +108,7 @@ impl Bootstrap {
         let mut backoff = Backoff::new(Duration::MAX, Duration::from_millis(100));
         loop {
             self.latest = self.exchange(None, config, deadline).await?;
-            if self.latest.is_empty() || self.latest != *lock(&USED) {
+            if self.latest.is_empty() || !lock(&USED).contains(&self.latest_digest(config)) {
                 break;
             }
             if Instant::now() >= deadline {
@@ -105,7 +119,11 @@ impl Bootstrap {
         if let Channel::Pmi(_) = self.channel {
             self.channel = Channel::Delivered(self.latest.clone());
         }
-        let (mut addresses, secret) = read(&self.latest, config)?;
+        let (mut addresses, mut secret) = read(&self.latest, config)?;
+        // The port of a stale contact may be another world's by now.
+        if self.shares_secret && config.secret.is_some() {
+            secret = secret.of_rank(digest(self.latest.bytes().map(u64::from)).into());
+        }
         // The store is on rank 0's host, and its address may be one that no interface there has.
         if let (Channel::Store(store), Some(&(_, port))) = (&self.channel, addresses.first())
             && !self.one_host
@@ -120,12 +138,18 @@ impl Bootstrap {
     /// Whether the contact may be one from before a restart, or from an earlier program of the same job, as a store
     /// or a file may hold. Anything may have its port by now, so a rank that is turned away must ask again.
     pub fn may_be_stale(&self) -> bool {
-        matches!(self.channel, Channel::Store(_) | Channel::File(_))
+        matches!(self.channel, Channel::Store(_) | Channel::Caller(_) | Channel::File(_))
     }
 
     /// Notes that this process has reached the coordinator of the latest contact.
-    pub fn mark_used(&self) {
-        lock(&USED).clone_from(&self.latest);
+    pub fn mark_used(&self, config: &Config) {
+        let mut used = lock(&USED);
+        used.truncate(MAX_USED);
+        used.push_front(self.latest_digest(config));
+    }
+
+    fn latest_digest(&self, config: &Config) -> u64 {
+        digest(self.latest.bytes().map(u64::from).chain(config.rank.map(|rank| rank as u64)))
     }
 
     /// Stores `ours` if there is one, and returns what is there.
@@ -135,6 +159,7 @@ impl Bootstrap {
             Channel::Store(store) => {
                 (format!("use torchrun's store at {}:{}", store.host, store.port), "rank 0", vec![0])
             }
+            Channel::Caller(_) => ("use the key-value store".into(), "rank 0", vec![0]),
             Channel::File(path) => (format!("use {}", path.display()), "rank 0", vec![0]),
             Channel::Delivered(text) => return Ok(text.clone()),
         };
@@ -144,6 +169,7 @@ impl Bootstrap {
                     pmi::exchange(sys::inherited_socket(*fd)?, ours, &self.program, MAX_CONTACT).await
                 }
                 Channel::Store(store) => store.exchange(ours, MAX_CONTACT).await,
+                Channel::Caller(store) => store.exchange(ours).await,
                 Channel::File(path) => through_file(path, ours).await,
                 Channel::Delivered(text) => Ok(text.clone()),
             }
@@ -169,7 +195,8 @@ fn late(who: &str, ranks: Vec<usize>, config: &Config) -> Error {
 }
 
 fn read(text: &str, config: &Config) -> Result<Contact> {
-    let garbled = || Error::config("the launcher passed on something other than the address of rank 0");
+    let garbled =
+        || Error::config("the launcher or the store passed on something other than the address of rank 0");
     let (secret, addresses) = text.split_once('@').ok_or_else(garbled)?;
     let addresses = addresses.split(',').map(|address| {
         let address: SocketAddr = address.parse().map_err(|_| garbled())?;

@@ -2,7 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{detect, exchange::Bootstrap, nesting::Nesting};
+use super::{
+    caller_store::CallerStore,
+    detect,
+    exchange::{Bootstrap, Channel},
+    nesting::Nesting,
+};
 use crate::{
     Config, Error, Result,
     config::MAX_RANKS,
@@ -25,9 +30,16 @@ pub(crate) struct Identity {
 
 impl Identity {
     /// [`find`](Self::find), after the launcher that started this process has completed `config`.
-    pub fn discover(config: &mut Config) -> Result<Option<Self>> {
-        let bootstrap =
-            if config.detect_launcher { detect::complete(config, &Nesting::ours())? } else { None };
+    /// With a `store`, the job is one of its own, whatever has started this process.
+    pub fn discover(config: &mut Config, store: Option<CallerStore>) -> Result<Option<Self>> {
+        let bootstrap = match store {
+            Some(store) => {
+                (config.addr, config.job, config.program) = (None, None, None);
+                (config.size != Some(1)).then(|| Bootstrap::new(Channel::Caller(store), false))
+            }
+            None if config.detect_launcher => detect::complete(config, &Nesting::ours())?,
+            None => None,
+        };
         match (bootstrap, config.rank, config.size) {
             (bootstrap @ Some(_), Some(rank), Some(size)) => Ok(Some(Self {
                 rank,

@@ -5,6 +5,7 @@
 
 mod ancestry;
 mod attempt;
+pub(crate) mod caller_store;
 mod detect;
 mod exchange;
 pub(crate) mod identity;
@@ -19,3 +20,4 @@ mod variables;
 
 pub(crate) use attempt::{agree_on_attempt, attempt};
 pub(crate) use detect::Role;
+pub(crate) use variables::{TORCH_MARKER, inherited_torch_store};

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     Config, Error, ErrorKind, Result, Transport,
+    bootstrap::caller_store::CallerStore,
     coordinator::protocol::ToCoordinator,
     job::{
         WorldId, WorldKey, WorldName,
@@ -66,8 +67,8 @@ pub(crate) struct Comm {
 
 impl Comm {
     /// Joins the job, and returns the communicator of the world of all its ranks.
-    pub async fn join(config: &Config) -> Result<Self> {
-        let Some((process, membership)) = ProcessHandle::join(config).await? else {
+    pub async fn join(config: &Config, store: Option<CallerStore>) -> Result<Self> {
+        let Some((process, membership)) = ProcessHandle::join(config, store).await? else {
             let peer_table = Arc::new(PeerTable(vec![Some(PeerInfo::ours(config))]));
             let job = JobInfo::new(config, &peer_table, None);
             return Self::new(
@@ -187,10 +188,7 @@ impl Comm {
         match tell {
             Tell::Nobody => {}
             Tell::World => process.report_now(ToCoordinator::Broke { world: self.key, from, fault }),
-            Tell::Job => {
-                process.fail(&fault);
-                process.report_now(ToCoordinator::Failed(fault));
-            }
+            Tell::Job => process.fail_job(fault),
         }
         error
     }

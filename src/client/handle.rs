@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Config, Error, Result,
-    bootstrap::{agree_on_attempt, identity::Identity},
+    bootstrap::{agree_on_attempt, caller_store::CallerStore, identity::Identity},
     config::misspelt,
     job::peers::PeerInfo,
     sys::{self, lock},
@@ -46,14 +46,14 @@ struct ControlThread {
 
 impl ProcessHandle {
     /// Joins the job that `config` describes, if it describes one.
-    pub async fn join(config: &Config) -> Result<Option<(Self, Membership)>> {
+    pub async fn join(config: &Config, store: Option<CallerStore>) -> Result<Option<(Self, Membership)>> {
         let mut config = config.clone();
         if config.detect_launcher {
             for warning in misspelt(std::env::vars_os().map(|(name, _)| name)) {
                 tracing::warn!(target: "rankwise", "{warning}");
             }
         }
-        let Some(identity) = Identity::discover(&mut config)? else { return Ok(None) };
+        let Some(identity) = Identity::discover(&mut config, store)? else { return Ok(None) };
         sys::require_descriptors(descriptors(&identity, &config))?;
 
         let (commands, queue) = mpsc::unbounded_channel();

@@ -153,7 +153,7 @@ pub(super) async fn reach_coordinator(
                 match timeout_at(deadline, answer).await {
                     Ok(Some(reached)) => {
                         if let Some(bootstrap) = &identity.bootstrap {
-                            bootstrap.mark_used();
+                            bootstrap.mark_used(config);
                         }
                         return Ok(reached);
                     }

@@ -188,6 +188,12 @@ impl Process {
         }
     }
 
+    /// Breaks every world of every process.
+    pub fn fail_job(&self, fault: Fault) {
+        self.fail(&fault);
+        self.report_now(ToCoordinator::Failed(fault));
+    }
+
     /// Whether the coordinator is gone, and how.
     pub fn closed(&self) -> Option<Closed> {
         lock(&self.state).closed

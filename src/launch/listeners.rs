@@ -90,6 +90,11 @@ impl CoordinatorAddresses {
         self.with_own(interfaces::is_own)
     }
 
+    /// The address from which `host` has reached us, if it is another machine.
+    pub fn of_remote(&self, host: usize) -> Option<IpAddr> {
+        self.routes.get(host)?.filter(|route| !route.within_host).map(|route| route.from)
+    }
+
     fn with_own(&self, is_own: impl Fn(IpAddr) -> bool) -> Vec<String> {
         if !self.bound.ip().is_unspecified() {
             return vec![self.bound.to_string(); self.routes.len()];
@@ -124,8 +129,9 @@ mod tests {
 
     /// The addresses for the launcher's host, and for hosts that have reached it at `routes`.
     fn given_out(routes: &[(&str, bool)]) -> Vec<String> {
-        let route =
-            |&(ip, within_host): &(&str, _)| Some(Route { ip: ip.parse().unwrap(), zone: 0, within_host });
+        let route = |&(ip, within_host): &(&str, _)| {
+            Some(Route { ip: ip.parse().unwrap(), zone: 0, within_host, from: socket::loopback() })
+        };
         let routes = [None].into_iter().chain(routes.iter().map(route)).collect();
         let offered = vec!["10.0.0.1".parse().unwrap()];
         CoordinatorAddresses { bound: "[::]:7".parse().unwrap(), offered, routes }

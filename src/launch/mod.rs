@@ -31,6 +31,7 @@ mod signals;
 mod spawn;
 mod ssh;
 mod supervisor;
+mod torch;
 mod tree;
 mod warnings;
 

@@ -102,6 +102,8 @@ pub(super) struct Start {
     pub ranks: Vec<(usize, usize)>,
     /// The variables that tell them of their job. The secret is not among them: the link is not encrypted.
     pub env: Vec<(String, String)>,
+    /// Those that torchrun would set. The user's own take their place.
+    pub torch_env: Vec<(String, String)>,
     pub streams: Streams,
     /// The coordinator's address, as in `RANKWISE_ADDR`.
     pub coordinator: String,
@@ -248,4 +250,6 @@ pub(super) struct Route {
     pub zone: u32,
     /// It is the agent's own address too, so it proves nothing about other hosts.
     pub within_host: bool,
+    /// The agent's address on that connection.
+    pub from: IpAddr,
 }

@@ -150,7 +150,7 @@ async fn dial(
         connection.send(&Hello).await?;
         Ok(Parent {
             connection,
-            route: Route { ip, zone, within_host: ip == own || ip.is_loopback() },
+            route: Route { ip, zone, within_host: ip == own || ip.is_loopback(), from: own.to_canonical() },
             socket,
         })
     };

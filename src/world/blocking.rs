@@ -16,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::groups::Division;
 use crate::{
-    Buckets, Config, Element, Gathered, Op, Pending, Result,
+    AbortHandle, Buckets, Config, Element, Gathered, KeyValueStore, Op, Pending, Result,
     engine::Mode,
     launch::{self, Job},
     sys::block_on,
@@ -54,6 +54,17 @@ impl World {
         block_on_world(crate::World::init_with(config))
     }
 
+    /// Forms a job of `size` ranks that find each other through `store`, with no launcher, and returns once all have
+    /// joined. [`crate::World::init_with_store`] has an example.
+    pub fn init_with_store(
+        store: &mut (impl KeyValueStore + ?Sized),
+        rank: usize,
+        size: usize,
+        config: Config,
+    ) -> Result<Self> {
+        block_on_world(crate::World::init_with_store(store, rank, size, config))
+    }
+
     delegate! { [] identity;
         fn rank() -> usize;
         fn size() -> usize;
@@ -62,6 +73,7 @@ impl World {
         fn job_rank(rank: usize) -> usize;
         fn name() -> Option<String>;
         fn abort(reason: impl fmt::Display);
+        fn abort_handle() -> AbortHandle;
 
         fn job_id() -> &str;
         fn parent_job_id() -> Option<&str>;

@@ -4,14 +4,15 @@ use std::{fmt, sync::Arc};
 
 use super::arguments;
 use crate::{
-    Config, Element, Error, Result,
-    client::comm::{Comm, Tell},
+    Config, Element, Error, ErrorKind, Result,
+    bootstrap::caller_store::{CallerStore, KeyValueStore},
+    client::comm::Comm,
+    config::MAX_RANKS,
     engine::{Handle, Mode},
     job::fault::Fault,
     schedule::tuning::Tuning,
     signature::Signature,
     telemetry::{ControlCall, stats::CallStats},
-    text::MAX_TEXT,
 };
 
 /// The ranks of a job, as one of them sees it.
@@ -47,9 +48,60 @@ impl World {
         Self::join(config, None).await
     }
 
+    /// Forms a job of `size` ranks that find each other through `store`, and returns once all have joined.
+    ///
+    /// No launcher takes part, so any processes can do this, any number of times, and a failure of one such job
+    /// leaves the others alone. Rank 0 hosts the coordinator. `store` is called only while this is polled.
+    ///
+    /// ```
+    /// use std::{collections::HashMap, io, sync::Mutex, thread};
+    /// use rankwise::{Config, KeyValueStore, Op, blocking::World};
+    ///
+    /// struct Shared<'a>(&'a Mutex<HashMap<String, Vec<u8>>>);
+    ///
+    /// impl KeyValueStore for Shared<'_> {
+    ///     fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+    ///         self.0.lock().unwrap().insert(key.into(), value.into());
+    ///         Ok(())
+    ///     }
+    ///
+    ///     fn get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
+    ///         Ok(self.0.lock().unwrap().get(key).cloned())
+    ///     }
+    /// }
+    ///
+    /// let pairs = &Mutex::default();
+    /// thread::scope(|scope| {
+    ///     for rank in 0..2 {
+    ///         scope.spawn(move || {
+    ///             let config = Config::new().interface("127.0.0.1");
+    ///             let mut world = World::init_with_store(&mut Shared(pairs), rank, 2, config).unwrap();
+    ///             assert_eq!(world.allreduce_one(1, Op::Sum).unwrap(), 2);
+    ///             world.close().unwrap();
+    ///         });
+    ///     }
+    /// });
+    /// ```
+    pub async fn init_with_store(
+        store: &mut (impl KeyValueStore + ?Sized),
+        rank: usize,
+        size: usize,
+        config: Config,
+    ) -> Result<Self> {
+        if size > MAX_RANKS || rank >= size {
+            let why = format!(
+                "this is rank {rank} of {size}, but a job has 1 to {MAX_RANKS} ranks, numbered from 0"
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, why));
+        }
+        let config = config.rank(rank).size(size).checked()?;
+        let (proxy, requests) = CallerStore::new();
+        Self::new(requests.serve_during(store, Comm::join(&config, Some(proxy))).await?, None, Mode::Async)
+    }
+
     /// Only tests pass `tuning`.
     pub(crate) async fn join(config: Config, tuning: Option<Tuning>) -> Result<Self> {
-        Self::new(Comm::join(&config.checked()?).await?, tuning, Mode::Async)
+        Self::new(Comm::join(&config.checked()?, None).await?, tuning, Mode::Async)
     }
 
     pub(super) fn new(comm: Comm, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
@@ -86,15 +138,6 @@ impl World {
     /// If `rank` is not in the world.
     pub fn job_rank(&self, rank: usize) -> usize {
         self.comm.members[rank]
-    }
-
-    /// Fails the whole job. Every rank's current or next call, this rank's too, returns
-    /// [`ErrorKind::Aborted`](crate::ErrorKind::Aborted) with the first 2,000 characters of `reason`.
-    pub fn abort(&self, reason: impl fmt::Display) {
-        if !self.comm.fork.in_child() {
-            let reason = reason.to_string().chars().take(MAX_TEXT + 1).collect();
-            self.comm.fail(Tell::Job, 0, Fault::Aborted { rank: self.comm.job_rank(), reason }, "");
-        }
     }
 
     /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.

@@ -1,5 +1,6 @@
 //! The public calls.
 
+mod abort;
 mod arguments;
 pub mod blocking;
 mod blocks;
@@ -17,4 +18,4 @@ mod started;
 mod tests;
 mod values;
 
-pub use self::{buckets::Buckets, gathered::Gathered, lifecycle::World};
+pub use self::{abort::AbortHandle, buckets::Buckets, gathered::Gathered, lifecycle::World};

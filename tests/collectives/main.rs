@@ -19,6 +19,7 @@ mod numbers;
 mod pending;
 mod receives;
 mod send;
+mod store_formed;
 mod unattended;
 mod values;
 mod world;

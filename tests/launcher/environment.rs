@@ -120,3 +120,29 @@ fn times_may_have_units() {
     sandbox.start(&mut command).wait().expect(0, &[]);
     sandbox.start(&mut sandbox.run("-n 1 --timeout 200ms sleep 300")).wait().expect(124, &["0.2 s"]);
 }
+
+#[test]
+fn ranks_get_torchruns_variables_unless_the_user_gives_them() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "show",
+        "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR $MASTER_PORT",
+    );
+    let plain = shell(&sandbox, "RANK=7 $0 run -n 2 sh show");
+    let (addr, port) = plain.lines()[0].rsplit_once(' ').unwrap();
+    assert!(port.parse::<u16>().is_ok() && addr.ends_with(" 127.0.0.1"), "{plain:#?}");
+    assert_eq!(plain.lines(), [0, 1].map(|rank| format!("{rank}/2 {rank}/2 0 127.0.0.1 {port}")));
+
+    let given = shell(&sandbox, "MASTER_PORT=7 $0 run -n 1 -x MASTER_ADDR=there sh show");
+    assert_eq!(given.lines(), ["0/1 0/1 0 there 7"]);
+}
+
+#[test]
+fn torchruns_variables_from_our_launcher_describe_no_job_to_a_child() {
+    ranks_replicate();
+    let sandbox = Sandbox::new();
+    sandbox.write("apart", r#"[ $RANK = 1 ] && exit; unset $(env | grep -o '^RANKWISE_[A-Z_]*'); "$@""#);
+    for port in ["", "MASTER_PORT=$PORT"] {
+        expect_world(&shell(&sandbox, &format!(r#"{port} $0 run -n 2 sh apart "$@""#)), 3);
+    }
+}

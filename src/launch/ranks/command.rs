@@ -76,6 +76,10 @@ impl StartQueue {
             command.env(name, self.threads.to_string());
         }
         command
+            .envs(self.start.torch_env.iter().cloned())
+            .env("RANK", rank.to_string())
+            .env("LOCAL_RANK", position.to_string())
+            .env("LOCAL_WORLD_SIZE", self.start.ranks.len().to_string())
             .envs(spec.settings.iter().chain(&program.env).cloned())
             .envs(self.start.env.iter().cloned())
             .env("RANKWISE_ADDR", &self.start.coordinator)

@@ -17,6 +17,7 @@ use crate::{
             messages::{JobDescription, PmiRequest},
         },
         protocol::{AddressedCommand, Command, Event, Input, Source, Start, Stream, Streams},
+        torch::TorchVariables,
         tree,
     },
     sys::terminal::{RawInput, WindowSize},
@@ -138,6 +139,7 @@ impl Supervisor<'_> {
         let mapping = mapping(self.layout.placements.iter().map(|placement| placement.host));
         let description =
             JobDescription { name: self.id.clone(), size: self.layout.placements.len(), mapping };
+        let torch = TorchVariables::new(&self.id, &self.layout, &self.addresses);
         for (host, (ranks, coordinator)) in ranks.into_iter().zip(self.addresses.for_hosts()).enumerate() {
             let mut env = self.env.clone();
             env.push(("RANKWISE_HOST".into(), self.name(host).into()));
@@ -147,6 +149,7 @@ impl Supervisor<'_> {
                     Command::Start(Start {
                         ranks,
                         env,
+                        torch_env: torch.for_host(host, &coordinator),
                         streams: streams.clone(),
                         coordinator,
                         pmi: description.clone(),
