@@ -229,7 +229,7 @@ async fn the_latest_contact_counts_and_holds_no_secret_of_the_users() {
             (vec![(bound.ip().to_string(), bound.port())], secret_len)
         );
     }
-    other_rank.mark_used();
+    other_rank.mark_used(&secret);
     let stale = other_rank.look_up(&secret, after(Duration::from_millis(20))).await.unwrap_err();
     assert_eq!(stale.kind(), ErrorKind::Timeout);
     bootstrap().publish(&secret, after(LONG)).await.unwrap();

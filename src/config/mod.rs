@@ -205,6 +205,13 @@ impl Config {
         Self { dead_after: (!limit.is_zero()).then_some(limit), ..self.overriding("RANKWISE_DEAD_AFTER") }
     }
 
+    /// The network between hosts: an interface such as `ib0`, or a subnet such as `10.1.0.0/16`
+    /// (`RANKWISE_INTERFACE`). An empty name means any that works, which is the default.
+    pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
+        let interface = Some(name_or_subnet.into()).filter(|name| !name.is_empty());
+        Self { interface, ..self.overriding("RANKWISE_INTERFACE") }
+    }
+
     fn overriding(mut self, name: &str) -> Self {
         self.unreadable.retain(|(variable, _)| *variable != name);
         self
