@@ -141,7 +141,8 @@ fn ranks_get_torchruns_variables_unless_the_user_gives_them() {
 fn torchruns_variables_from_our_launcher_describe_no_job_to_a_child() {
     ranks_replicate();
     let sandbox = Sandbox::new();
-    sandbox.write("apart", r#"[ $RANK = 1 ] && exit; unset $(env | grep -o '^RANKWISE_[A-Z_]*'); "$@""#);
+    sandbox
+        .write("apart", r#"[ $RANK = 1 ] && exit; unset $(env | grep -Eo '^(RANKWISE|PMI)_[A-Z_]*'); "$@""#);
     for port in ["", "MASTER_PORT=$PORT"] {
         expect_world(&shell(&sandbox, &format!(r#"{port} $0 run -n 2 sh apart "$@""#)), 3);
     }
