@@ -73,6 +73,8 @@ struct Net {
     rare: Param<Tensor<2>>,
     frozen: Param<Tensor<2>>,
     norm: Option<BatchNorm>,
+    /// Columns of zeros after the reported logits.
+    padding: usize,
 }
 
 fn device() -> Device {
@@ -91,7 +93,13 @@ impl Net {
             let value = |row, column| ((rank + rows + 3 * row + 2 * column) as f32).cos();
             Param::from_tensor(matrix(rows, 3, value, &device()))
         };
-        Self { dense: param(2), rare: param(1), frozen: param(1).set_require_grad(false), norm: None }
+        Self {
+            dense: param(2),
+            rare: param(1),
+            frozen: param(1).set_require_grad(false),
+            norm: None,
+            padding: 0,
+        }
     }
 
     fn classify(&self, items: Vec<usize>) -> ClassificationOutput {
@@ -108,6 +116,9 @@ impl Net {
         let classes = Vec::from_iter(items.iter().map(|item| (item / 2 % 3) as i32));
         let classes = Tensor::<1, Int>::from_data(TensorData::new(classes, [len]), &device);
         let loss = CrossEntropyLossConfig::new().init(&device).forward(logits.clone(), classes.clone());
+        if self.padding > 0 {
+            logits = Tensor::cat(vec![logits, Tensor::zeros([len, self.padding], &device)], 1);
+        }
         ClassificationOutput::new(loss, logits, classes)
     }
 
@@ -272,5 +283,13 @@ fn models_of_different_shapes_are_refused() {
         let dense = Param::from_tensor(Tensor::zeros([2 + rank / 2, 3], &device()));
         let training = sharded(ranks, directory, numbers(ITEMS));
         training.launch_on(ranks, Net { dense, ..Net::new(rank) }.learner(0.1)).map(drop)
+    });
+}
+
+#[test]
+fn outputs_of_different_widths_are_refused() {
+    assert_all_fail("pad them to a fixed length", |ranks, rank, directory| {
+        let training = sharded(ranks, directory, numbers(ITEMS));
+        training.launch_on(ranks, Net { padding: rank, ..Net::new(rank) }.learner(0.1)).map(drop)
     });
 }

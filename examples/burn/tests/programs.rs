@@ -85,7 +85,7 @@ static EXPECTED: LazyLock<Outcome> = LazyLock::new(|| {
 
 #[track_caller]
 fn assert_matches_one_process(outcome: Outcome) {
-    assert_close("weights", &outcome.weights, &EXPECTED.weights, 1e-3);
+    assert_close("weights", &outcome.weights, &EXPECTED.weights, 1e-4);
     assert_close("loss", &outcome.loss, &EXPECTED.loss, 1e-4);
     // Rounding may tip one of the 359 validation images.
     assert_close("accuracy", &outcome.accuracy, &EXPECTED.accuracy, 0.3);
