@@ -67,6 +67,8 @@ kinds! {
     RecvVec "recv_vec"
     SendRecv "send_recv"
     Start "the start of a call"
+    AllreduceNamed "allreduce_named"
+    CheckSame "check_same"
 }
 
 /// It fits a frame's label exactly, so that every frame is checked against it.
@@ -184,15 +186,47 @@ impl fmt::Display for Signature {
 /// in one word always differ in digest.
 #[inline]
 pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
-    words.into_iter().fold(0x243f_6a88_85a3_08d3, |state, word| {
-        let mixed = (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93).rotate_left(29)
-    })
+    words.into_iter().fold(0x243f_6a88_85a3_08d3, mix)
+}
+
+#[inline(always)]
+fn mix(state: u64, word: u64) -> u64 {
+    let mixed = (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93).rotate_left(29)
+}
+
+/// A [`digest`] of a large buffer. Its words take turns among several states, which the CPU mixes side by side.
+pub(crate) fn checksum(bytes: &[u8]) -> u64 {
+    let mut states = [1, 2, 3, 4, 5, 6, 7, 8];
+    let (rows, rest) = bytes.as_chunks::<64>();
+    for row in rows {
+        for (state, word) in states.iter_mut().zip(row.as_chunks().0) {
+            *state = mix(*state, u64::from_le_bytes(*word));
+        }
+    }
+    let rest = rest.chunks(8).map(|word| word.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)));
+    digest(states.into_iter().chain(rest).chain([bytes.len() as u64]))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn checksum_shows_every_flipped_bit_and_every_swap_of_words() {
+        let bytes = Vec::from_iter(0..149u8);
+        let mut seen = std::collections::HashSet::from([checksum(&bytes)]);
+        for bit in 0..bytes.len() * 8 {
+            let mut flipped = bytes.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(seen.insert(checksum(&flipped)), "bit {bit}");
+        }
+        for (one, other) in (0..18).flat_map(|one| (0..one).map(move |other| (one, other))) {
+            let mut swapped = bytes.clone();
+            swapped.as_chunks_mut::<8>().0.swap(one, other);
+            assert!(seen.insert(checksum(&swapped)), "words {one} and {other}");
+        }
+    }
 
     #[test]
     fn label_carries_the_whole_call() {

@@ -97,9 +97,9 @@ fn elastic_training_outlives_half_its_ranks() {
 }
 
 #[test]
-fn a_sharded_optimiser_follows_one_rank_and_has_the_bits_of_a_plain_one() {
+fn a_sharded_model_follows_one_rank_and_has_the_bits_of_a_plain_one() {
     let [one, three] = ["1", "3"].map(|ranks| succeed(launch(ranks, "sharded").arg("3")));
-    assert!(three.starts_with("optimiser state by rank: [1203, 1203, 1204]\n"), "{three}");
+    assert!(three.starts_with("weights by layer and rank: [1040, 1040, 1040] [163, 163, 164]\n"), "{three}");
     assert_same_curve(&one, &three, 3);
     let plain = succeed(train("3").args(["--epochs", "3"]));
     assert_eq!(values(&three, "weights checksum")[0], values(&plain, "weights checksum")[0]);

@@ -1,6 +1,12 @@
 //! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
 
-use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
 
 use sync_wrapper::SyncWrapper;
 use tracing::Span;
@@ -310,27 +316,30 @@ impl Handle {
         Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site)
     }
 
-    /// Starts a collective. The future that `call` returns makes it on a handle from [`for_started`](Self::for_started).
-    pub fn start_collective<B, F>(&mut self, buffer: B, call: impl FnOnce(Completer<B>) -> F) -> Pending<B>
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
+    /// The request for a collective, unless the world is broken. The future that `call` returns makes it on a handle
+    /// from [`for_started`](Self::for_started).
+    pub fn collective_request<'a, B, F: Future<Output = ()> + Send + 'a>(
+        &mut self,
+        buffer: B,
+        call: impl FnOnce(Completer<B>) -> F,
+    ) -> (Option<Started<'a>>, Pending<B>) {
         let (completer, pending) = self.completer(buffer);
         let awaited = completer.awaited().clone();
         // With no core to spare, the work must come out of the caller's, or else two ranks' shares pile up on one.
         let cpu = sys::current_cpu().filter(|_| self.comm.load.is_eq());
-        if self.check().is_ok() {
-            self.start(Started::Collective(StartedCollective {
+        let request = self.check().is_ok().then(|| {
+            Started::Collective(StartedCollective {
                 call: Box::pin(call(completer)),
                 awaited,
                 cpu,
-            }));
-        }
-        pending
+                loan: None,
+            })
+        });
+        (request, pending)
     }
 
     /// Queues `request`. If the engine is here, a message that can go or come at once does, and needs no thread.
-    pub fn start(&mut self, request: Started) {
+    pub fn start(&mut self, request: Started<'static>) {
         let is_message = !matches!(request, Started::Collective(_));
         self.queue.push(request);
         let driver = self.driver.get_mut();
@@ -346,6 +355,38 @@ impl Handle {
                 }
             }
         }
+    }
+
+    /// Sees to it that the started requests end with no further call, wherever the program has left the last one.
+    /// If it has `panicked`, this rank fails the job and they end at once.
+    pub fn leave_to_background(&mut self, panicked: bool) {
+        if self.comm.fork.in_child() {
+            return;
+        }
+        if panicked {
+            self.comm.fail(
+                Tell::Job,
+                0,
+                Fault::Died { rank: self.comm.job_rank(), how: Death::Panicked },
+                "",
+            );
+        }
+        if self.check().is_err() {
+            self.acquire();
+            // A buffer's `Drop` may panic, and the rest must still be dropped.
+            while catch_unwind(AssertUnwindSafe(|| self.engine().abandon())).is_err() {}
+        } else if self.driver.get_mut().0.is_some() {
+            self.leave();
+        }
+    }
+
+    /// [`check`](Self::check), once the progress thread has ended its poll: it drops a request that has panicked
+    /// before it fails the world.
+    pub fn check_after_background(&mut self) -> Result<()> {
+        self.check()?;
+        self.acquire();
+        self.leave();
+        self.comm.check()
     }
 
     /// Fails if the world is broken, as it is when an earlier call was left midway.

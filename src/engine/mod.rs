@@ -10,6 +10,7 @@ mod driver;
 mod endpoint;
 mod executor;
 mod handle;
+mod loans;
 mod memory;
 mod messages;
 mod pending;
@@ -22,6 +23,7 @@ mod wait;
 mod work;
 
 pub(crate) use handle::Handle;
+pub(crate) use loans::Loans;
 pub(crate) use messages::{Envelope, Exchange, Pattern, Typed};
 pub use pending::Pending;
 pub(crate) use queue::Started;

@@ -214,6 +214,10 @@ impl<B> Completer<B> {
         &self.shared.awaited
     }
 
+    pub(super) fn is_awaited(&self) -> bool {
+        self.shared.awaited.load(Ordering::Relaxed)
+    }
+
     pub fn finish(&mut self, result: Result<()>) {
         let Some(buffer) = self.buffer.take() else { return };
         let mut state = lock(&self.shared.state);

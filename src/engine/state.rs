@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     os::fd::AsFd,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex, atomic::Ordering},
+    sync::{Arc, Mutex},
     task::Waker,
     time::Instant,
 };
@@ -55,7 +55,7 @@ pub(super) struct Engine {
     pub messages: Messages,
     pub queue: Arc<Queue>,
     /// Taken from the queue. Only the first has begun.
-    pub started: VecDeque<StartedCollective>,
+    pub started: VecDeque<StartedCollective<'static>>,
     pub cell: Arc<EngineCell>,
     /// Whether the started collective that is being polled has moved.
     pub started_moved: bool,
@@ -221,7 +221,7 @@ impl Engine {
     fn collective_awaited_by(&self) -> AwaitedBy {
         match self.caller {
             Caller::Collective | Caller::StartedCollectives | Caller::AllStarted => AwaitedBy::Caller,
-            _ if self.started.iter().any(|call| call.awaited.load(Ordering::Relaxed)) => AwaitedBy::Pending,
+            _ if self.started.iter().any(StartedCollective::is_awaited) => AwaitedBy::Pending,
             _ => AwaitedBy::Nobody,
         }
     }

@@ -16,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::groups::Division;
 use crate::{
-    AbortHandle, Buckets, Config, Element, Gathered, KeyValueStore, Op, Pending, Result,
+    AbortHandle, Buckets, Config, Element, Gathered, KeyValueStore, Op, Pending, Result, TensorId,
     engine::Mode,
     launch::{self, Job},
     sys::block_on,
@@ -24,6 +24,7 @@ use crate::{
 
 /// [`crate::World`], with calls that block the thread. They also work inside a runtime.
 #[derive(Debug)]
+#[repr(transparent)]
 pub struct World(pub(super) crate::World);
 
 /// Writes methods that call their namesakes on the async world, and pass the result through `$finish`.
@@ -122,6 +123,8 @@ impl World {
         fn alltoallv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], output_counts: &[usize]) -> Result<()>;
 
         fn allreduce_many[T: Element](tensors: &mut [impl AsMut<[T]>], op: Op) -> Result<()>;
+        fn allreduce_named[T: Element](tensors: &mut [(impl AsRef<str>, impl AsMut<[T]>)], op: Op) -> Result<()>;
+        fn check_same[T: Element](tensors: &[impl AsRef<[T]>]) -> Result<()>;
         fn register_buckets[T: Element](tensors: &[(impl AsRef<str>, usize)], op: Op, bucket_bytes: usize) -> Result<Buckets<T>>;
         fn finish_buckets[T: Element](buckets: &mut Buckets<T>) -> Result<()>;
 
@@ -148,6 +151,7 @@ impl World {
     delegate! { [mut] identity;
         fn set_name(name: &str);
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
+        fn mark_ready_by_id[T: Element](buckets: &mut Buckets<T>, id: TensorId) -> Result<()>;
         fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         fn start_allreduce_one[T: Element](value: T, op: Op) -> Pending<T>;
         fn start_barrier() -> Pending<()>;
@@ -167,6 +171,8 @@ impl World {
         fn start_alltoallv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize]) -> Pending<(I, Gathered<T>)>;
         fn start_alltoallv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, output_counts: &[usize]) -> Pending<(I, O)>;
         fn start_allreduce_many[T: Element, B: AsMut<[T]> + Send + 'static](tensors: Vec<B>, op: Op) -> Pending<Vec<B>>;
+        fn start_allreduce_named[T: Element, N: AsRef<str> + Send + 'static, B: AsMut<[T]> + Send + 'static](tensors: Vec<(N, B)>, op: Op) -> Pending<Vec<(N, B)>>;
+        fn start_check_same[T: Element, B: AsRef<[T]> + Send + 'static](tensors: Vec<B>) -> Pending<Vec<B>>;
         fn start_register_buckets[T: Element](tensors: &[(impl AsRef<str>, usize)], op: Op, bucket_bytes: usize) -> Pending<Buckets<T>>;
         fn start_broadcast_value[V: Serialize + DeserializeOwned + Send + 'static](value: V, root: usize) -> Pending<V>;
         fn start_allgather_value[V: Serialize + DeserializeOwned + Send + 'static](value: V) -> Pending<(V, Vec<V>)>;

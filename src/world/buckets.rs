@@ -1,4 +1,4 @@
-//! Gradient buckets, and many tensors in one call.
+//! Gradient buckets.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -16,15 +16,12 @@ use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
     engine::{Note, Work},
     net::codec,
-    ordered::{Map, sort},
+    ordered::{Map, sort, sort_by_key},
     reduce::{Reducer, type_of},
     schedule::{Collective, Widths},
     signature::{Kind, Signature, digest},
     text::{escape, list},
 };
-
-/// From this many bytes on, copying a tensor costs more than reducing it by itself.
-const WORTH_A_PLAN: usize = 64 << 10;
 
 /// The storage of a model's gradients, which are reduced a bucket at a time while the backward pass goes on.
 ///
@@ -44,7 +41,9 @@ const WORTH_A_PLAN: usize = 64 << 10;
 /// # Ok(()) }).into_iter().for_each(Result::unwrap);
 /// ```
 pub struct Buckets<T> {
-    tensors: HashMap<String, Tensor>,
+    /// In the order in which they fill the buckets.
+    tensors: Vec<Tensor>,
+    indices: HashMap<String, usize>,
     buckets: Vec<Bucket<T>>,
     /// How many buckets have started in this step. They start in order, so that all ranks agree.
     started: usize,
@@ -53,7 +52,18 @@ pub struct Buckets<T> {
     layout: u64,
 }
 
+/// A handle to one tensor of [`Buckets`], which spares each step the look-up of its name.
+///
+/// It is valid for any buckets with the same tensors in the same order, such as those registered anew after an error.
+/// Others refuse it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TensorId {
+    layout: u64,
+    index: usize,
+}
+
 struct Tensor {
+    name: String,
     bucket: usize,
     range: Range<usize>,
     ready: bool,
@@ -89,7 +99,7 @@ impl Layout {
 
 impl<T: Element> Buckets<T> {
     fn empty(op: Op) -> Self {
-        Self { tensors: HashMap::new(), buckets: Vec::new(), started: 0, op, layout: 0 }
+        Self { tensors: Vec::new(), indices: HashMap::new(), buckets: Vec::new(), started: 0, op, layout: 0 }
     }
 
     /// Fills buckets with the layout's tensors, in their order.
@@ -101,7 +111,8 @@ impl<T: Element> Buckets<T> {
             for (name, len) in rest.by_ref() {
                 let range = end..end.saturating_add(len);
                 end = range.end;
-                this.tensors.insert(name, Tensor { bucket, range, ready: false });
+                this.indices.insert(name.clone(), this.tensors.len());
+                this.tensors.push(Tensor { name, bucket, range, ready: false });
                 if end >= layout.bucket_bytes.div_ceil(size_of::<T>()) {
                     break;
                 }
@@ -116,35 +127,170 @@ impl<T: Element> Buckets<T> {
     ///
     /// It is an error if there is no such tensor, or if it is marked ready. That error breaks no world.
     pub fn get(&self, name: &str) -> Result<&[T]> {
-        let Tensor { bucket, range, .. } = self.unmarked(name).map_err(invalid)?;
-        Ok(&self.buckets[*bucket].data[range.clone()])
+        self.tensor(self.index_of_name(name))
     }
 
     /// [`get`](Self::get), for writing a gradient in place.
     pub fn get_mut(&mut self, name: &str) -> Result<&mut [T]> {
-        let &Tensor { bucket, ref range, .. } = self.unmarked(name).map_err(invalid)?;
-        let range = range.clone();
-        Ok(&mut self.buckets[bucket].data[range])
+        self.tensor_mut(self.index_of_name(name))
     }
 
-    fn unmarked(&self, name: &str) -> Checked<&Tensor> {
-        match self.tensors.get(name) {
-            None => Err(format!("no tensor is registered as \"{name}\"")),
-            Some(tensor) if tensor.ready => Err(format!("\"{name}\" is already marked ready in this step")),
-            Some(tensor) => Ok(tensor),
+    /// [`get_mut`](Self::get_mut) of several tensors at once. It is an error to ask for one twice.
+    ///
+    /// ```
+    /// # let mut world = rankwise::blocking::World::init()?;
+    /// let mut gradients = world.register_buckets::<f32>(&[("bias", 2), ("weight", 6)], rankwise::Op::Sum, 1 << 20)?;
+    /// let [weight, bias] = gradients.get_disjoint_mut(["weight", "bias"])?;
+    /// bias.fill(1.0);
+    /// weight[..2].copy_from_slice(bias);
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    pub fn get_disjoint_mut<const N: usize>(&mut self, names: [&str; N]) -> Result<[&mut [T]; N]> {
+        self.disjoint(names.map(|name| self.index_of_name(name))).map_err(invalid)
+    }
+
+    /// The handle of the tensor with this name, marked or not. It is an error if there is none.
+    pub fn id(&self, name: &str) -> Result<TensorId> {
+        Ok(TensorId { layout: self.layout, index: self.index_of_name(name).map_err(invalid)? })
+    }
+
+    /// The handles of all tensors, in the order of [`iter`](Self::iter). They do not borrow the buckets.
+    ///
+    /// ```
+    /// # let mut world = rankwise::blocking::World::init()?;
+    /// let mut gradients = world.register_buckets::<f32>(&[("bias", 2), ("weight", 6)], rankwise::Op::Sum, 1 << 20)?;
+    /// for id in gradients.ids() {
+    ///     gradients.get_mut_by_id(id)?.fill(1.0);
+    ///     world.mark_ready_by_id(&mut gradients, id)?;
+    /// }
+    /// world.finish_buckets(&mut gradients)?;
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = TensorId> + ExactSizeIterator + use<T> {
+        let layout = self.layout;
+        (0..self.tensors.len()).map(move |index| TensorId { layout, index })
+    }
+
+    /// The name of the tensor with this handle, marked or not. It is an error if the handle is of other buckets.
+    pub fn name(&self, id: TensorId) -> Result<&str> {
+        Ok(&self.tensors[self.index_of_id(id).map_err(invalid)?].name)
+    }
+
+    /// [`get`](Self::get) by a tensor's handle.
+    pub fn get_by_id(&self, id: TensorId) -> Result<&[T]> {
+        self.tensor(self.index_of_id(id))
+    }
+
+    /// [`get_mut`](Self::get_mut) by a tensor's handle.
+    pub fn get_mut_by_id(&mut self, id: TensorId) -> Result<&mut [T]> {
+        self.tensor_mut(self.index_of_id(id))
+    }
+
+    /// [`get_disjoint_mut`](Self::get_disjoint_mut) by the tensors' handles.
+    pub fn get_disjoint_mut_by_id<const N: usize>(&mut self, ids: [TensorId; N]) -> Result<[&mut [T]; N]> {
+        self.disjoint(ids.map(|id| self.index_of_id(id))).map_err(invalid)
+    }
+
+    /// Every tensor with its name, in the order in which rank 0 registered them.
+    ///
+    /// All ranks have that order, so a sum over the tensors has the same bits on each. It is an error if any tensor is
+    /// marked ready.
+    ///
+    /// ```
+    /// # let mut world = rankwise::blocking::World::init()?;
+    /// # let mut gradients = world.register_buckets::<f32>(&[("bias", 2), ("weight", 6)], rankwise::Op::Sum, 1 << 20)?;
+    /// // Clips the gradient to a norm of 1.
+    /// let squares = gradients.iter()?.flat_map(|(_, tensor)| tensor).map(|value| value * value);
+    /// let norm = squares.sum::<f32>().sqrt();
+    /// for value in gradients.iter_mut()?.flat_map(|(_, tensor)| tensor) {
+    ///     *value /= norm.max(1.0);
+    /// }
+    /// # Ok::<(), rankwise::Error>(())
+    /// ```
+    pub fn iter(&self) -> Result<impl DoubleEndedIterator<Item = (&str, &[T])> + ExactSizeIterator> {
+        self.check_none_marked().map_err(invalid)?;
+        Ok(self.tensors.iter().map(|Tensor { name, bucket, range, .. }| {
+            (&name[..], &self.buckets[*bucket].data[range.clone()])
+        }))
+    }
+
+    /// [`iter`](Self::iter), for writing. The tensors can all be held at once.
+    pub fn iter_mut(
+        &mut self,
+    ) -> Result<impl DoubleEndedIterator<Item = (&str, &mut [T])> + ExactSizeIterator> {
+        self.check_none_marked().map_err(invalid)?;
+        let names = self.tensors.iter().map(|tensor| &tensor.name[..]);
+        Ok(names.zip(lend(&mut self.buckets, self.tensors.iter())))
+    }
+
+    fn index_of_name(&self, name: &str) -> Checked<usize> {
+        self.indices.get(name).copied().ok_or_else(|| format!("no tensor is registered as \"{name}\""))
+    }
+
+    fn index_of_id(&self, TensorId { layout, index }: TensorId) -> Checked<usize> {
+        if layout == self.layout && index < self.tensors.len() {
+            Ok(index)
+        } else {
+            Err("the TensorId is of buckets that have other tensors".into())
         }
     }
 
-    fn mark(&mut self, name: &str) -> Checked {
-        let bucket = self.unmarked(name)?.bucket;
+    fn tensor(&self, index: Checked<usize>) -> Result<&[T]> {
+        let Tensor { bucket, range, .. } = index.and_then(|index| self.unmarked(index)).map_err(invalid)?;
+        Ok(&self.buckets[*bucket].data[range.clone()])
+    }
+
+    fn tensor_mut(&mut self, index: Checked<usize>) -> Result<&mut [T]> {
+        let Tensor { bucket, range, .. } = index.and_then(|index| self.unmarked(index)).map_err(invalid)?;
+        let (bucket, range) = (*bucket, range.clone());
+        Ok(&mut self.buckets[bucket].data[range])
+    }
+
+    fn disjoint<const N: usize>(&mut self, indices: [Checked<usize>; N]) -> Checked<[&mut [T]; N]> {
+        // Each tensor's index, and its place in the result.
+        let mut wanted = [(0, 0); N];
+        for (place, index) in indices.into_iter().enumerate() {
+            wanted[place] = (index?, place);
+            self.unmarked(wanted[place].0)?;
+        }
+        sort_by_key(&mut wanted, |&(index, _)| index);
+        if let Some(pair) = wanted.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(format!("\"{}\" is asked for twice", self.tensors[pair[0].0].name));
+        }
+        let lent = lend(&mut self.buckets, wanted.iter().map(|&(index, _)| &self.tensors[index]));
+        let mut result = std::array::from_fn(|_| Default::default());
+        for (&(_, place), tensor) in wanted.iter().zip(lent) {
+            result[place] = tensor;
+        }
+        Ok(result)
+    }
+
+    fn unmarked(&self, index: usize) -> Checked<&Tensor> {
+        match &self.tensors[index] {
+            Tensor { name, ready: true, .. } => {
+                Err(format!("\"{name}\" is already marked ready in this step"))
+            }
+            tensor => Ok(tensor),
+        }
+    }
+
+    fn mark(&mut self, index: usize) -> Checked {
+        let bucket = self.unmarked(index)?.bucket;
         self.buckets[bucket].ready += 1;
-        self.tensors.get_mut(name).into_iter().for_each(|tensor| tensor.ready = true);
+        self.tensors[index].ready = true;
+        Ok(())
+    }
+
+    fn check_none_marked(&self) -> Checked {
+        for index in 0..self.tensors.len() {
+            self.unmarked(index)?;
+        }
         Ok(())
     }
 
     fn check_all_marked(&self) -> Checked {
         let mut names =
-            Vec::from_iter(self.tensors.iter().filter(|(_, tensor)| !tensor.ready).map(|(name, _)| name));
+            Vec::from_iter(self.tensors.iter().filter(|tensor| !tensor.ready).map(|tensor| &tensor.name));
         sort(&mut names);
         match list(names.iter().map(|name| format!("\"{name}\""))) {
             names if names.is_empty() => Ok(()),
@@ -153,6 +299,26 @@ impl<T: Element> Buckets<T> {
             )),
         }
     }
+}
+
+/// The storage of `tensors`, which are unmarked, distinct and in their order.
+fn lend<'a, 'b, T>(
+    buckets: &'a mut [Bucket<T>],
+    tensors: impl Iterator<Item = &'b Tensor>,
+) -> Vec<&'a mut [T]> {
+    let (mut buckets, mut lent) = (buckets.iter_mut(), Vec::new());
+    // What is left of the last bucket that was taken, and where in it that starts.
+    let (mut taken, mut rest, mut start) = (0, <&mut [T]>::default(), 0);
+    for Tensor { bucket, range, .. } in tensors {
+        if *bucket >= taken {
+            rest = &mut buckets.nth(bucket - taken).expect("each tensor has a bucket").data;
+            (taken, start) = (bucket + 1, 0);
+        }
+        let (tensor, after) = rest[range.start - start..].split_at_mut(range.len());
+        (rest, start) = (after, range.end);
+        lent.push(tensor);
+    }
+    lent
 }
 
 impl<T> fmt::Debug for Buckets<T> {
@@ -165,41 +331,6 @@ impl<T> fmt::Debug for Buckets<T> {
 }
 
 impl World {
-    /// An [`allreduce`](Self::allreduce) of each of `tensors`, in one call in which the small ones travel together.
-    ///
-    /// All ranks list tensors of the same lengths in the same order.
-    #[inline]
-    #[track_caller]
-    pub fn allreduce_many<T: Element>(
-        &mut self,
-        tensors: &mut [impl AsMut<[T]>],
-        op: Op,
-    ) -> impl Future<Output = Result<()>> {
-        self.engine.note_caller();
-        async move {
-            self.engine.wait_for_started().await?;
-            let tensors = Vec::from_iter(tensors.iter_mut().map(AsMut::as_mut));
-            let counts = Vec::from_iter(tensors.iter().map(|tensor| tensor.len()));
-            let (small, large): (Vec<_>, Vec<_>) =
-                tensors.into_iter().partition(|tensor| size_of_val(*tensor) < WORTH_A_PLAN);
-            let call =
-                Signature::new(Kind::AllreduceMany).element(type_of::<T>()).len(counts.iter().sum()).op(op);
-            let checked = Reducer::new(type_of::<T>(), op, self.size());
-            let reducer = self.engine.begin(call.counts(&counts), checked)?;
-            for tensor in large {
-                self.engine.run(&mut reduce(tensor, reducer).noting(Note::Counts(&counts))).await?;
-            }
-            let mut packed = small.iter().map(|tensor| &**tensor).collect::<Vec<_>>().concat();
-            self.engine.finish(&mut reduce(&mut packed, reducer).noting(Note::Counts(&counts))).await?;
-            let mut rest = &packed[..];
-            for tensor in small {
-                tensor.copy_from_slice(&rest[..tensor.len()]);
-                rest = &rest[tensor.len()..];
-            }
-            Ok(())
-        }
-    }
-
     /// Makes the [`Buckets`] for `tensors`, each a name and a length, which `op` will reduce.
     ///
     /// Ranks may list the tensors in any order, but a name or a length that differs is a mismatch, whose message
@@ -271,7 +402,7 @@ impl World {
         op: Op,
     ) -> Result<Buckets<T>> {
         let ours = BTreeMap::from_iter(ours.lengths());
-        let note = differences(&ours, &agreed).unwrap_or_else(|| "the tensors of rank 0".into());
+        let note = differences(&ours, &agreed.tensors, 0);
         self.engine.wait_for_started().await?;
         self.engine.begin(registration::<T>(op).digest([digest_of(ours.into_iter())]), Ok(()))?;
         self.engine.run(&mut Work::barrier().noting(Note::Text(&note))).await?;
@@ -287,8 +418,23 @@ impl World {
     /// An unknown name, or a second mark in one step, is an invalid argument.
     #[track_caller]
     pub fn mark_ready<T: Element>(&mut self, buckets: &mut Buckets<T>, name: &str) -> Result<()> {
+        let index = buckets.index_of_name(name);
+        self.mark(buckets, index)
+    }
+
+    /// [`mark_ready`](Self::mark_ready) by a tensor's handle.
+    #[track_caller]
+    pub fn mark_ready_by_id<T: Element>(&mut self, buckets: &mut Buckets<T>, id: TensorId) -> Result<()> {
+        let index = buckets.index_of_id(id);
+        self.mark(buckets, index)
+    }
+
+    #[track_caller]
+    fn mark<T: Element>(&mut self, buckets: &mut Buckets<T>, index: Checked<usize>) -> Result<()> {
         self.engine.check()?;
-        buckets.mark(name).map_err(|why| self.refuse(Signature::new(Kind::MarkReady), why))?;
+        index
+            .and_then(|index| buckets.mark(index))
+            .map_err(|why| self.refuse(Signature::new(Kind::MarkReady), why))?;
         let is_due = |bucket: &&mut Bucket<T>| bucket.ready == bucket.tensors;
         while let Some(bucket) = buckets.buckets.get_mut(buckets.started).filter(is_due) {
             let (data, op) = (std::mem::take(&mut bucket.data), buckets.op);
@@ -325,7 +471,7 @@ impl World {
                 bucket.data = bucket.pending.take().ok_or_else(lost)?.await?;
             }
             buckets.buckets.iter_mut().for_each(|bucket| bucket.ready = 0);
-            buckets.tensors.values_mut().for_each(|tensor| tensor.ready = false);
+            buckets.tensors.iter_mut().for_each(|tensor| tensor.ready = false);
             buckets.started = 0;
             Ok(())
         }
@@ -347,24 +493,24 @@ fn registration<T: Element>(op: Op) -> Signature {
     Signature::new(Kind::RegisterBuckets).element(type_of::<T>()).op(op)
 }
 
-fn reduce<T: Element>(data: &mut [T], reducer: Reducer) -> Work<'_> {
+pub(super) fn reduce<T: Element>(data: &mut [T], reducer: Reducer) -> Work<'_> {
     let collective = Collective::Allreduce { len: size_of_val(data), widths: Widths::of(type_of::<T>()) };
     Work::new(collective, &[], data).reducing(reducer)
 }
 
-fn digest_of<'a>(tensors: impl Iterator<Item = (&'a str, usize)>) -> u64 {
+pub(super) fn digest_of<'a>(tensors: impl Iterator<Item = (&'a str, usize)>) -> u64 {
     digest(tensors.flat_map(|(name, len)| [digest(name.bytes().map(u64::from)), len as u64]))
 }
 
-/// How our tensors differ from rank 0's, if they do.
-fn differences(ours: &BTreeMap<&str, usize>, theirs: &Layout) -> Option<String> {
-    let theirs = Map::from_iter(theirs.lengths());
+/// How our tensors compare with those of `rank`.
+pub(super) fn differences(ours: &BTreeMap<&str, usize>, theirs: &[(String, usize)], rank: usize) -> String {
+    let theirs = Map::from_iter(theirs.iter().map(|(name, len)| (&name[..], *len)));
     let changed = ours.iter().filter_map(|(name, len)| match theirs.get(name) {
         Some(other) if other == len => None,
-        Some(other) => Some(format!("\"{name}\" of length {len} (rank 0 has {other})")),
-        None => Some(format!("\"{name}\" (which rank 0 lacks)")),
+        Some(other) => Some(format!("\"{name}\" of length {len} (rank {rank} has {other})")),
+        None => Some(format!("\"{name}\" (which rank {rank} lacks)")),
     });
     let missing = theirs.keys().filter(|name| !ours.contains_key(*name));
-    Some(list(changed.chain(missing.map(|name| format!("no \"{name}\" (which rank 0 has)")))))
-        .filter(|words| !words.is_empty())
+    let words = list(changed.chain(missing.map(|name| format!("no \"{name}\" (which rank {rank} has)"))));
+    if words.is_empty() { format!("the tensors of rank {rank}") } else { words }
 }

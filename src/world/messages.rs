@@ -132,14 +132,23 @@ impl World {
         to: usize,
         tag: u32,
     ) -> Pending<B> {
+        let request = self.send_request(buffer, to, tag);
+        self.submit(request)
+    }
+
+    #[track_caller]
+    pub(super) fn send_request<'a, T: Element, B: AsRef<[T]> + Send + 'a>(
+        &mut self,
+        buffer: B,
+        to: usize,
+        tag: u32,
+    ) -> (Option<Started<'a>>, Pending<B>) {
         let (call, envelope) =
             (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
         self.engine.note_caller();
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_message(&call, Some(to), None).is_ok() {
-            self.engine.start(Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) });
-        }
-        pending
+        let is_valid = self.check_message(&call, Some(to), None).is_ok();
+        (is_valid.then(|| Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) }), pending)
     }
 
     /// Starts a [`recv`](Self::recv) into `buffer`, and returns at once.
@@ -158,17 +167,26 @@ impl World {
     #[track_caller]
     pub fn start_recv<T: Element, B: AsMut<[T]> + Send + 'static>(
         &mut self,
-        mut buffer: B,
+        buffer: B,
         from: usize,
         tag: u32,
     ) -> Pending<B> {
+        let request = self.recv_request(buffer, from, tag);
+        self.submit(request)
+    }
+
+    #[track_caller]
+    pub(super) fn recv_request<'a, T: Element, B: AsMut<[T]> + Send + 'a>(
+        &mut self,
+        mut buffer: B,
+        from: usize,
+        tag: u32,
+    ) -> (Option<Started<'a>>, Pending<B>) {
         let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
         self.engine.note_caller();
         let (completer, pending) = self.engine.completer(buffer);
-        if self.check_message(&pattern.signature(Kind::Recv), None, Some(from)).is_ok() {
-            self.engine.start(Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) });
-        }
-        pending
+        let is_valid = self.check_message(&pattern.signature(Kind::Recv), None, Some(from)).is_ok();
+        (is_valid.then(|| Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) }), pending)
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! The public calls.
 
 mod abort;
+mod agreement;
 mod arguments;
 pub mod blocking;
 mod blocks;
@@ -11,11 +12,19 @@ mod gathered;
 mod groups;
 mod job;
 mod lifecycle;
+mod many;
 mod messages;
+mod scope;
 mod spawn;
 mod started;
 #[cfg(test)]
 mod tests;
 mod values;
 
-pub use self::{abort::AbortHandle, buckets::Buckets, gathered::Gathered, lifecycle::World};
+pub use self::{
+    abort::AbortHandle,
+    buckets::{Buckets, TensorId},
+    gathered::Gathered,
+    lifecycle::World,
+    scope::Scope,
+};

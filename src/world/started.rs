@@ -7,6 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{Gathered, World};
 use crate::{
     Element, Op, Pending, Result,
+    engine::Started,
     net::codec,
     signature::{Kind, Signature},
 };
@@ -331,10 +332,31 @@ impl World {
         buffers: B,
         call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'static,
     ) -> Pending<B> {
+        let request = self.collective_request(buffers, call);
+        self.submit(request)
+    }
+
+    /// Starts the request. Where there is none, its `Pending` has the world's error.
+    pub(super) fn submit<B>(
+        &mut self,
+        (request, pending): (Option<Started<'static>>, Pending<B>),
+    ) -> Pending<B> {
+        if let Some(request) = request {
+            self.engine.start(request);
+        }
+        pending
+    }
+
+    #[track_caller]
+    fn collective_request<'env, B: Send + 'env>(
+        &mut self,
+        buffers: B,
+        call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
+    ) -> (Option<Started<'env>>, Pending<B>) {
         self.engine.note_caller();
         let mut world =
             Self { comm: self.comm.clone(), engine: self.engine.for_started(), starts: Vec::new() };
-        self.engine.start_collective(buffers, |mut completer| async move {
+        self.engine.collective_request(buffers, |mut completer| async move {
             let result = call(&mut world, completer.buffer()).await;
             completer.finish(result);
         })

@@ -4,7 +4,7 @@ use std::any::type_name;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{World, collectives::gather};
+use super::{Gathered, World, collectives::gather};
 use crate::{
     Result,
     engine::{Note, Work},
@@ -107,16 +107,20 @@ impl World {
         self.engine.wait_for_started().await?;
         let note = Note::Text(type_name::<V>());
         let ours = self.engine.begin(call.digest(bare_name(type_name::<V>()).map(u64::from)), encoded)?;
-        let counts = self.gather_counts(ours.len(), note).await?;
-        let mut all = self.allocate_blocks(&counts)?;
-        let blocks = Blocks::Starts(&self.starts);
-        self.engine.run(&mut gather(Some(&ours), &mut all, blocks)).await?;
-        let values: Result<Vec<V>, String> =
-            from.map(|rank| codec::decode_value(&all[blocks.of(rank)])).collect();
+        let all = self.gather_bytes(&ours, note).await?;
+        let values: Result<Vec<V>, String> = from.map(|rank| codec::decode_value(all.part(rank))).collect();
         let values = values.map_err(|why| self.engine.refuse(why))?;
         // Nobody succeeds until all could decode.
         self.engine.finish(&mut Work::barrier()).await?;
         Ok(values)
+    }
+
+    /// Runs the plans that give every rank all ranks' bytes, of any lengths.
+    pub(super) async fn gather_bytes(&mut self, ours: &[u8], note: Note<'_>) -> Result<Gathered<u8>> {
+        let counts = self.gather_counts(ours.len(), note).await?;
+        let mut all = self.allocate_blocks(&counts)?;
+        self.engine.run(&mut gather(Some(ours), &mut all, Blocks::Starts(&self.starts))).await?;
+        Ok(Gathered::new(all, counts))
     }
 }
 

@@ -193,3 +193,78 @@ fn a_tensor_is_out_of_reach_from_its_mark_to_the_finish() {
     let huge = world.register_buckets::<f32>(&[("huge", usize::MAX)], Op::Sum, 0).unwrap_err();
     assert_error(huge, rankwise::ErrorKind::Io, &[0], &["no memory"]);
 }
+
+#[test]
+fn handles_and_iteration_follow_rank_0_s_order_on_every_rank() {
+    on_ranks(&[1, 3], |mut world| {
+        let (rank, total) = (world.rank(), LENS.iter().sum());
+        let (own, expected) =
+            (data::<f32>(rank, total), reduced::<f32>(world.size(), total, Op::Sum).unwrap());
+        let names = Vec::from_iter((0..LENS.len()).map(|number| format!("t{}", 9 - number)));
+        let mut tensors = Vec::from_iter(names.iter().zip(LENS));
+        tensors.rotate_left(rank);
+        for bucket_bytes in [0, 1000, usize::MAX] {
+            let mut buckets = world.register_buckets::<f32>(&tensors, Op::Sum, bucket_bytes).unwrap();
+            let ids = Vec::from_iter(buckets.ids());
+            for (number, (name, tensor)) in
+                Vec::from_iter(buckets.iter_mut().unwrap()).into_iter().enumerate()
+            {
+                assert_eq!(name, names[number]);
+                tensor.copy_from_slice(part(&own, number));
+            }
+            for (id, name) in buckets.ids().zip(&names).rev() {
+                assert_eq!((buckets.id(name).unwrap(), buckets.name(id).unwrap()), (id, &name[..]));
+                if rank == 1 {
+                    world.mark_ready(&mut buckets, name)
+                } else {
+                    world.mark_ready_by_id(&mut buckets, id)
+                }
+                .unwrap();
+            }
+            world.finish_buckets(&mut buckets).unwrap();
+            let all = Vec::from_iter(buckets.iter().unwrap().map(|(_, tensor)| tensor));
+            assert_same(&all.concat(), &expected, "iter");
+            world.check_same(&all).unwrap();
+
+            for one in 0..LENS.len() {
+                assert_same(buckets.get_by_id(ids[one]).unwrap(), part(&expected, one), one);
+                assert_same(buckets.get_mut_by_id(ids[one]).unwrap(), part(&expected, one), one);
+                let numbers = [one, (one + 5) % LENS.len(), (one + 1) % LENS.len()];
+                let lent = match one % 2 {
+                    0 => buckets.get_disjoint_mut(numbers.map(|number| &names[number][..])),
+                    _ => buckets.get_disjoint_mut_by_id(numbers.map(|number| ids[number])),
+                };
+                for (tensor, number) in lent.unwrap().into_iter().zip(numbers) {
+                    assert_same(tensor, part(&expected, number), number);
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn tensors_that_are_marked_repeated_or_of_other_buckets_are_not_lent() {
+    on_ranks(&[2], |mut world| {
+        let refused = |error: Option<_>, words| assert_error(error.unwrap(), InvalidArgument, &[], &[words]);
+        let foreign = world.register_buckets::<u8>(&SMALL[1..], Op::Sum, 0).unwrap().id("b").unwrap();
+        let earlier = world.register_buckets::<u8>(&SMALL, Op::Sum, 100).unwrap().id("c").unwrap();
+        let mut buckets = world.register_buckets::<u8>(&SMALL, Op::Sum, 0).unwrap();
+        refused(buckets.id("x").err(), "no tensor is registered as \"x\"");
+        refused(buckets.get_disjoint_mut(["a", "x"]).err(), "no tensor is registered as \"x\"");
+        refused(buckets.get_disjoint_mut(["a", "c", "a"]).err(), "\"a\" is asked for twice");
+        refused(buckets.get_by_id(foreign).err(), "other tensors");
+        refused(buckets.get_disjoint_mut_by_id([earlier, foreign]).err(), "other tensors");
+
+        world.mark_ready(&mut buckets, "a").unwrap();
+        refused(buckets.iter().err(), "\"a\" is already marked");
+        refused(buckets.iter_mut().err(), "\"a\" is already marked");
+        refused(buckets.get_disjoint_mut(["b", "a"]).err(), "\"a\" is already marked");
+        let ids = [earlier, buckets.id("b").unwrap()];
+        assert_eq!(buckets.get_disjoint_mut_by_id(ids).unwrap().map(|tensor| tensor.len()), [4, 3]);
+
+        assert_fails(&mut world, (InvalidArgument, &[1], &["mark_ready: the TensorId"]), |world| {
+            let mut buckets = world.register_buckets::<u8>(&SMALL, Op::Sum, 0)?;
+            if world.rank() == 1 { world.mark_ready_by_id(&mut buckets, foreign) } else { world.barrier() }
+        });
+    });
+}

@@ -1,5 +1,6 @@
 //! The results of every call, in real processes, on both transports.
 
+mod agreement;
 mod background;
 mod blocks;
 mod buckets;
@@ -18,6 +19,7 @@ mod model;
 mod numbers;
 mod pending;
 mod receives;
+mod scope;
 mod send;
 mod store_formed;
 mod unattended;

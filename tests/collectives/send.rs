@@ -13,6 +13,9 @@ async fn every_call() -> Result<()> {
     world.allreduce(output, Op::Sum).await?;
     world.allreduce_one(1, Op::Sum).await?;
     world.allreduce_many(&mut [&mut output[..]], Op::Sum).await?;
+    world.allreduce_named(&mut [("a", &mut output[..])], Op::Sum).await?;
+    world.check_same(&[input]).await?;
+    world.scope(|scope| scope.start_allgather(input, &mut *output).wait().map(drop))?;
     world.allgather(input).await?;
     world.allgather_into(input, output).await?;
     world.allgatherv(input).await?;

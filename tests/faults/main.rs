@@ -12,6 +12,7 @@ mod faults;
 mod harness;
 mod mistakes;
 mod resources;
+mod scope;
 mod sites;
 mod soak;
 mod started;

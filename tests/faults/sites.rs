@@ -35,6 +35,14 @@ fn mismatch_gives_the_line_of_each_side_s_call() {
                 drop(world.start_barrier());
                 pending.wait().map(drop)
             }
+            "scoped" => world.scope(|scope| here!(me, scope.start_allgatherv(&[1u8])).wait().map(drop)),
+            "same" => here!(me, world.check_same(&[[1u8]])),
+            "named" => here!(me, world.allreduce_named(&mut [("w", [1u8])], Op::Sum)),
+            "id" => {
+                let id = buckets.id("w")?;
+                here!(me, world.mark_ready_by_id(&mut buckets, id))?;
+                world.finish_buckets(&mut buckets)
+            }
             "buckets" => {
                 here!(me, world.mark_ready(&mut buckets, "w"))?;
                 world.finish_buckets(&mut buckets)
@@ -49,12 +57,32 @@ fn mismatch_gives_the_line_of_each_side_s_call() {
         };
         outcome.and(world.close())
     });
-    each(["blocking", "value", "split", "started split", "started", "buckets", "async"], |variant| {
-        let mut job = part.job(Setup::BY_HAND, 2).variant(variant).start();
-        let first = format!("called barrier() at {} and rank 1", site(&mut job, 0));
-        let second = format!(" at {}", site(&mut job, 1));
-        job.fails(&[], ErrorKind::Mismatch, &[0, 1], &["in world \"all\": ranks disagree", &first, &second]);
-    });
+    each(
+        [
+            "blocking",
+            "value",
+            "split",
+            "started split",
+            "started",
+            "scoped",
+            "same",
+            "named",
+            "id",
+            "buckets",
+            "async",
+        ],
+        |variant| {
+            let mut job = part.job(Setup::BY_HAND, 2).variant(variant).start();
+            let first = format!("called barrier() at {} and rank 1", site(&mut job, 0));
+            let second = format!(" at {}", site(&mut job, 1));
+            job.fails(
+                &[],
+                ErrorKind::Mismatch,
+                &[0, 1],
+                &["in world \"all\": ranks disagree", &first, &second],
+            );
+        },
+    );
 }
 
 #[test]

@@ -21,5 +21,5 @@ mod stall;
 
 pub(crate) use envelope::{Envelope, Pattern};
 pub(super) use peers::Messages;
-pub(crate) use request::{Exchange, RecvBuffer, SendBuffer, Typed};
+pub(crate) use request::{Exchange, RecvBuffer, SendBuffer, StartedMessage, Typed};
 pub(super) use stall::Waiting;

@@ -1,6 +1,6 @@
 //! The buffers of sends and receives: borrowed from the caller, or owned by a started request.
 
-use std::{marker::PhantomData, sync::atomic::Ordering};
+use std::marker::PhantomData;
 
 use super::envelope::{Envelope, Pattern};
 use crate::{
@@ -127,7 +127,7 @@ impl<T: Element, B: Send> StartedMessage for Typed<T, B> {
     }
 
     fn is_awaited(&self) -> bool {
-        self.0.awaited().load(Ordering::Relaxed)
+        self.0.is_awaited()
     }
 
     fn site(&self) -> Site {
