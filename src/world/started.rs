@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Gathered, World};
+use super::{Gathered, Scope, World};
 use crate::{
     Element, Op, Pending, Result,
     engine::Started,
@@ -60,271 +60,6 @@ impl World {
         self.start((), |world, ()| Box::pin(world.barrier()))
     }
 
-    /// Starts a [`broadcast`](Self::broadcast), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_broadcast<T: Element, B: AsMut<[T]> + Send + 'static>(
-        &mut self,
-        buffer: B,
-        root: usize,
-    ) -> Pending<B> {
-        self.start(buffer, move |world, buffer| Box::pin(world.broadcast(buffer.as_mut(), root)))
-    }
-
-    /// Starts an [`allgather_into`](Self::allgather_into), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allgather<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        self.start((data, output), move |world, (data, output)| {
-            Box::pin(world.allgather_into(I::as_ref(data), output.as_mut()))
-        })
-    }
-
-    /// Starts an [`allgatherv`](Self::allgatherv), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allgatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
-        &mut self,
-        data: I,
-    ) -> Pending<(I, Gathered<T>)> {
-        self.start((data, Gathered::empty()), move |world, (data, result)| {
-            store_in(result, world.allgatherv(I::as_ref(data)))
-        })
-    }
-
-    /// Starts an [`allgatherv_into`](Self::allgatherv_into), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allgatherv_into<T: Element, I, O>(
-        &mut self,
-        data: I,
-        counts: &[usize],
-        output: O,
-    ) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        let counts = counts.to_vec();
-        self.start((data, output), move |world, (data, output)| {
-            let (data, output) = (I::as_ref(data), output.as_mut());
-            Box::pin(async move { world.allgatherv_into(data, &counts, output).await })
-        })
-    }
-
-    /// Starts an [`allgatherv_in_place`](Self::allgatherv_in_place), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allgatherv_in_place<T: Element, B: AsMut<[T]> + Send + 'static>(
-        &mut self,
-        buffer: B,
-        counts: &[usize],
-    ) -> Pending<B> {
-        let counts = counts.to_vec();
-        self.start(buffer, move |world, buffer| {
-            Box::pin(async move { world.allgatherv_in_place(buffer.as_mut(), &counts).await })
-        })
-    }
-
-    /// Starts a [`reduce`](Self::reduce), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_reduce<T: Element, I, O>(
-        &mut self,
-        data: I,
-        output: O,
-        op: Op,
-        root: usize,
-    ) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        self.start((data, output), move |world, (data, output)| {
-            Box::pin(world.reduce(I::as_ref(data), output.as_mut(), op, root))
-        })
-    }
-
-    /// Starts a [`reduce_scatter`](Self::reduce_scatter), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_reduce_scatter<T: Element, I, O>(&mut self, data: I, output: O, op: Op) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        self.start((data, output), move |world, (data, output)| {
-            Box::pin(world.reduce_scatter(I::as_ref(data), output.as_mut(), op))
-        })
-    }
-
-    /// Starts a [`reduce_scatterv`](Self::reduce_scatterv), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_reduce_scatterv<T: Element, I, O>(
-        &mut self,
-        data: I,
-        counts: &[usize],
-        output: O,
-        op: Op,
-    ) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        let counts = counts.to_vec();
-        self.start((data, output), move |world, (data, output)| {
-            let (data, output) = (I::as_ref(data), output.as_mut());
-            Box::pin(async move { world.reduce_scatterv(data, &counts, output, op).await })
-        })
-    }
-
-    /// Starts a [`gather`](Self::gather), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_gather<T: Element, I: AsRef<[T]> + Send + 'static>(
-        &mut self,
-        data: I,
-        root: usize,
-    ) -> Pending<(I, Option<Vec<T>>)> {
-        self.start((data, None), move |world, (data, result)| {
-            store_in(result, world.gather(I::as_ref(data), root))
-        })
-    }
-
-    /// Starts a [`gatherv`](Self::gatherv), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_gatherv<T: Element, I: AsRef<[T]> + Send + 'static>(
-        &mut self,
-        data: I,
-        root: usize,
-    ) -> Pending<(I, Option<Gathered<T>>)> {
-        self.start((data, None), move |world, (data, result)| {
-            store_in(result, world.gatherv(I::as_ref(data), root))
-        })
-    }
-
-    /// Starts a [`scatter`](Self::scatter), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_scatter<T: Element, I, O>(&mut self, data: I, output: O, root: usize) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        self.start((data, output), move |world, (data, output)| {
-            Box::pin(world.scatter(I::as_ref(data), output.as_mut(), root))
-        })
-    }
-
-    /// Starts a [`scatterv`](Self::scatterv), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_scatterv<T: Element, I: AsRef<[T]> + Send + 'static>(
-        &mut self,
-        data: I,
-        counts: &[usize],
-        root: usize,
-    ) -> Pending<(I, Vec<T>)> {
-        let counts = counts.to_vec();
-        self.start((data, Vec::new()), move |world, (data, result)| {
-            let data = I::as_ref(data);
-            store_in(result, async move { world.scatterv(data, &counts, root).await })
-        })
-    }
-
-    /// Starts an [`alltoall`](Self::alltoall), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_alltoall<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        self.start((data, output), move |world, (data, output)| {
-            Box::pin(world.alltoall(I::as_ref(data), output.as_mut()))
-        })
-    }
-
-    /// Starts an [`alltoallv`](Self::alltoallv), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_alltoallv<T: Element, I: AsRef<[T]> + Send + 'static>(
-        &mut self,
-        data: I,
-        counts: &[usize],
-    ) -> Pending<(I, Gathered<T>)> {
-        let counts = counts.to_vec();
-        self.start((data, Gathered::empty()), move |world, (data, result)| {
-            let data = I::as_ref(data);
-            store_in(result, async move { world.alltoallv(data, &counts).await })
-        })
-    }
-
-    /// Starts an [`alltoallv_into`](Self::alltoallv_into), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_alltoallv_into<T: Element, I, O>(
-        &mut self,
-        data: I,
-        counts: &[usize],
-        output: O,
-        output_counts: &[usize],
-    ) -> Pending<(I, O)>
-    where
-        I: AsRef<[T]> + Send + 'static,
-        O: AsMut<[T]> + Send + 'static,
-    {
-        let (counts, output_counts) = (counts.to_vec(), output_counts.to_vec());
-        self.start((data, output), move |world, (data, output)| {
-            let (data, output) = (I::as_ref(data), output.as_mut());
-            Box::pin(async move { world.alltoallv_into(data, &counts, output, &output_counts).await })
-        })
-    }
-
-    /// Starts an [`allreduce_many`](Self::allreduce_many), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allreduce_many<T: Element, B: AsMut<[T]> + Send + 'static>(
-        &mut self,
-        tensors: Vec<B>,
-        op: Op,
-    ) -> Pending<Vec<B>> {
-        self.start(tensors, move |world, tensors| Box::pin(world.allreduce_many(tensors, op)))
-    }
-
-    /// Starts a [`broadcast_value`](Self::broadcast_value), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_broadcast_value<V: Serialize + DeserializeOwned + Send + 'static>(
-        &mut self,
-        value: V,
-        root: usize,
-    ) -> Pending<V> {
-        self.start(value, move |world, value| Box::pin(world.broadcast_value(value, root)))
-    }
-
-    /// Starts an [`allgather_value`](Self::allgather_value), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allgather_value<V: Serialize + DeserializeOwned + Send + 'static>(
-        &mut self,
-        value: V,
-    ) -> Pending<(V, Vec<V>)> {
-        self.start((value, Vec::new()), |world, (value, all)| {
-            let shared = world.share(
-                Signature::new(Kind::AllgatherValue),
-                codec::encode_value(value),
-                0..world.size(),
-            );
-            store_in(all, shared)
-        })
-    }
-
-    /// Starts an [`allreduce_with`](Self::allreduce_with), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allreduce_with<V: Serialize + DeserializeOwned + Send + 'static>(
-        &mut self,
-        value: V,
-        combine: impl FnMut(V, V) -> V + Send + 'static,
-    ) -> Pending<V> {
-        self.start(value, |world, value| {
-            Box::pin(async move {
-                if let Some(combined) = world.combine(codec::encode_value(value), combine).await? {
-                    *value = combined;
-                }
-                Ok(())
-            })
-        })
-    }
-
     /// Has the engine poll `call`, which makes one collective.
     #[track_caller]
     pub(super) fn start<B: Send + 'static>(
@@ -360,5 +95,334 @@ impl World {
             let result = call(&mut world, completer.buffer()).await;
             completer.finish(result);
         })
+    }
+}
+
+/// The forms that a world and a scope both have. What they take must live for `$buffers`.
+macro_rules! started_forms {
+    ($buffers:lifetime) => {
+        /// Starts a [`broadcast`](World::broadcast), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_broadcast<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            root: usize,
+        ) -> Pending<B> {
+            self.start(buffer, move |world, buffer| Box::pin(world.broadcast(buffer.as_mut(), root)))
+        }
+
+        /// Starts an [`allgather_into`](World::allgather_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgather<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.allgather_into(I::as_ref(data), output.as_mut()))
+            })
+        }
+
+        /// Starts an [`allgatherv`](World::allgatherv), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgatherv<T: Element, I: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            data: I,
+        ) -> Pending<(I, Gathered<T>)> {
+            self.start((data, Gathered::empty()), move |world, (data, result)| {
+                store_in(result, world.allgatherv(I::as_ref(data)))
+            })
+        }
+
+        /// Starts an [`allgatherv_into`](World::allgatherv_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgatherv_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            let counts = counts.to_vec();
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.allgatherv_into(data, &counts, output).await })
+            })
+        }
+
+        /// Starts an [`allgatherv_in_place`](World::allgatherv_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgatherv_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            counts: &[usize],
+        ) -> Pending<B> {
+            let counts = counts.to_vec();
+            self.start(buffer, move |world, buffer| {
+                Box::pin(async move { world.allgatherv_in_place(buffer.as_mut(), &counts).await })
+            })
+        }
+
+        /// Starts a [`reduce`](World::reduce), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce<T: Element, I, O>(
+            &mut self,
+            data: I,
+            output: O,
+            op: Op,
+            root: usize,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.reduce(I::as_ref(data), output.as_mut(), op, root))
+            })
+        }
+
+        /// Starts a [`reduce_scatter`](World::reduce_scatter), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatter<T: Element, I, O>(
+            &mut self,
+            data: I,
+            output: O,
+            op: Op,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.reduce_scatter(I::as_ref(data), output.as_mut(), op))
+            })
+        }
+
+        /// Starts a [`reduce_scatterv`](World::reduce_scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatterv<T: Element, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+            op: Op,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            let counts = counts.to_vec();
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.reduce_scatterv(data, &counts, output, op).await })
+            })
+        }
+
+        /// Starts a [`gather`](World::gather), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_gather<T: Element, I: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            data: I,
+            root: usize,
+        ) -> Pending<(I, Option<Vec<T>>)> {
+            self.start((data, None), move |world, (data, result)| {
+                store_in(result, world.gather(I::as_ref(data), root))
+            })
+        }
+
+        /// Starts a [`gatherv`](World::gatherv), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_gatherv<T: Element, I: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            data: I,
+            root: usize,
+        ) -> Pending<(I, Option<Gathered<T>>)> {
+            self.start((data, None), move |world, (data, result)| {
+                store_in(result, world.gatherv(I::as_ref(data), root))
+            })
+        }
+
+        /// Starts a [`scatter`](World::scatter), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_scatter<T: Element, I, O>(&mut self, data: I, output: O, root: usize) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.scatter(I::as_ref(data), output.as_mut(), root))
+            })
+        }
+
+        /// Starts a [`scatterv`](World::scatterv), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_scatterv<T: Element, I: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            root: usize,
+        ) -> Pending<(I, Vec<T>)> {
+            let counts = counts.to_vec();
+            self.start((data, Vec::new()), move |world, (data, result)| {
+                let data = I::as_ref(data);
+                store_in(result, async move { world.scatterv(data, &counts, root).await })
+            })
+        }
+
+        /// Starts an [`alltoall`](World::alltoall), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_alltoall<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.alltoall(I::as_ref(data), output.as_mut()))
+            })
+        }
+
+        /// Starts an [`alltoallv`](World::alltoallv), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_alltoallv<T: Element, I: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+        ) -> Pending<(I, Gathered<T>)> {
+            let counts = counts.to_vec();
+            self.start((data, Gathered::empty()), move |world, (data, result)| {
+                let data = I::as_ref(data);
+                store_in(result, async move { world.alltoallv(data, &counts).await })
+            })
+        }
+
+        /// Starts an [`alltoallv_into`](World::alltoallv_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_alltoallv_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+            output_counts: &[usize],
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            let (counts, output_counts) = (counts.to_vec(), output_counts.to_vec());
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.alltoallv_into(data, &counts, output, &output_counts).await })
+            })
+        }
+
+        /// Starts an [`allreduce_many`](World::allreduce_many), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allreduce_many<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            tensors: Vec<B>,
+            op: Op,
+        ) -> Pending<Vec<B>> {
+            self.start(tensors, move |world, tensors| Box::pin(world.allreduce_many(tensors, op)))
+        }
+
+        /// Starts an [`allreduce_named`](World::allreduce_named), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allreduce_named<T: Element, N, B>(
+            &mut self,
+            tensors: Vec<(N, B)>,
+            op: Op,
+        ) -> Pending<Vec<(N, B)>>
+        where
+            N: AsRef<str> + Send + $buffers,
+            B: AsMut<[T]> + Send + $buffers,
+        {
+            self.start(tensors, move |world, tensors| Box::pin(world.allreduce_named(tensors, op)))
+        }
+
+        /// Starts a [`check_same`](World::check_same), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_check_same<T: Element, B: AsRef<[T]> + Send + $buffers>(
+            &mut self,
+            tensors: Vec<B>,
+        ) -> Pending<Vec<B>> {
+            self.start(tensors, |world, tensors| {
+                let slices = Vec::from_iter(tensors.iter().map(B::as_ref));
+                Box::pin(async move { world.check_same(&slices).await })
+            })
+        }
+
+        /// Starts a [`broadcast_value`](World::broadcast_value), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_broadcast_value<V: Serialize + DeserializeOwned + Send + $buffers>(
+            &mut self,
+            value: V,
+            root: usize,
+        ) -> Pending<V> {
+            self.start(value, move |world, value| Box::pin(world.broadcast_value(value, root)))
+        }
+
+        /// Starts an [`allgather_value`](World::allgather_value), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgather_value<V: Serialize + DeserializeOwned + Send + $buffers>(
+            &mut self,
+            value: V,
+        ) -> Pending<(V, Vec<V>)> {
+            self.start((value, Vec::new()), |world, (value, all)| {
+                let shared = world.share(
+                    Signature::new(Kind::AllgatherValue),
+                    codec::encode_value(value),
+                    0..world.size(),
+                );
+                store_in(all, shared)
+            })
+        }
+
+        /// Starts an [`allreduce_with`](World::allreduce_with), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allreduce_with<V: Serialize + DeserializeOwned + Send + $buffers>(
+            &mut self,
+            value: V,
+            combine: impl FnMut(V, V) -> V + Send + $buffers,
+        ) -> Pending<V> {
+            self.start(value, |world, value| {
+                Box::pin(async move {
+                    if let Some(combined) = world.combine(codec::encode_value(value), combine).await? {
+                        *value = combined;
+                    }
+                    Ok(())
+                })
+            })
+        }
+    };
+}
+
+impl World {
+    started_forms!('static);
+}
+
+impl<'env> Scope<'_, 'env> {
+    /// Starts an [`allreduce`](World::allreduce) of `buffer`, as [`World::start_allreduce`] does, but may borrow it.
+    #[track_caller]
+    pub fn start_allreduce<T: Element, B: AsMut<[T]> + Send + 'env>(
+        &mut self,
+        buffer: B,
+        op: Op,
+    ) -> Pending<B> {
+        self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
+    }
+
+    started_forms!('env);
+
+    #[track_caller]
+    fn start<B: Send + 'env>(
+        &mut self,
+        buffers: B,
+        call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
+    ) -> Pending<B> {
+        let request = self.world.0.collective_request(buffers, call);
+        self.submit(request)
     }
 }
