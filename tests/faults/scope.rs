@@ -11,6 +11,8 @@ use rankwise::{
     blocking::World,
 };
 
+use rustix::process::Signal;
+
 use crate::harness::{Setup, cross, each, part};
 
 #[test]
@@ -90,7 +92,7 @@ fn killed_rank_ends_the_scope() {
         for rank in 0..3 {
             job.heard(rank, "ready");
         }
-        job.signal(2, KILL);
+        job.signal(2, Signal::KILL);
         job.fails(&[2], RankLost, &[2], &[]);
     });
 }
