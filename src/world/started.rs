@@ -31,6 +31,7 @@ impl World {
     /// Collectives run in the order in which they were called, so an ordinary one first waits for those
     /// that were started. Other ranks may make the same call in either way. Every started form takes
     /// its buffers by value, and its [`Pending`] gives them back, followed by any result that the call allocates.
+    /// In a [`scope`](Self::scope) they may be borrowed.
     ///
     /// ```
     /// # rankwise::testing::run(2, |mut world| {
@@ -46,18 +47,6 @@ impl World {
         op: Op,
     ) -> Pending<B> {
         self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
-    }
-
-    /// Starts an [`allreduce_one`](Self::allreduce_one), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_allreduce_one<T: Element>(&mut self, value: T, op: Op) -> Pending<T> {
-        self.start(value, move |world, value| Box::pin(world.allreduce(std::slice::from_mut(value), op)))
-    }
-
-    /// Starts a [`barrier`](Self::barrier), as [`start_allreduce`](Self::start_allreduce) does.
-    #[track_caller]
-    pub fn start_barrier(&mut self) -> Pending<()> {
-        self.start((), |world, ()| Box::pin(world.barrier()))
     }
 
     /// Has the engine poll `call`, which makes one collective.
@@ -101,6 +90,18 @@ impl World {
 /// The forms that a world and a scope both have. What they take must live for `$buffers`.
 macro_rules! started_forms {
     ($buffers:lifetime) => {
+        /// Starts an [`allreduce_one`](World::allreduce_one), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allreduce_one<T: Element>(&mut self, value: T, op: Op) -> Pending<T> {
+            self.start(value, move |world, value| Box::pin(world.allreduce(std::slice::from_mut(value), op)))
+        }
+
+        /// Starts a [`barrier`](World::barrier), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_barrier(&mut self) -> Pending<()> {
+            self.start((), |world, ()| Box::pin(world.barrier()))
+        }
+
         /// Starts a [`broadcast`](World::broadcast), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_broadcast<T: Element, B: AsMut<[T]> + Send + $buffers>(

@@ -37,10 +37,10 @@ fn scope_waits_for_calls_that_are_kept_dropped_or_forgotten() {
                 drop(scope.start_alltoallv_into(&own, &counts, &mut swapped, &counts));
                 forget(scope.start_reduce_scatter(own.clone(), &mut scattered, Op::Sum));
                 forget(scope.start_send(&own[..], next, 1));
-                Ok(scope.start_alltoallv(&own, &counts))
+                Ok((scope.start_alltoallv(&own, &counts), scope.start_barrier()))
             });
-            let kept = kept.unwrap();
-            assert!(kept.is_finished());
+            let (kept, barrier) = kept.unwrap();
+            assert!(kept.is_finished() && barrier.is_finished());
             let blocks = |index: usize| {
                 (0..size).flat_map(move |from| data(from, len).into_iter().skip(index * block).take(block))
             };
