@@ -18,7 +18,9 @@ impl World {
     ///
     /// Values travel in a compact format that does not describe itself, up to 1 GiB each. So types that need
     /// `deserialize_any` (`#[serde(untagged)]`, `#[serde(flatten)]`, `serde_json::Value`) are refused, as invalid
-    /// arguments: send those as text. Ranks whose types differ in name have a mismatch.
+    /// arguments: send those as text. Fields are known only by their order, so `#[serde(skip_serializing_if)]` does not
+    /// work either: once a field is skipped, the value is refused, or at worst later bytes are read as that field.
+    /// `#[serde(skip)]` works. Ranks whose types differ in name have a mismatch.
     #[inline]
     #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(

@@ -48,6 +48,24 @@ fn allreduce_with_combines_in_tree_order() {
 }
 
 #[test]
+fn a_field_may_be_skipped_always_but_not_on_a_condition() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Metrics {
+        #[serde(skip)]
+        cache: u8,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        loss: Option<u8>,
+    }
+
+    on_ranks(&[2], |mut world| {
+        let all = world.allgather_value(Metrics { cache: 1, loss: Some(2) }).unwrap();
+        assert_eq!(all, [0, 1].map(|_| Metrics { cache: 0, loss: Some(2) }));
+        let error = world.allgather_value(Metrics { cache: 1, loss: None }).unwrap_err();
+        assert_eq!(error.kind(), InvalidArgument, "{error}");
+    });
+}
+
+#[test]
 fn a_different_type_a_bad_root_and_a_type_that_cannot_travel_fail_every_rank() {
     #[derive(Debug, Serialize, Deserialize)]
     #[serde(untagged)]
