@@ -5,10 +5,17 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
 };
 
-use super::{World, blocking};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Gathered, World, blocking,
+    started::{BoxedCall, started_forms, store_in},
+};
 use crate::{
-    Element, Pending, Result,
+    Element, Op, Pending, Result,
     engine::{Loans, Mode, Started},
+    net::codec,
+    signature::{Kind, Signature},
 };
 
 /// A world whose `start_` calls may borrow whatever was there before the scope began, for `'env`.
@@ -60,7 +67,7 @@ use crate::{
 /// });
 /// ```
 pub struct Scope<'scope, 'env> {
-    pub(super) world: &'scope mut blocking::World,
+    world: &'scope mut blocking::World,
     loans: &'scope mut Loans<'env>,
 }
 
@@ -145,6 +152,18 @@ impl World {
 }
 
 impl<'env> Scope<'_, 'env> {
+    /// Starts an [`allreduce`](World::allreduce) of `buffer`, as [`World::start_allreduce`] does, but may borrow it.
+    #[track_caller]
+    pub fn start_allreduce<T: Element, B: AsMut<[T]> + Send + 'env>(
+        &mut self,
+        buffer: B,
+        op: Op,
+    ) -> Pending<B> {
+        self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
+    }
+
+    started_forms!('env);
+
     /// Starts a [`send`](World::send) of `buffer`, as [`World::start_send`] does, but may borrow it.
     #[track_caller]
     pub fn start_send<T: Element, B: AsRef<[T]> + Send + 'env>(
@@ -169,10 +188,17 @@ impl<'env> Scope<'_, 'env> {
         self.submit(request)
     }
 
-    pub(super) fn submit<B>(
+    #[track_caller]
+    fn start<B: Send + 'env>(
         &mut self,
-        (request, pending): (Option<Started<'env>>, Pending<B>),
+        buffers: B,
+        call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
     ) -> Pending<B> {
+        let request = self.world.0.collective_request(buffers, call);
+        self.submit(request)
+    }
+
+    fn submit<B>(&mut self, (request, pending): (Option<Started<'env>>, Pending<B>)) -> Pending<B> {
         if let Some(request) = request {
             self.loans.start(&mut self.world.0.engine, request);
         }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Gathered, Scope, World};
+use super::{Gathered, World};
 use crate::{
     Element, Op, Pending, Result,
     engine::Started,
@@ -12,7 +12,7 @@ use crate::{
     signature::{Kind, Signature},
 };
 
-type BoxedCall<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+pub(super) type BoxedCall<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
 
 /// Makes `call`, and puts what it returns in `result`.
 pub(super) fn store_in<'a, R: Send>(
@@ -72,7 +72,7 @@ impl World {
     }
 
     #[track_caller]
-    fn collective_request<'env, B: Send + 'env>(
+    pub(super) fn collective_request<'env, B: Send + 'env>(
         &mut self,
         buffers: B,
         call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
@@ -386,7 +386,7 @@ macro_rules! started_forms {
         pub fn start_allreduce_with<V: Serialize + DeserializeOwned + Send + $buffers>(
             &mut self,
             value: V,
-            combine: impl FnMut(V, V) -> V + Send + $buffers,
+            combine: impl FnMut(V, V) -> V + Send + 'static,
         ) -> Pending<V> {
             self.start(value, |world, value| {
                 Box::pin(async move {
@@ -399,31 +399,8 @@ macro_rules! started_forms {
         }
     };
 }
+pub(super) use started_forms;
 
 impl World {
     started_forms!('static);
-}
-
-impl<'env> Scope<'_, 'env> {
-    /// Starts an [`allreduce`](World::allreduce) of `buffer`, as [`World::start_allreduce`] does, but may borrow it.
-    #[track_caller]
-    pub fn start_allreduce<T: Element, B: AsMut<[T]> + Send + 'env>(
-        &mut self,
-        buffer: B,
-        op: Op,
-    ) -> Pending<B> {
-        self.start(buffer, move |world, buffer| Box::pin(world.allreduce(buffer.as_mut(), op)))
-    }
-
-    started_forms!('env);
-
-    #[track_caller]
-    fn start<B: Send + 'env>(
-        &mut self,
-        buffers: B,
-        call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
-    ) -> Pending<B> {
-        let request = self.world.0.collective_request(buffers, call);
-        self.submit(request)
-    }
 }

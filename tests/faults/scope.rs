@@ -10,7 +10,6 @@ use rankwise::{
     Op,
     blocking::World,
 };
-
 use rustix::process::Signal;
 
 use crate::harness::{Setup, cross, each, part};
@@ -50,12 +49,12 @@ fn panic_ends_the_calls_at_once_and_nothing_touches_their_buffers_later() {
 }
 
 #[test]
-fn borrowed_closure_that_panics_in_the_background_fails_the_scope() {
+fn call_that_panics_in_the_background_fails_the_scope() {
     let part = part(|me| {
         let mut world = World::from(me.init()?.into_async());
-        let words = String::from("a closure's own panic");
+        let rank = me.rank;
         world.scope(|scope| {
-            let combine = |left: u8, _| if me.rank == 0 { panic!("{words}") } else { left };
+            let combine = move |left: u8, _| if rank == 0 { panic!("a closure's own panic") } else { left };
             forget(scope.start_allreduce_with(1, combine));
             if me.rank == 1 {
                 drop(scope.start_barrier());
