@@ -96,6 +96,7 @@ impl World {
         /// Fails the whole job: every rank's current or next call returns [`Aborted`](crate::ErrorKind::Aborted) with
         /// `reason`.
         fn abort(reason: impl fmt::Display);
+        /// A handle with which another thread can [`abort`](Self::abort) the job.
         fn abort_handle() -> AbortHandle;
 
         /// Text that all ranks of this job share, and no other job has.
