@@ -1,6 +1,6 @@
 //! What gradient buckets cost and hide, for the 161 tensors of ResNet-50: `cargo bench --bench overlap`.
 //!
-//! It starts two ranks, unless a launcher has. `docs/training.md` gives the method and the figures.
+//! It starts two ranks, unless a launcher has. `docs/performance.md` gives the method and the figures.
 
 use std::{
     hint::black_box,

@@ -1,17 +1,17 @@
 //! MPI-style collectives for distributed training, over shared memory and TCP.
 //!
-//! Start with [`World`], or with [`blocking::World`] if you have no async runtime. `rankwise run -n 4 PROGRAM` or
-//! [`launch::replicate`] starts the ranks, and [`testing::run`] runs them inside `cargo test`.
+//! Each process of a job is a *rank*, and a world is a group of ranks. Start with [`blocking::World`], or with
+//! [`World`] in async code. `rankwise run -n 4 PROGRAM` or [`launch::replicate`] starts the ranks, and
+//! [`testing::run`] runs them inside `cargo test`.
 //!
 //! ```
-//! use rankwise::{Op, World};
+//! use rankwise::{Op, blocking::World};
 //!
-//! #[tokio::main]
-//! async fn main() -> rankwise::Result<()> {
-//!     let mut world = World::init().await?;
-//!     let ranks = world.allreduce_one(1, Op::Sum).await?;
+//! fn main() -> rankwise::Result<()> {
+//!     let mut world = World::init()?;
+//!     let ranks = world.allreduce_one(1, Op::Sum)?;
 //!     assert_eq!(ranks, world.size());
-//!     world.close().await
+//!     world.close()
 //! }
 //! ```
 //!
@@ -81,8 +81,12 @@ struct Services;
 struct TrainingGuide;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/process-management.md")]
-struct ProcessManagement;
+#[doc = include_str!("../docs/calls.md")]
+struct Calls;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/launcher.md")]
+struct Launcher;
 
 #[cfg(all(doctest, feature = "federated"))]
 #[doc = include_str!("../docs/federated.md")]
