@@ -38,32 +38,40 @@ fn repository() -> String {
     format!("file://{}", repository.display())
 }
 
-/// Builds, in `dir`, a new crate that depends on the library at `package`, and returns its program.
-fn dependent_program(dir: &Path, package: &Path) -> PathBuf {
-    let manifest = format!(
-        r#"
-        [package]
-        name = "newcomer"
-        edition = "2024"
-        [dependencies]
-        rankwise = {{ path = {package:?}, default-features = false }}
-        [workspace]
-        "#
-    );
-    let main = r#"
-        fn main() -> rankwise::Result<()> {
-            let mut world = rankwise::blocking::World::init()?;
-            let product = world.allreduce_one(world.rank() + 2, rankwise::Op::Prod)?;
-            println!("rank {} has {product}", world.rank());
-            world.close()
-        }
-    "#;
-    fs::create_dir_all(dir.join("src")).unwrap();
-    fs::write(dir.join("Cargo.toml"), manifest).unwrap();
-    fs::write(dir.join("src/main.rs"), main).unwrap();
-    fs::copy(package.join("Cargo.lock"), dir.join("Cargo.lock")).unwrap();
-    succeed(cargo(&["build", "--quiet"]).current_dir(dir));
-    build_dir().join("debug/newcomer")
+/// The README's code blocks in `language`.
+fn readme_blocks(language: &str) -> Vec<&'static str> {
+    let blocks = include_str!("../README.md").split("```").skip(1).step_by(2);
+    blocks.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
+}
+
+/// Makes the README's first program a crate `name` in `dir`, beside the library at `package`, and returns its folder.
+fn readme_crate(dir: &Path, name: &str, package: &Path, manifest: &str) -> PathBuf {
+    std::os::unix::fs::symlink(package, dir.join("rankwise")).unwrap();
+    let root = dir.join(name);
+    fs::create_dir_all(root.join("src")).unwrap();
+    let head = format!("[package]\nname = \"{name}\"\nedition = \"2024\"\n[workspace]\n");
+    fs::write(root.join("Cargo.toml"), head + manifest).unwrap();
+    fs::write(root.join("src/main.rs"), readme_blocks("rust")[0]).unwrap();
+    fs::copy(package.join("Cargo.lock"), root.join("Cargo.lock")).unwrap();
+    root
+}
+
+fn assert_runs_on_four_ranks(launcher: &Path, name: &str) {
+    let program = build_dir().join("debug").join(name);
+    let output = succeed(Command::new(launcher).args(["run", "-n", "4"]).arg(program));
+    let mut lines: Vec<_> = output.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines, [0, 1, 2, 3].map(|rank| format!("rank {rank} of 4 has the mean 1.5")), "{launcher:?}");
+}
+
+#[test]
+#[cfg(feature = "cli")]
+#[ignore = "second tier: builds the library again"]
+fn the_readme_s_program_runs_in_a_crate_that_depends_on_rankwise_alone() {
+    let outside = tempfile::tempdir().unwrap();
+    let root = readme_crate(outside.path(), "first", Path::new(CHECKOUT), readme_blocks("toml")[0]);
+    succeed(cargo(&["build", "--quiet", "--offline"]).current_dir(root));
+    assert_runs_on_four_ranks(Path::new(env!("CARGO_BIN_EXE_rankwise")), "first");
 }
 
 #[test]
@@ -76,7 +84,9 @@ fn a_crate_built_on_the_package_runs_under_each_installed_launcher() {
     let archive = build_dir().join(format!("package/{name}.crate"));
     succeed(Command::new("tar").arg("-xzf").arg(archive).arg("-C").arg(outside.path()));
     let package = outside.path().join(name);
-    let program = dependent_program(&outside.path().join("newcomer"), &package);
+    // With the README's profile lines too.
+    let root = readme_crate(outside.path(), "newcomer", &package, &readme_blocks("toml")[..2].concat());
+    succeed(cargo(&["build", "--quiet"]).current_dir(root));
 
     let url = repository();
     for (name, source) in
@@ -84,11 +94,6 @@ fn a_crate_built_on_the_package_runs_under_each_installed_launcher() {
     {
         let root = outside.path().join(name);
         succeed(cargo(&["install", "--quiet", "--locked", "--debug"]).args(source).arg("--root").arg(&root));
-
-        let mut launcher = Command::new(root.join("bin/rankwise"));
-        let output = succeed(launcher.current_dir(outside.path()).args(["run", "-n", "3"]).arg(&program));
-        let mut lines: Vec<_> = output.lines().collect();
-        lines.sort_unstable();
-        assert_eq!(lines, ["rank 0 has 24", "rank 1 has 24", "rank 2 has 24"], "installed from {name}");
+        assert_runs_on_four_ranks(&root.join("bin/rankwise"), "newcomer");
     }
 }
