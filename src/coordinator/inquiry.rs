@@ -112,7 +112,8 @@ fn place(world: WorldKey, activities: &[Activity]) -> Option<String> {
     let is_here = |activity: &&Activity| activity.world == world.digest();
     if let Some(activity) = activities.iter().find(|activity| activity.call.is_some() && !activity.is_hidden)
     {
-        let elsewhere = if is_here(&activity) { String::new() } else { format!(" of {}", activity.name) };
+        let is_elsewhere = !is_here(&activity) && !activity.is_control_call();
+        let elsewhere = if is_elsewhere { format!(" of {}", activity.name) } else { String::new() };
         return Some(format!("in {}{elsewhere}{}", activity.call.as_ref()?, at_site(&activity.site)));
     }
     // Samples cannot order a collective and a message that were close in time, so both are shown.

@@ -34,6 +34,7 @@ use crate::{
     schedule::{Collective, plan::Plan, selector::Selector, step::Step, tuning::Tuning},
     signature::{Kind, Signature},
     sys::{self, Site, lock},
+    telemetry::started::{Message, MessageStats},
     transport::Progress,
 };
 
@@ -313,7 +314,21 @@ impl Handle {
 
     /// The two ends of a request that is about to be started.
     pub fn completer<B>(&self, buffer: B) -> (Completer<B>, Pending<B>) {
-        Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site)
+        Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site, None)
+    }
+
+    /// Those of `call`, a send or a receive of that many `bytes`. Its `peer` is checked later.
+    pub fn message_completer<B>(
+        &self,
+        buffer: B,
+        call: Signature,
+        peer: usize,
+        bytes: usize,
+    ) -> (Completer<B>, Pending<B>) {
+        let stats = self.comm.members.get(peer).map(|&peer| {
+            MessageStats::begin(self.comm.view.stats.clone(), Message { call, peer, site: self.site }, bytes)
+        });
+        Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site, stats)
     }
 
     /// The request for a collective, unless the world is broken. The future that `call` returns makes it on a handle

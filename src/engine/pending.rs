@@ -17,7 +17,10 @@ use crate::{
     Error, ErrorKind, Result,
     client::comm::Comm,
     sys::{Site, block_on, lock},
-    telemetry::waiting::{Exposure, WaitClock},
+    telemetry::{
+        started::{Awaited, MessageStats},
+        waiting::{Exposure, WaitClock},
+    },
 };
 
 const FORKED: &str = "this call belongs to the parent process; a forked child cannot wait for it";
@@ -40,10 +43,15 @@ struct Shared<B> {
     finished: Condvar,
     /// Whether somebody waits with no limit of their own. Only then can a message time out.
     awaited: Arc<AtomicBool>,
+    /// For a send or a receive.
+    message: Option<MessageStats>,
 }
 
+/// Tells the statistics that the program waits, until it is dropped.
+type Waiting = (Exposure, Option<Awaited>);
+
 enum State<B> {
-    Running(Option<(Waker, Exposure)>),
+    Running(Option<(Waker, Waiting)>),
     WithCallback(Box<dyn FnOnce(B, Result<()>) + Send>),
     Finished(B, Result<()>),
     Taken,
@@ -76,7 +84,7 @@ impl<B> Pending<B> {
     /// ```
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let is_running = |state: &mut State<B>| matches!(state, State::Running(_));
-        let _exposure = (!self.in_forked_child() && !self.is_finished()).then(|| self.clock.expose());
+        let _waiting = (!self.in_forked_child() && !self.is_finished()).then(|| self.begin_waiting());
         let waited = self.shared.finished.wait_timeout_while(lock(&self.shared.state), timeout, is_running);
         !is_running(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
     }
@@ -130,6 +138,10 @@ impl<B> Pending<B> {
         self.set_awaited();
     }
 
+    fn begin_waiting(&self) -> Waiting {
+        (self.clock.expose(), self.shared.message.as_ref().map(MessageStats::show))
+    }
+
     fn set_awaited(&self) {
         if !self.shared.awaited.swap(true, Ordering::Relaxed) {
             self.clock.note_await();
@@ -145,8 +157,8 @@ impl<B> Pending<B> {
         match std::mem::replace(&mut *state, State::Taken) {
             State::Finished(buffer, result) => Poll::Ready((buffer, result)),
             State::Running(before) => {
-                let exposure = before.map_or_else(|| self.clock.expose(), |(_, exposure)| exposure);
-                *state = State::Running(Some((context.waker().clone(), exposure)));
+                let waiting = before.map_or_else(|| self.begin_waiting(), |(_, waiting)| waiting);
+                *state = State::Running(Some((context.waker().clone(), waiting)));
                 self.set_awaited();
                 Poll::Pending
             }
@@ -198,9 +210,10 @@ impl<B> Completer<B> {
         comm: Arc<Comm>,
         callbacks: Arc<Callbacks>,
         site: Site,
+        message: Option<MessageStats>,
     ) -> (Self, Pending<B>) {
         let state = Mutex::new(State::Running(None));
-        let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default() });
+        let shared = Arc::new(Shared { state, finished: Condvar::new(), awaited: Arc::default(), message });
         let clock = comm.view.stats.clock.clone();
         let pending = Pending { shared: shared.clone(), callbacks, clock, pid: std::process::id() };
         (Self { buffer: Some(buffer), shared, comm, site }, pending)
@@ -208,6 +221,10 @@ impl<B> Completer<B> {
 
     pub fn buffer(&mut self) -> &mut B {
         self.buffer.as_mut().expect("only `finish` takes it")
+    }
+
+    pub(super) fn message_stats(&self) -> Option<&MessageStats> {
+        self.shared.message.as_ref()
     }
 
     pub(super) fn awaited(&self) -> &Arc<AtomicBool> {

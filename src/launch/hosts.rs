@@ -176,6 +176,10 @@ fn parse(entry: &str, bare: usize, doubts: &mut Vec<String>) -> Result<Slots, St
 
 fn split_count(place: &str) -> Result<(&str, Option<&str>), String> {
     let is_v6 = |name: &str| name.parse::<Ipv6Addr>().is_ok();
+    if place.trim_start_matches('[').split_once('%').is_some_and(|(address, _)| is_v6(address)) {
+        let advice = "give the host a name in ssh's configuration, or use --nnodes";
+        return Err(format!("`{}`: an address with a zone is not supported here; {advice}", escape(place)));
+    }
     let parts = match place.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
         Some((name, "")) if is_v6(name) => Some((name, None)),
         Some((name, rest)) if is_v6(name) => rest.strip_prefix(':').map(|count| (name, Some(count))),

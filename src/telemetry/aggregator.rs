@@ -65,9 +65,6 @@ impl Aggregator {
             .saturating_add(stats.dropped)
             .saturating_add((stats.records.len() - kept) as u64);
         entry.stats.records.extend(stats.records.drain(..kept));
-        for activity in &mut stats.activities {
-            activity.name_control_call();
-        }
         if !entry.stats.records.is_empty() {
             for (world, name) in stats.names.drain(..) {
                 entry.names.insert(world, name);

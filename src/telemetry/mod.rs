@@ -12,6 +12,7 @@ use crate::job::WorldName;
 pub(crate) mod aggregator;
 pub(crate) mod observer;
 pub(crate) mod profile;
+pub(crate) mod started;
 pub(crate) mod stats;
 pub(crate) mod status;
 mod straggler;
@@ -36,7 +37,7 @@ pub(crate) struct Record {
     pub bytes: u64,
     /// How long it went on before the program began to wait for it.
     pub hidden: u64,
-    /// For a message, the longest time in which nothing moved.
+    /// For a message, the longest time in which nothing moved. For a started one, the time until its data first did.
     pub stalled: u64,
 }
 

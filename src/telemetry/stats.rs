@@ -9,9 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Activity, Period, ProcessStats, Record, Waited, now, waiting::WaitClock};
+use super::{Activity, Period, ProcessStats, Record, Waited, now, started::Message, waiting::WaitClock};
 use crate::{
     job::WorldName,
+    ordered::Map,
     signature::Signature,
     sys::{AtomicSite, describe_site, lock},
 };
@@ -43,10 +44,14 @@ struct History {
 
 /// What a world's collectives and its messages have in common.
 pub(crate) struct WorldStats {
-    registry: Arc<Registry>,
-    id: u64,
+    pub(super) registry: Arc<Registry>,
+    pub(super) id: u64,
     pub name: Mutex<WorldName>,
     pub clock: Arc<WaitClock>,
+    /// The started messages that the program waits for, and since when.
+    pub(super) awaited: Mutex<Map<usize, (Message, u64)>>,
+    /// Of the started messages that have ended.
+    pub(super) started_bytes: AtomicU64,
 }
 
 /// The collectives of one world, or its messages. One thread writes it at a time.
@@ -67,8 +72,9 @@ pub(crate) struct CallStats {
 
 impl Registry {
     pub fn world(self: &Arc<Self>, id: u64, name: WorldName) -> Arc<WorldStats> {
-        let (name, clock) = (Mutex::new(name), Arc::default());
-        let world = Arc::new(WorldStats { registry: self.clone(), id, name, clock });
+        let (registry, name) = (self.clone(), Mutex::new(name));
+        let (clock, awaited, started_bytes) = Default::default();
+        let world = Arc::new(WorldStats { registry, id, name, clock, awaited, started_bytes });
         lock(&self.history).began.get_or_insert_with(Instant::now);
         let mut worlds = lock(&self.worlds);
         worlds.retain(|world| world.strong_count() > 0);
@@ -119,22 +125,25 @@ impl Registry {
 
     pub fn activities(&self) -> Vec<Activity> {
         self.sample();
+        let awaited = Vec::from_iter(self.live_worlds().iter().filter_map(|world| world.awaited_message()));
         let calls = lock(&self.calls);
         let activity = |(stats, state, since): &(Weak<CallStats>, u64, Instant)| {
             Some(stats.upgrade()?.activity(*state, since.elapsed()))
         };
-        calls.iter().filter_map(activity).collect()
+        calls.iter().filter_map(activity).chain(awaited).collect()
     }
 
     pub fn read(&self) -> ProcessStats {
         let (activities, waited) = (self.activities(), self.waited());
         let calls = Vec::from_iter(lock(&self.calls).iter().filter_map(|(stats, ..)| stats.upgrade()));
+        let worlds = self.live_worlds();
         let mut unread = lock(&self.unread);
         let kept = ProcessStats { bytes: unread.bytes, waited: unread.waited, ..ProcessStats::default() };
         let mut snapshot = ProcessStats { activities, waited, ..std::mem::replace(&mut *unread, kept) };
         drop(unread);
         snapshot.bytes += calls.iter().map(|stats| stats.bytes.load(Relaxed)).sum::<u64>();
-        snapshot.names.extend(self.live_worlds().iter().map(|world| (world.id, lock(&world.name).clone())));
+        snapshot.bytes += worlds.iter().map(|world| world.started_bytes.load(Relaxed)).sum::<u64>();
+        snapshot.names.extend(worlds.iter().map(|world| (world.id, lock(&world.name).clone())));
         let history = lock(&self.history);
         snapshot.lifetime = history.began.map_or(Duration::ZERO, |began| began.elapsed());
         if let Some((time, before)) = history.recent.front() {
@@ -157,12 +166,27 @@ impl WorldStats {
         calls.push((Arc::downgrade(&stats), 0, Instant::now()));
         stats
     }
+
+    /// The started message that the program has waited for longest.
+    fn awaited_message(&self) -> Option<Activity> {
+        let (message, since) = *lock(&self.awaited).values().min_by_key(|(_, since)| *since)?;
+        Some(Activity {
+            world: self.id,
+            name: lock(&self.name).clone(),
+            call: Some(message.call.to_string()),
+            site: describe_site(message.site),
+            peer: Some(message.peer),
+            lasted: Duration::from_nanos(now() - since),
+            ..Activity::default()
+        })
+    }
 }
 
 impl Drop for WorldStats {
     fn drop(&mut self) {
         let mut unread = lock(&self.registry.unread);
         unread.waited += self.clock.total();
+        unread.bytes += *self.started_bytes.get_mut();
         if !unread.records.is_empty() && unread.names.len() < BUFFER {
             unread.names.push((self.id, lock(&self.name).clone()));
         }
@@ -207,7 +231,7 @@ impl CallStats {
         let latest =
             latest.map(|call| begun.map_or_else(|| call.to_string(), |number| format!("{call} #{number}")));
         let (call, ended) = if state % 2 == 1 { (latest, None) } else { (None, latest) };
-        Activity {
+        let mut activity = Activity {
             world: self.world.id,
             name: lock(&self.world.name).clone(),
             begun,
@@ -217,7 +241,9 @@ impl CallStats {
             site: describe_site(self.site.get()),
             peer: (!self.collectives).then(|| self.peer.load(Relaxed) as usize),
             lasted,
-        }
+        };
+        activity.name_control_call();
+        activity
     }
 
     #[cold]

@@ -5,7 +5,9 @@ use std::panic::Location;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::World;
-use crate::{Error, ErrorKind, Result, client::comm::Comm, coordinator::NOT_ELASTIC, telemetry::ControlCall};
+use crate::{
+    Error, ErrorKind, Result, client::comm::Comm, coordinator::NOT_ELASTIC, sys::Site, telemetry::ControlCall,
+};
 
 impl World {
     /// After [`ErrorKind::RankLost`] or [`ErrorKind::RankLeft`], makes this the world of the survivors, in their
@@ -18,7 +20,12 @@ impl World {
     /// a step apart. [`recover`](Self::recover) evens that out.
     ///
     /// If the future is dropped, the next call of `shrink` carries on.
-    pub async fn shrink(&mut self) -> Result<Vec<usize>> {
+    #[track_caller]
+    pub fn shrink(&mut self) -> impl Future<Output = Result<Vec<usize>>> {
+        self.shrink_at(Some(Location::caller()))
+    }
+
+    async fn shrink_at(&mut self, site: Site) -> Result<Vec<usize>> {
         if self.comm.fork.in_child() {
             self.comm.check()?;
         }
@@ -29,7 +36,7 @@ impl World {
             ));
         }
         let process = self.comm.process.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
-        let _shown = self.show(ControlCall::Shrink, None);
+        let _shown = self.show(ControlCall::Shrink, None, site);
         let membership = process.shrink().await?;
         let comm = Comm::admitted(process, membership, self.comm.job.clone())?;
         let before = self.comm.members.clone();
@@ -50,12 +57,12 @@ impl World {
         step: &mut u64,
         state: &mut V,
     ) -> impl Future<Output = Result<Vec<usize>>> {
-        let site = Location::caller();
+        let site = Some(Location::caller());
         async move {
             let before = self.comm.members.clone();
             loop {
-                self.shrink().await?;
-                self.engine.hold_site(Some(site));
+                self.shrink_at(site).await?;
+                self.engine.hold_site(site);
                 let outcome = self.catch_up(step, state).await;
                 self.engine.hold_site(None);
                 match outcome {

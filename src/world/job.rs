@@ -1,13 +1,14 @@
 //! The job as a whole: who runs where, and its key-value store.
 
-use std::{collections::BTreeMap, future::pending, time::Duration};
+use std::{collections::BTreeMap, future::pending, panic::Location, time::Duration};
 
 use super::World;
 use crate::{
     Error, ErrorKind, Result,
     client::{job_info::within, process::Closed},
-    job::fault::{Death, Fault},
+    job::fault::{Death, Fault, at_site},
     store::{Arrival, Failure, Name, Operation, Pairs, only_value, put_action},
+    sys::{Site, describe_site},
     telemetry::ControlCall,
     text::seconds,
 };
@@ -63,10 +64,8 @@ impl World {
     /// ```
     pub async fn put(&self, key: &str, value: &[u8]) -> Result<()> {
         let ask = Operation::put(self.comm.job_rank(), key, value);
-        self.consult("put", ask, Duration::ZERO)
-            .await?
-            .map(drop)
-            .map_err(|failure| self.blame(failure, &put_action(key)))
+        let pairs = self.consult("put", ask, Duration::ZERO, None).await?;
+        pairs.map(drop).map_err(|failure| self.blame(failure, &put_action(key), None))
     }
 
     /// The value that `rank` puts under `key`. It needs no fence, and waits until the value is put.
@@ -75,7 +74,12 @@ impl World {
     ///
     /// [`ErrorKind::RankLeft`] or [`ErrorKind::RankLost`] if `rank` ends first, and [`ErrorKind::Timeout`] after
     /// `RANKWISE_TIMEOUT`. Asking for a key that this rank itself has not put is [`ErrorKind::InvalidArgument`].
-    pub async fn get(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
+    #[track_caller]
+    pub fn get(&self, rank: usize, key: &str) -> impl Future<Output = Result<Vec<u8>>> {
+        self.fetch(rank, key, Some(Location::caller()))
+    }
+
+    async fn fetch(&self, rank: usize, key: &str, site: Site) -> Result<Vec<u8>> {
         let absent = || Failure::Refused(format!("there is no rank {rank} in a world of {}", self.size()));
         let name = self.comm.members.get(rank).ok_or_else(absent).and_then(|&rank| Name::new(rank, key));
         let is_own = rank == self.rank() && !self.comm.fork.in_child();
@@ -85,53 +89,67 @@ impl World {
             }
             false => Ok(Operation::Get(name)),
         });
-        let pairs = self.consult("get", ask, Duration::ZERO).await?;
-        pairs.map(only_value).map_err(|failure| self.blame(failure, &put_action(key)))
+        let pairs = self.consult("get", ask, Duration::ZERO, site).await?;
+        pairs.map(only_value).map_err(|failure| self.blame(failure, &put_action(key), site))
     }
 
     /// [`get`](Self::get), from the job that [spawned](Self::spawn) this one. `rank` is a number in that job.
-    pub async fn get_from_parent(&self, rank: usize, key: &str) -> Result<Vec<u8>> {
+    #[track_caller]
+    pub fn get_from_parent(&self, rank: usize, key: &str) -> impl Future<Output = Result<Vec<u8>>> {
+        self.fetch_from_parent(rank, key, Some(Location::caller()))
+    }
+
+    async fn fetch_from_parent(&self, rank: usize, key: &str, site: Site) -> Result<Vec<u8>> {
         let ask = match self.parent_job_id() {
             Some(_) => Name::new(rank, key).map(|name| Operation::Get(Name { in_parent: true, ..name })),
             None => Err(Failure::Refused("this job has no parent: no rank spawned it".into())),
         };
-        let pairs = self.consult("get_from_parent", ask, Duration::ZERO).await?;
+        let pairs = self.consult("get_from_parent", ask, Duration::ZERO, site).await?;
         let name = |rank| (format!("rank {rank} of the parent job"), None);
-        pairs.map(only_value).map_err(|failure| failure.into_error(&put_action(key), name))
+        pairs.map(only_value).map_err(|failure| self.locate(failure.into_error(&put_action(key), name), site))
     }
 
     /// Waits until all of the world's ranks have reached a fence, and so have finished their earlier puts.
     ///
     /// When the first `timeout` runs out, all that have arrived get [`ErrorKind::Timeout`] with the ranks
     /// that have not, and may try again. A call that is dropped still counts as an arrival.
-    pub async fn fence(&mut self, timeout: Duration) -> Result<()> {
-        self.meet(timeout, false).await.map(drop)
+    #[track_caller]
+    pub fn fence(&mut self, timeout: Duration) -> impl Future<Output = Result<()>> {
+        let site = Some(Location::caller());
+        async move { self.meet(timeout, false, site).await.map(drop) }
     }
 
     /// A [`fence`](Self::fence) that also fetches everything, and returns each rank's pairs in rank order.
     /// Other ranks may call the plain one.
-    pub async fn fence_and_collect(&mut self, timeout: Duration) -> Result<Vec<BTreeMap<String, Vec<u8>>>> {
-        let mut by_rank = vec![BTreeMap::new(); self.comm.peer_table.0.len()];
-        for (name, value) in self.meet(timeout, true).await? {
-            if let Some(pairs) = by_rank.get_mut(name.rank) {
-                pairs.insert(name.key, value.into());
+    #[track_caller]
+    pub fn fence_and_collect(
+        &mut self,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Vec<BTreeMap<String, Vec<u8>>>>> {
+        let site = Some(Location::caller());
+        async move {
+            let mut by_rank = vec![BTreeMap::new(); self.comm.peer_table.0.len()];
+            for (name, value) in self.meet(timeout, true, site).await? {
+                if let Some(pairs) = by_rank.get_mut(name.rank) {
+                    pairs.insert(name.key, value.into());
+                }
             }
+            Ok(self.comm.members.iter().map(|&member| std::mem::take(&mut by_rank[member])).collect())
         }
-        Ok(self.comm.members.iter().map(|&member| std::mem::take(&mut by_rank[member])).collect())
     }
 
-    async fn meet(&self, timeout: Duration, collect: bool) -> Result<Pairs> {
+    async fn meet(&self, timeout: Duration, collect: bool, site: Site) -> Result<Pairs> {
         let comm = &self.comm;
         let members = (comm.size() < comm.peer_table.0.len()).then(|| comm.members.clone());
         let arrival = Arrival { world: comm.key, members, rank: comm.job_rank(), timeout, collect };
-        let pairs = self.consult("fence", Ok(Operation::Fence(arrival)), timeout).await?;
-        pairs.map_err(|failure| self.blame(failure, "reached the fence"))
+        let pairs = self.consult("fence", Ok(Operation::Fence(arrival)), timeout, site).await?;
+        pairs.map_err(|failure| self.blame(failure, "reached the fence", site))
     }
 
     /// All that has been put in this job so far.
     pub(super) async fn store_snapshot(&self) -> Result<Pairs> {
-        let pairs = self.consult("spawn", Ok(Operation::Collect), Duration::ZERO).await?;
-        pairs.map_err(|failure| self.blame(failure, "answered"))
+        let pairs = self.consult("spawn", Ok(Operation::Collect), Duration::ZERO, None).await?;
+        pairs.map_err(|failure| self.blame(failure, "answered", None))
     }
 
     /// Asks the store, which may take `longer` than other calls. The outer error is a broken world's.
@@ -140,6 +158,7 @@ impl World {
         call: &str,
         ask: Result<Operation, Failure>,
         longer: Duration,
+        site: Site,
     ) -> Result<Result<Pairs, Failure>> {
         let comm = &self.comm;
         let check = || comm.inbox.message_verdict().map_or(Ok(()), |fault| Err(comm.error(&fault, call)));
@@ -153,8 +172,8 @@ impl World {
         };
         let awaited = if let Operation::Get(name) = &ask { Some(name.rank) } else { None };
         let _shown = match &ask {
-            Operation::Get(name) => self.show(ControlCall::Get, awaited.filter(|_| !name.in_parent)),
-            Operation::Fence(_) => self.show(ControlCall::Fence, None),
+            Operation::Get(name) => self.show(ControlCall::Get, awaited.filter(|_| !name.in_parent), site),
+            Operation::Fence(_) => self.show(ControlCall::Fence, None, site),
             _ => None,
         };
         let answer = comm.job.store.ask(ask);
@@ -183,8 +202,17 @@ impl World {
         }
     }
 
-    fn blame(&self, failure: Failure, deed: &str) -> Error {
+    fn blame(&self, failure: Failure, deed: &str, site: Site) -> Error {
         let names = self.comm.names();
-        failure.into_error(deed, |rank| (names.name(rank), names.rank_of(rank)))
+        self.locate(failure.into_error(deed, |rank| (names.name(rank), names.rank_of(rank))), site)
+    }
+
+    /// Adds the world's name to `error`, and to a timeout the place of the call.
+    fn locate(&self, error: Error, site: Site) -> Error {
+        let mut message = self.comm.name().prefix(error.to_string());
+        if error.kind() == ErrorKind::Timeout && site.is_some() {
+            message += &format!("; rank {} is waiting{}", self.rank(), at_site(&describe_site(site)));
+        }
+        Error::blaming(error.kind(), error.ranks().to_vec(), message)
     }
 }

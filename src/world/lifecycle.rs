@@ -12,6 +12,7 @@ use crate::{
     job::fault::Fault,
     schedule::tuning::Tuning,
     signature::Signature,
+    sys::Site,
     telemetry::{ControlCall, stats::CallStats},
 };
 
@@ -193,8 +194,9 @@ impl World {
     }
 
     /// Shows `rankwise status` a wait for the coordinator, and for `peer`, until the result is dropped.
-    pub(super) fn show(&self, call: ControlCall, peer: Option<usize>) -> Option<Arc<CallStats>> {
+    pub(super) fn show(&self, call: ControlCall, peer: Option<usize>, site: Site) -> Option<Arc<CallStats>> {
         let stats = self.comm.process.as_ref()?.registry.stats(call as u64, peer.is_none());
+        stats.site.set(site);
         if let Some(job_rank) = peer {
             stats.wait_for(job_rank);
         }

@@ -146,7 +146,7 @@ impl World {
         let (call, envelope) =
             (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
         self.engine.note_caller();
-        let (completer, pending) = self.engine.completer(buffer);
+        let (completer, pending) = self.engine.message_completer(buffer, call, to, envelope.len);
         let is_valid = self.check_message(&call, Some(to), None).is_ok();
         (is_valid.then(|| Started::Send { to, envelope, buffer: Typed::<T, B>::new(completer) }), pending)
     }
@@ -182,10 +182,12 @@ impl World {
         from: usize,
         tag: u32,
     ) -> (Option<Started<'a>>, Pending<B>) {
-        let pattern = Envelope::of(buffer.as_mut(), tag).pattern();
+        let envelope = Envelope::of(buffer.as_mut(), tag);
+        let pattern = envelope.pattern();
+        let call = pattern.signature(Kind::Recv);
         self.engine.note_caller();
-        let (completer, pending) = self.engine.completer(buffer);
-        let is_valid = self.check_message(&pattern.signature(Kind::Recv), None, Some(from)).is_ok();
+        let (completer, pending) = self.engine.message_completer(buffer, call, from, envelope.len);
+        let is_valid = self.check_message(&call, None, Some(from)).is_ok();
         (is_valid.then(|| Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) }), pending)
     }
 

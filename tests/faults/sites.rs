@@ -1,5 +1,7 @@
 //! Errors say where in the program each side's call is, and in which world.
 
+use std::time::Duration;
+
 use rankwise::{ErrorKind, Op, blocking::World};
 use tokio::runtime::Builder;
 
@@ -124,6 +126,48 @@ fn timeout_says_where_the_waiting_rank_and_the_late_one_are() {
         let waiting = format!("; rank 0 is waiting at {}", site(&mut job, 0));
         let late = format!("; rank 1 is past allreduce(u8 × 1, Max) #1 at {}", site(&mut job, 1));
         job.failure(0).is(ErrorKind::Timeout, &[1], &[&waiting, &late]);
+        job.open("end");
+    });
+}
+
+#[test]
+fn timeout_says_where_a_late_rank_waits_for_the_store_or_for_a_started_message() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        let mut pair = world.split(usize::from(world.rank() == 2), 0)?;
+        match (me.rank, &me.variant[..]) {
+            (0, _) => return pair.barrier(),
+            (1, "fence") => drop(here!(me, world.fence(Duration::MAX))),
+            (1, _) => drop(here!(me, world.start_recv([0u8], 2, 0)).wait_timeout(Duration::from_secs(600))),
+            _ => me.wait_for("end"),
+        }
+        Ok(())
+    });
+    each(["fence", "recv(u8 × 1)"], |variant| {
+        let mut job = part.job(Setup::BY_HAND, 3).env("RANKWISE_TIMEOUT", 4).variant(variant).start();
+        let (call, site) = (format!("; rank 1 is in {variant} "), format!(" at {}", site(&mut job, 1)));
+        job.failure(0).is(ErrorKind::Timeout, &[1], &[&call, &site]);
+        job.open("end");
+    });
+}
+
+#[test]
+fn timeout_in_the_store_gives_the_line_and_the_world() {
+    let part = part(|me| {
+        let mut world = World::init()?;
+        world.set_name("all");
+        match &me.variant[..] {
+            _ if me.rank == 0 => me.wait_for("end"),
+            "get" => drop(here!(me, world.get(0, "key"))?),
+            "fence" => here!(me, world.fence(Duration::from_millis(100)))?,
+            _ => drop(here!(me, world.fence_and_collect(Duration::from_millis(100)))?),
+        }
+        Ok(())
+    });
+    each(["get", "fence", "collect"], |variant| {
+        let mut job = part.job(Setup::BY_HAND, 2).env("RANKWISE_TIMEOUT", 4).variant(variant).start();
+        let waiting = format!("; rank 1 is waiting at {}", site(&mut job, 1));
+        job.failure(1).is(ErrorKind::Timeout, &[0], &["in world \"all\": ", &waiting]);
         job.open("end");
     });
 }

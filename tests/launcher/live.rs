@@ -30,6 +30,21 @@ fn calls(trace: &str, name: &str) -> Vec<Value> {
     trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == name).cloned().collect()
 }
 
+/// The time, the exposed wait and the hidden wait in a summary's row for `call`.
+fn summary_times(summary: &str, call: &str) -> Vec<f64> {
+    let row = summary.lines().find(|line| line.contains(call)).expect(summary);
+    row.split(" s ").take(3).map(|cell| cell.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+}
+
+/// Checks that the line which a rank's status gives has this `code`.
+#[track_caller]
+fn assert_at(rank: &Value, code: &str) {
+    let line =
+        rank["at"].as_str().and_then(|at| at.strip_prefix(concat!(file!(), ":"))?.parse::<usize>().ok());
+    let source = line.and_then(|line| include_str!("live.rs").lines().nth(line - 1));
+    assert!(source.is_some_and(|source| source.contains(code)), "{rank}");
+}
+
 #[test]
 fn status_shows_each_call_and_who_holds_the_others_up() {
     if in_rank() {
@@ -60,12 +75,8 @@ fn status_shows_each_call_and_who_holds_the_others_up() {
     });
     let field = |name| Value::from_iter((0..3).map(|rank| status["ranks"][rank][name].clone()));
     assert_eq!(field("call"), json!(["allreduce(i64 × 7, Max) #2", "recv(u8 × 3)", null]));
-    let source = Vec::from_iter(include_str!("live.rs").lines());
-    for (rank, call) in [(0, "world.allreduce(&mut [0i64; 7]"), (1, "world.recv(")] {
-        let line =
-            field("at")[rank].as_str().unwrap().strip_prefix(concat!(file!(), ":")).unwrap().to_owned();
-        assert!(source[line.parse::<usize>().unwrap() - 1].contains(call), "{line}");
-    }
+    assert_at(&status["ranks"][0], "world.allreduce(&mut [0i64; 7]");
+    assert_at(&status["ranks"][1], "world.recv(");
     assert_eq!((field("bytes"), &status["holding_up"]), (json!([1000, 1000, 1000]), &json!([2])));
 
     // With no argument it finds every job, and an address names one.
@@ -122,13 +133,74 @@ fn status_shows_waits_in_the_store_and_in_shrink() {
     for (calls, holding_up, gate) in
         [(json!(["get", "fence", null]), 2, "put"), (json!(["shrink", null, null]), 1, "shrink")]
     {
-        status_when(job.child.id(), |status| {
+        let status = status_when(job.child.id(), |status| {
             Value::from_iter((0..3).map(|rank| status["ranks"][rank]["call"].clone())) == calls
                 && status["holding_up"] == json!([holding_up])
         });
+        for rank in status["ranks"].as_array().unwrap() {
+            if let Some(call) = rank["call"].as_str() {
+                assert_at(rank, &format!("world.{call}("));
+            }
+        }
         sandbox.write(gate, "");
     }
     job.wait().expect(0, &[]);
+}
+
+#[test]
+fn started_messages_are_shown_while_awaited_and_are_counted_and_traced() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        world.set_name("stages");
+        match world.rank() {
+            0 => drop(world.start_recv(vec![0u8; 3], 1, 0).wait().unwrap()),
+            1 => {
+                let long = world.start_send(vec![0u8; 1_000_000], 2, 0);
+                assert!(long.wait_timeout(Duration::from_secs(600)));
+                world.start_send([0u8; 3], 0, 0).wait().unwrap();
+            }
+            _ => {
+                await_file("go");
+                let unawaited = world.start_recv(vec![0u8; 1_000_000], 1, 0);
+                eventually("the message", || unawaited.is_finished().then_some(()));
+            }
+        }
+        return await_file("end");
+    }
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(sandbox.run("-n 3 --profile trace.json").args(this_test()));
+    let field =
+        |status: &Value, name| Value::from_iter((0..3).map(|rank| status["ranks"][rank][name].clone()));
+    let status = status_when(job.child.id(), |status| {
+        field(status, "state") == json!(["calling", "calling", "computing"])
+            && (0..2).all(|rank| status["ranks"][rank]["seconds"].as_f64() > Some(1.0))
+    });
+    assert_eq!(field(&status, "call"), json!(["recv(u8 × 3)", "send(u8 × 1000000)", null]));
+    assert_eq!(json!([status["ranks"][0]["world"], status["holding_up"]]), json!(["stages", [2]]));
+    assert_at(&status["ranks"][0], "world.start_recv(vec![0u8; 3]");
+    assert_at(&status["ranks"][1], "world.start_send(vec!");
+    sandbox.write("go", "");
+    status_when(job.child.id(), |status| {
+        field(status, "bytes") == json!([3, 1_000_003, 1_000_000])
+            && field(status, "call") == json!([null, null, null])
+    });
+    sandbox.write("end", "");
+    let ended = job.wait();
+    ended.expect(0, &[]);
+
+    let trace = sandbox.read("trace.json");
+    let sizes = |name| {
+        Value::from_iter(calls(&trace, name).iter().map(|call| json!([call["pid"], call["args"]["bytes"]])))
+    };
+    assert_eq!(
+        (sizes("send"), sizes("recv")),
+        (json!([[1, 1_000_000], [1, 3]]), json!([[0, 3], [2, 1_000_000]]))
+    );
+    let unawaited = &calls(&trace, "recv")[1];
+    assert_eq!(unawaited["args"]["hidden_us"], unawaited["dur"]);
+    for call in ["send in stages", "recv in stages"] {
+        assert!(summary_times(&ended.err, call)[1] >= 1.0, "{}", ended.err);
+    }
 }
 
 #[test]
@@ -289,10 +361,8 @@ fn waiting_behind_the_program_s_own_work_is_hidden_and_worlds_go_by_their_names(
     let ended = job.wait();
     ended.expect(0, &[]);
 
-    let row = ended.err.lines().find(|line| line.contains("allreduce in grad\"s")).expect(&ended.err);
-    let times =
-        Vec::from_iter(row.split(" s ").map(|cell| cell.rsplit(' ').next().unwrap().parse().unwrap_or(0.0)));
-    assert!(times[1] >= 0.5 && times[2] >= 1.0 && times[1] + times[2] <= times[0] + 0.002, "{row}");
+    let times = summary_times(&ended.err, "allreduce in grad\"s");
+    assert!(times[1] >= 0.5 && times[2] >= 1.0 && times[1] + times[2] <= times[0] + 0.002, "{}", ended.err);
     let trace = sandbox.read("trace.json");
     for call in calls(&trace, "allreduce") {
         let lane = calls(&trace, "thread_name").into_iter().find(|lane| lane["tid"] == call["tid"]).unwrap();

@@ -17,6 +17,21 @@ fn several_programs_share_one_job() {
 }
 
 #[test]
+fn a_colon_that_mpirun_would_take_for_another_program_is_warned_of() {
+    let sandbox = Sandbox::new();
+    for (words, warnings) in [
+        (": -host b -n 2 true", 1),
+        (": x : --ppn 1 -np 2 true", 1),
+        ("-t : -k 2 -n file", 0),
+        (": x -n 2", 0),
+    ] {
+        let ended = sandbox.start(&mut sandbox.run(&format!("-n 1 printf %s. {words}"))).wait();
+        assert_eq!(ended.out, words.replace(' ', ".") + ".");
+        assert_eq!(ended.err.matches("starts no program").count(), warnings, "{ended:?}");
+    }
+}
+
+#[test]
 fn underscores_are_respelt_only_in_the_names_of_our_options() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.run("--nproc_per_node 2 --tag_output --output_dir=a_b echo --node_rank");
@@ -117,6 +132,8 @@ fn bad_options_are_refused_with_the_cause() {
         ("-n 2 --debug 1 --stdin 0 true", "leave --stdin out"),
         ("-n 2 --debugger lldb true", "needs --debug"),
         ("--ppn 2 --npernode 2 true", "not both"),
+        ("--nproc_per_node gpu true", "auto, cpu and gpu are not supported"),
+        ("--nnodes 1:4 true", "--min-ranks"),
         ("--nnodes 2 true", "--node-rank"),
         ("--nnodes 2 --node-rank 2 --addr 127.0.0.1:1 true", "no node 2"),
         ("--nnodes 2 --node-rank 0 --addr 127.0.0.1 true", "host:port"),

@@ -94,6 +94,8 @@ fn a_bad_hostfile_is_named_with_its_line_and_cause() {
         ("/*\n*/ a port=70000", "line 2: `70000` is not a port"),
         ("a:2222 slots=4", "write port=2222"),
         ("a\n/* b", "has no end"),
+        ("fe80::1%eth0", "a zone is not supported"),
+        ("[fe80::1%eth0]:2", "a zone is not supported"),
         ("a;b", "is not a host name"),
         ("a\x1b[2J", "a\\u{1b}[2J"),
     ] {

@@ -19,6 +19,10 @@ pub fn complain(error: &(dyn std::error::Error + 'static)) -> u8 {
     }
 }
 
+pub fn warn(warning: &str) {
+    let _ = writeln!(io::stderr(), "rankwise: warning: {warning}");
+}
+
 /// How the command line spells `value`.
 pub fn name(value: impl clap::ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()

@@ -16,7 +16,7 @@ use clap::{
 };
 use rankwise::launch::{Bind, Job, Program};
 
-use crate::output::{complain, print};
+use crate::output::{complain, print, warn};
 
 #[derive(Args)]
 #[command(override_usage = "rankwise run -n N [OPTIONS] PROGRAM [ARGS]... [: -n N OTHER [ARGS]...]...", after_help = EXAMPLES)]
@@ -71,7 +71,7 @@ pub struct Options {
     #[arg(long, value_name = "N", help_heading = HOSTS)]
     ppn: Option<usize>,
     /// The slots of every host, whatever it states
-    #[arg(long, visible_alias = "nproc-per-node", value_name = "N", help_heading = HOSTS)]
+    #[arg(long, visible_alias = "nproc-per-node", value_name = "N", value_parser = per_node, help_heading = HOSTS)]
     npernode: Option<usize>,
     /// Replaces ssh; it is given a host and a shell command
     #[arg(long, value_name = "COMMAND", help_heading = HOSTS)]
@@ -87,7 +87,7 @@ pub struct Options {
     port_range: Option<RangeInclusive<u16>>,
 
     /// The number of hosts on which you run this command, with one RANKWISE_SECRET
-    #[arg(long, value_name = "N", group = "place", help_heading = NODES)]
+    #[arg(long, value_name = "N", value_parser = nodes, group = "place", help_heading = NODES)]
     nnodes: Option<usize>,
     /// This host's number, from 0
     #[arg(long, value_name = "I", requires = "nnodes", help_heading = NODES)]
@@ -188,6 +188,11 @@ fn programs(mut part: Part) -> Vec<Program> {
     loop {
         let colon = part.words[1..].windows(2).position(|pair| pair[0] == ":" && opens_part(&pair[1]));
         let rest = colon.map(|at| part.words.split_off(at + 1));
+        if hides_program(&part.words[1..]) {
+            warn(
+                "`:` is passed on as an argument, and starts no program, since -n, -x or --wdir does not follow it at once; other options, hosts too, go before the first program",
+            );
+        }
         let mut program = Program::new(&part.words[0]).args(&part.words[1..]);
         program = part.ranks.into_iter().fold(program, Program::ranks);
         program = part.wdir.or(dir.clone()).into_iter().fold(program, Program::dir);
@@ -198,6 +203,17 @@ fn programs(mut part: Part) -> Vec<Program> {
         respell(&mut rest[1..]);
         part = Part::parse_from(&rest[1..]);
     }
+}
+
+/// Whether `args` has what `mpirun` would take for another program, as in `: -host b -n 2 ./worker`.
+fn hides_program(args: &[OsString]) -> bool {
+    let is_count = |pair: &[OsString]| {
+        ["-n", "-np", "--np"].iter().any(|option| pair[0] == *option)
+            && pair[1].as_bytes().first().is_some_and(u8::is_ascii_digit)
+    };
+    args.split(|word| word == ":").skip(1).any(|words| {
+        words.first().is_some_and(|word| word.as_bytes().starts_with(b"-")) && words.windows(2).any(is_count)
+    })
 }
 
 /// Respells long options that are typed as for `mpirun` (`-np`) or for torchrun (`--node_rank`), up to the program.
@@ -237,6 +253,14 @@ fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     rankwise::parse_duration(text).ok_or("expected a number of seconds, or a time such as 90s, 5m or 2h")
+}
+
+fn per_node(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected a number of ranks; torchrun's auto, cpu and gpu are not supported")
+}
+
+fn nodes(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected one number of nodes; for a job that may shrink, see --min-ranks")
 }
 
 fn reader(text: &str) -> Result<Reader, &'static str> {

@@ -119,10 +119,20 @@ impl<T, B> Typed<T, B> {
     pub fn new(completer: Completer<B>) -> Box<Self> {
         Box::new(Self(completer, PhantomData))
     }
+
+    fn buffer(&mut self) -> &mut B {
+        if let Some(stats) = self.0.message_stats() {
+            stats.note_moving();
+        }
+        self.0.buffer()
+    }
 }
 
 impl<T: Element, B: Send> StartedMessage for Typed<T, B> {
     fn succeed(&mut self) {
+        if let Some(stats) = self.0.message_stats() {
+            stats.end();
+        }
         self.0.finish(Ok(()));
     }
 
@@ -137,13 +147,13 @@ impl<T: Element, B: Send> StartedMessage for Typed<T, B> {
 
 impl<T: Element, B: AsRef<[T]> + Send> SendBuffer for Typed<T, B> {
     fn bytes(&mut self) -> &[u8] {
-        bytes_of(B::as_ref(self.0.buffer()))
+        bytes_of(B::as_ref(self.buffer()))
     }
 }
 
 impl<T: Element, B: AsMut<[T]> + Send> RecvBuffer for Typed<T, B> {
     fn bytes(&mut self) -> &mut [u8] {
-        bytes_of_mut(self.0.buffer().as_mut())
+        bytes_of_mut(self.buffer().as_mut())
     }
 }
 
