@@ -160,12 +160,14 @@ impl Outcome {
         if lines.is_empty() && self.spare.is_some_and(|spare| self.failures.len() > spare) {
             lines.push("too few ranks are left for --min-ranks".into());
         }
-        let ending = format!("{} {how}", describe(*rank));
-        if !lines.iter().any(|verdict| verdict.starts_with(&ending)) {
-            lines.push(ending);
+        let is_its_death =
+            |verdict: &Verdict| verdict.kind == ErrorKind::RankLost && verdict.culprits == [*rank];
+        // Behind a wrapper or a debugger, the verdict has another process id than ours.
+        if !verdict.is_some_and(|verdict| is_its_death(verdict) && verdict.message.contains(&how)) {
+            lines.push(format!("{} {how}", describe(*rank)));
         }
         // After a verdict on anything but its own death, a rank's last lines only repeat it.
-        if verdict.is_none_or(|verdict| verdict.kind == ErrorKind::RankLost && verdict.culprits == [*rank]) {
+        if verdict.is_none_or(is_its_death) {
             lines.extend(self.last_lines.of(*rank).iter().map(|line| format!("  rank {rank} wrote: {line}")));
         }
         Summary { status, lines, restart: false }

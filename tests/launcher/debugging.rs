@@ -189,6 +189,21 @@ fn a_traced_rank_is_kept_when_another_dies() {
 }
 
 #[test]
+fn a_rank_that_dies_behind_a_wrapper_is_reported_once() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        if world.rank() == 1 {
+            exit(9);
+        }
+        return assert_eq!(world.barrier().unwrap_err().ranks(), [1]);
+    }
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.run("-n 2 sh -c");
+    let ended = sandbox.start(command.args([r#""$@"; exit $?"#, "sh"]).args(this_test())).wait();
+    assert_eq!((ended.status, ended.err.matches("exited with status 9").count()), (9, 1), "{ended:?}");
+}
+
+#[test]
 fn a_rank_that_returns_an_error_is_reported_with_its_last_lines() {
     if in_rank() {
         let mut world = World::init().unwrap();
