@@ -34,7 +34,7 @@ use crate::{
     schedule::{Collective, plan::Plan, selector::Selector, step::Step, tuning::Tuning},
     signature::{Kind, Signature},
     sys::{self, Site, lock},
-    telemetry::started::{Message, MessageStats},
+    telemetry::{started::MessageStats, stats::Message},
     transport::Progress,
 };
 

@@ -5,11 +5,11 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use super::{Record, now, stats::WorldStats};
-use crate::{
-    signature::Signature,
-    sys::{Site, lock},
+use super::{
+    Record, now,
+    stats::{Message, WorldStats},
 };
+use crate::sys::lock;
 
 pub(crate) struct MessageStats {
     world: Arc<WorldStats>,
@@ -19,14 +19,6 @@ pub(crate) struct MessageStats {
     start: u64,
     /// When its data first moved, or 0.
     first_moved: AtomicU64,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Message {
-    pub call: Signature,
-    /// A job rank.
-    pub peer: usize,
-    pub site: Site,
 }
 
 /// Shows a message as the program's call until it is dropped.

@@ -9,12 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Activity, Period, ProcessStats, Record, Waited, now, started::Message, waiting::WaitClock};
+use super::{Activity, Period, ProcessStats, Record, Waited, now, waiting::WaitClock};
 use crate::{
     job::WorldName,
     ordered::Map,
     signature::Signature,
-    sys::{AtomicSite, describe_site, lock},
+    sys::{AtomicSite, Site, describe_site, lock},
 };
 
 /// The most records that a process keeps between two polls.
@@ -52,6 +52,15 @@ pub(crate) struct WorldStats {
     pub(super) awaited: Mutex<Map<usize, (Message, u64)>>,
     /// Of the started messages that have ended.
     pub(super) started_bytes: AtomicU64,
+}
+
+/// A started send or receive.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub call: Signature,
+    /// A job rank.
+    pub peer: usize,
+    pub site: Site,
 }
 
 /// The collectives of one world, or its messages. One thread writes it at a time.
