@@ -69,6 +69,10 @@ kinds! {
     Start "the start of a call"
     AllreduceNamed "allreduce_named"
     CheckSame "check_same"
+    ReduceScatterToF32 "reduce_scatter_to_f32"
+    ReduceScattervToF32 "reduce_scatterv_to_f32"
+    Scan "scan"
+    Exscan "exscan"
 }
 
 /// It fits a frame's label exactly, so that every frame is checked against it.

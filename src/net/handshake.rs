@@ -20,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::{config::Secret, sys};
 
 /// Changes with any change to frames, control messages, shared memory or plans.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 const MAGIC: [u8; 8] = *b"rankwise";
 
 type Greeting = [u8; 28];

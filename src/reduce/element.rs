@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use super::Op;
+
 /// A number that collectives can carry and reduce.
 ///
 /// These are `i8` to `i64`, `u8` to `u64`, `usize`, `f32`, `f64`, [`half::f16`] and
@@ -11,10 +13,37 @@ use half::{bf16, f16};
 /// can reach through `Sealed` may change in any release.
 pub trait Element: Sealed + Copy + Default + fmt::Debug + PartialOrd + Send + Sync + 'static {}
 
+/// A 16-bit float: [`half::f16`] or [`half::bf16`].
+pub trait HalfFloat: Element {}
+
+impl HalfFloat for f16 {}
+impl HalfFloat for bf16 {}
+
 /// The private half of [`Element`].
 pub trait Sealed: bytemuck::Pod {
     #[doc(hidden)]
     const TYPE: ElementType;
+    /// One, the least value and the greatest.
+    #[doc(hidden)]
+    const IDENTITIES: [Self; 3];
+}
+
+macro_rules! identities {
+    (f16) => {
+        [f16::ONE, f16::NEG_INFINITY, f16::INFINITY]
+    };
+    (bf16) => {
+        [bf16::ONE, bf16::NEG_INFINITY, bf16::INFINITY]
+    };
+    (f32) => {
+        [1.0, f32::NEG_INFINITY, f32::INFINITY]
+    };
+    (f64) => {
+        [1.0, f64::NEG_INFINITY, f64::INFINITY]
+    };
+    ($integer:ident) => {
+        [1, $integer::MIN, $integer::MAX]
+    };
 }
 
 macro_rules! elements {
@@ -58,6 +87,7 @@ macro_rules! elements {
             impl Element for $type {}
             impl Sealed for $type {
                 const TYPE: ElementType = ElementType::$variant;
+                const IDENTITIES: [Self; 3] = identities!($type);
             }
         )*
     };
@@ -104,6 +134,18 @@ impl ElementType {
 /// `T` as a value.
 pub(crate) const fn type_of<T: Element>() -> ElementType {
     T::TYPE
+}
+
+/// What `op` makes of no values at all.
+pub(crate) fn identity<T: Element>(op: Op) -> T {
+    let [one, least, greatest] = T::IDENTITIES;
+    match op {
+        Op::Sum | Op::Mean | Op::BitOr | Op::BitXor => T::default(),
+        Op::Prod => one,
+        Op::Min => greatest,
+        Op::Max => least,
+        Op::BitAnd => bytemuck::pod_read_unaligned(&[u8::MAX; 8][..size_of::<T>()]),
+    }
 }
 
 /// The memory of `elements`.

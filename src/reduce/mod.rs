@@ -20,7 +20,7 @@ mod table;
 mod tests;
 pub(crate) mod walk;
 
-pub use element::Element;
-pub(crate) use element::{ElementType, bytes_of, bytes_of_mut, type_of};
+pub use element::{Element, HalfFloat};
+pub(crate) use element::{ElementType, bytes_of, bytes_of_mut, identity, type_of};
 pub use op::Op;
 pub(crate) use reducer::{Reducer, Stage};

@@ -25,7 +25,7 @@ struct Tiles([[MaybeUninit<u8>; TILE]; FAN_IN]);
 pub(crate) struct Stage {
     /// The inputs are elements rather than partial results.
     pub first: bool,
-    /// The output is the final result, in elements, rather than a partial one.
+    /// The output is the final result rather than a partial one.
     pub last: bool,
 }
 
@@ -52,7 +52,19 @@ impl Reducer {
         op: Op,
         ranks: usize,
     ) -> Option<Self> {
-        Some(Self { entry: table.get(element, op)?, divisor: if op == Op::Mean { ranks as u32 } else { 1 } })
+        Some(Self::with_entry(table.get(element, op)?, op, ranks))
+    }
+
+    /// [`new`](Self::new), with final results that are as wide as partial ones: halves give `f32`.
+    #[inline]
+    pub(crate) fn widening(element: ElementType, op: Op, ranks: usize) -> Result<Self, String> {
+        let entry = Table::fastest().get_widening(element, op);
+        Ok(Self::with_entry(entry.ok_or_else(|| undefined_op_message(element, op))?, op, ranks))
+    }
+
+    #[inline]
+    fn with_entry(entry: &'static Entry, op: Op, ranks: usize) -> Self {
+        Self { entry, divisor: if op == Op::Mean { ranks as u32 } else { 1 } }
     }
 
     /// Combines `input(0)` to `input(count - 1)` into `out`, in tree order.
@@ -97,8 +109,8 @@ impl Reducer {
     ) {
         assert!(count > 0, "a fold needs an input");
         let leaves = self.leaves(stage, out);
-        let (from, to) = (self.log_width(stage.first), self.log_width(stage.last));
-        let (len, tile) = (leaves.out_bytes >> to, TILE >> self.log_width(false));
+        let (from, to) = (self.log_read(stage.first), self.log_written(stage.last));
+        let (len, tile) = (leaves.out_bytes >> to, TILE >> self.log_written(false));
         let _mode = self.entry.is_float.then(DefaultMode::enter);
         // Even with no values, the inputs' lengths are checked.
         for at in (0..len.max(1)).step_by(tile) {
@@ -111,7 +123,7 @@ impl Reducer {
 
     #[inline(always)]
     fn leaves(&self, stage: Stage, out: &mut [u8]) -> Leaves {
-        let (from, to) = (self.log_width(stage.first), self.log_width(stage.last));
+        let (from, to) = (self.log_read(stage.first), self.log_written(stage.last));
         debug_assert!(out.len().is_multiple_of(1 << to), "a fold's output ends inside a value");
         // Where the widths are the same so are the lengths, since bit operators work on bytes.
         let bytes = if from == to { out.len() } else { out.len() >> to << from };
@@ -130,8 +142,14 @@ impl Reducer {
 
     /// The base-2 logarithm of the bytes in an element, or else in a partial result.
     #[inline]
-    fn log_width(&self, element: bool) -> u8 {
-        self.entry.log_widths[usize::from(element)]
+    fn log_read(&self, first: bool) -> u8 {
+        self.entry.log_read[usize::from(first)]
+    }
+
+    /// The base-2 logarithm of the bytes in a final result, or else in a partial one.
+    #[inline]
+    fn log_written(&self, last: bool) -> u8 {
+        self.entry.log_written[usize::from(last)]
     }
 
     /// Combines one tile of `leaves`, writing `out` only after all of them have been read.
@@ -147,7 +165,7 @@ impl Reducer {
         out: *mut u8,
         values: usize,
     ) {
-        let bytes = values << self.log_width(stage.last);
+        let bytes = values << self.log_written(stage.last);
         if leaves.len() <= FAN_IN {
             // SAFETY: the caller meets the same conditions.
             return unsafe { self.node(leaves.len(), |index| leaf(leaves.start + index), stage, out, bytes) };

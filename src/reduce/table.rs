@@ -28,13 +28,22 @@ impl Kernels {
 pub(super) struct Entry {
     /// By whether the stage is the first, then by whether it is the last.
     pub kernels: [[Kernels; 2]; 2],
-    /// The base-2 logarithms of the bytes in a partial result and in an element.
-    pub log_widths: [u8; 2],
+    /// The base-2 logarithms of the bytes in a value that is read, by whether the stage is the first, and in one
+    /// that is written, by whether it is the last.
+    pub log_read: [u8; 2],
+    pub log_written: [u8; 2],
     pub is_float: bool,
 }
 
 /// The kernels of one instruction set, which this CPU supports.
-pub(super) struct Table([[Option<Entry>; Op::ALL.len()]; ElementType::COUNT]);
+pub(super) struct Table {
+    rows: [Row; ElementType::COUNT],
+    /// For `f16` and `bf16`, with results in `f32`.
+    widening: [Row; 2],
+}
+
+/// By operator.
+type Row = [Option<Entry>; Op::ALL.len()];
 
 impl Table {
     /// The table of every instruction set that this CPU supports, slowest first.
@@ -59,7 +68,17 @@ impl Table {
     /// `None` if `op` is not defined on `element`.
     #[inline]
     pub(super) fn get(&self, element: ElementType, op: Op) -> Option<&Entry> {
-        self.0[usize::from(element.code() - 1)][usize::from(op.code() - 1)].as_ref()
+        self.rows[usize::from(element.code() - 1)][usize::from(op.code() - 1)].as_ref()
+    }
+
+    /// [`get`](Self::get), with results that stay as wide as partial results.
+    #[inline]
+    pub(super) fn get_widening(&self, element: ElementType, op: Op) -> Option<&Entry> {
+        match element {
+            ElementType::F16 => self.widening[0][usize::from(op.code() - 1)].as_ref(),
+            ElementType::Bf16 => self.widening[1][usize::from(op.code() - 1)].as_ref(),
+            _ => self.get(element, op),
+        }
     }
 
     const fn of<I: Isa>() -> Self {
@@ -71,11 +90,26 @@ impl Table {
             rows[row][column] = entry::<I>(element, Op::ALL[column]);
             cell += 1;
         }
-        Self(rows)
+        let [f16, bf16] = [ElementType::F16.code() as usize - 1, ElementType::Bf16.code() as usize - 1];
+        Self { rows, widening: [widening(rows[f16]), widening(rows[bf16])] }
     }
 }
 
+/// `row`, with a last stage that writes what the other stages do.
+const fn widening(mut row: Row) -> Row {
+    let mut column = 0;
+    while column < row.len() {
+        if let Some(Entry { kernels, log_written, .. }) = &mut row[column] {
+            *kernels = [[kernels[0][0]; 2], [kernels[1][0]; 2]];
+            *log_written = [log_written[0]; 2];
+        }
+        column += 1;
+    }
+    row
+}
+
 const fn entry<I: Isa>(element: ElementType, op: Op) -> Option<Entry> {
+    let log_widths = [element.wide_size().ilog2() as u8, element.size().ilog2() as u8];
     match (op, element.is_float()) {
         (Op::Mean, false) | (Op::BitAnd | Op::BitOr | Op::BitXor, true) => None,
         (_, is_float) => Some(Entry {
@@ -83,7 +117,8 @@ const fn entry<I: Isa>(element: ElementType, op: Op) -> Option<Entry> {
                 [select::<I>(element, op, false, false), select::<I>(element, op, false, true)],
                 [select::<I>(element, op, true, false), select::<I>(element, op, true, true)],
             ],
-            log_widths: [element.wide_size().ilog2() as u8, element.size().ilog2() as u8],
+            log_read: log_widths,
+            log_written: log_widths,
             is_float,
         }),
     }

@@ -38,6 +38,27 @@ pub(crate) enum Collective<'a> {
         sends: Blocks<'a>,
         receives: Blocks<'a>,
     },
+    /// From the input into the output.
+    AllreduceInto {
+        len: usize,
+        widths: Widths,
+    },
+    /// Each block of the output is combined into that block of its rank's output. The other blocks stay as they are.
+    ReduceScatterInPlace {
+        blocks: Blocks<'a>,
+        widths: Widths,
+    },
+    /// A reduce-scatter whose results are as wide as partial results. The `blocks` are those of the results.
+    ReduceScatterWidening {
+        blocks: Blocks<'a>,
+        widths: Widths,
+    },
+    /// In the output, in place. An exclusive scan leaves rank 0's as it is.
+    Scan {
+        len: usize,
+        widths: Widths,
+        inclusive: bool,
+    },
 }
 
 /// The bytes of an element, and of a partial result.

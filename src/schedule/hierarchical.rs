@@ -99,6 +99,11 @@ impl<'a> Hierarchical<'a> {
         plan
     }
 
+    /// Whether step number `index` is in the first stage of its segment.
+    pub fn reads_elements(&self, index: usize) -> bool {
+        index % self.phases() < self.turns() * self.subtrees.most_on_a_host
+    }
+
     /// The elements whose values `host` joins.
     fn owned(&self, host: usize) -> Elements {
         let hosts = &self.subtrees.hosts;

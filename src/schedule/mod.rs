@@ -3,12 +3,15 @@
 //! An algorithm is a pure function from a step's number to what one rank sends, receives and combines in that
 //! [`step`]. The [`selector`] chooses one for each [`Collective`], and returns it as a [`plan`].
 
+mod adapted;
 mod alltoall;
 mod broadcast;
 mod bruck;
 mod chain;
 mod collective;
 mod direct;
+mod direct_scan;
+mod doubling_scan;
 mod hierarchical;
 mod hosts;
 mod piggyback;

@@ -8,17 +8,20 @@
 //! so nothing that was read had been overwritten.
 
 use super::{
+    adapted::{Adapted, Buffers, Reduction},
     alltoall::Alltoall,
     bruck::Bruck,
     chain::Chain,
     direct::DirectGather,
+    direct_scan::DirectScan,
+    doubling_scan::DoublingScan,
     hierarchical::Hierarchical,
     piggyback::Piggybacked,
     radix::RadixK,
     reduce_scatter::ReduceScatter,
     ring::RingGather,
     scatter_allgather::ScatterAllgather,
-    signature_exchange::SignatureExchange,
+    signature_exchange::{Piggyback, SignatureExchange},
     step::{Algorithm, Buffer, Span, Step, others},
 };
 
@@ -47,6 +50,9 @@ pub(super) enum Body<'a> {
     Hierarchical(Hierarchical<'a>),
     /// Its first steps are the signature exchange.
     Piggybacked(Piggybacked<'a>),
+    Adapted(Adapted<'a>),
+    DirectScan(DirectScan),
+    DoublingScan(DoublingScan),
 }
 
 impl Body<'_> {
@@ -63,6 +69,18 @@ impl Body<'_> {
             Self::ScatterAllgather(body) => body,
             Self::Hierarchical(body) => body,
             Self::Piggybacked(body) => body,
+            Self::Adapted(body) => body,
+            Self::DirectScan(body) => body,
+            Self::DoublingScan(body) => body,
+        }
+    }
+
+    #[inline(always)]
+    fn is_piggybacked(&self) -> bool {
+        match self {
+            Self::Piggybacked(_) => true,
+            Self::Adapted(body) => body.is_piggybacked(),
+            _ => false,
         }
     }
 }
@@ -87,6 +105,20 @@ impl<'a> Plan<'a> {
         let steps = barrier + if zero_copy { 2 * exchange.pass() } else { 0 };
         let (window, scratch) = (start + algorithm.window(), algorithm.scratch());
         Self { exchange, body: Some(body), barrier, steps, window, scratch, bypass_cache }
+    }
+
+    /// The same reduction, on other `buffers`.
+    pub(super) fn adapted(self, buffers: Buffers) -> Self {
+        let reduction = match self.body {
+            None => Reduction::Exchange(self.exchange),
+            Some(Body::Piggybacked(body)) => Reduction::Piggybacked(body),
+            Some(Body::ReduceScatter(body)) => Reduction::Direct(body),
+            Some(Body::RadixK(body)) => Reduction::RadixK(body),
+            Some(Body::Hierarchical(body)) => Reduction::Hierarchical(body),
+            Some(_) => unreachable!("no other algorithm makes an allreduce or a reduce-scatter"),
+        };
+        let exchange = SignatureExchange { piggyback: Piggyback::Nothing, ..self.exchange };
+        Self { exchange, body: Some(Body::Adapted(Adapted { reduction, buffers })), ..self }
     }
 
     /// After this many steps, all ranks are known to be in the same call.
@@ -144,5 +176,5 @@ impl<'a> Plan<'a> {
 /// A signature exchange of one step shares that step with the body.
 #[inline]
 fn body_start(exchange: &SignatureExchange<'_>, body: &Body<'_>) -> usize {
-    if exchange.pass() > 1 && !matches!(body, Body::Piggybacked(_)) { exchange.pass() } else { 0 }
+    if exchange.pass() > 1 && !body.is_piggybacked() { exchange.pass() } else { 0 }
 }

@@ -116,6 +116,11 @@ impl RadixK<'_> {
         Self { lag: wanted.min(slots.saturating_sub(1) / self.phases()), ..self }
     }
 
+    /// Whether step number `index` is the first phase of its segment.
+    pub fn reads_elements(&self, index: usize) -> bool {
+        index.is_multiple_of(self.phases())
+    }
+
     fn segments(&self) -> usize {
         self.count.div_ceil(self.segment)
     }

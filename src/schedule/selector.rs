@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use super::{
     Blocks, Collective, Widths,
+    adapted::Buffers,
     alltoall::Alltoall,
     broadcast::Broadcast,
     bruck::Bruck,
     chain::Chain,
     direct::DirectGather,
+    direct_scan::DirectScan,
+    doubling_scan::DoublingScan,
     hierarchical::Hierarchical,
     hosts::Hosts,
     piggyback::{Cargo, Piggybacked},
@@ -212,7 +215,34 @@ impl Selector {
             Collective::Scatter { blocks, root } => {
                 self.rooted(Blocks::Only { rank: root, len: self.total(blocks) }, blocks)
             }
+            Collective::AllreduceInto { len, widths } => {
+                self.plan(&Collective::Allreduce { len, widths }).adapted(Buffers::OutOfPlace)
+            }
+            Collective::ReduceScatterInPlace { blocks, widths } => {
+                let buffers = Buffers::InPlace { block: blocks.of(rank).start };
+                self.plan(&Collective::ReduceScatter { blocks, widths }).adapted(buffers)
+            }
+            Collective::ReduceScatterWidening { blocks, widths: Widths { element, partial } } => {
+                let wide = Collective::ReduceScatter { blocks, widths: Widths { element: partial, partial } };
+                self.plan(&wide).adapted(Buffers::Widening { factor: partial / element })
+            }
+            Collective::Scan { len, widths, inclusive } => self.scan(len, widths, inclusive),
         }
+    }
+
+    /// A scan overwrites what it has sent, so it is never zero-copy.
+    fn scan(&self, len: usize, widths: Widths, inclusive: bool) -> Plan<'_> {
+        let Self { rank, size, ref tuning, .. } = *self;
+        // Up to three ranks, recursive doubling would send no less.
+        let body = if size <= 3 || self.exchange.levels() == 1 && len <= self.piggyback_allreduce[0] {
+            let (segment, window) = (evened(tuning.segment, len), self.direct_window);
+            Body::DirectScan(DirectScan { rank, size, len, inclusive, segment, window })
+        } else {
+            let (count, segment) = (len / widths.element, tuning.segment / widths.partial);
+            let scan = DoublingScan { rank, size, count, segment, lag: 0, widths, inclusive };
+            Body::DoublingScan(scan.with_in_flight(tuning.in_flight))
+        };
+        self.with(body, 0, 0)
     }
 
     #[inline(always)]

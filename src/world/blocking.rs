@@ -16,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::groups::Division;
 use crate::{
-    AbortHandle, Buckets, Config, Element, Gathered, KeyValueStore, Op, Pending, Result, TensorId,
+    AbortHandle, Buckets, Config, Element, Gathered, HalfFloat, KeyValueStore, Op, Pending, Result, TensorId,
     engine::Mode,
     launch::{self, Job},
     sys::block_on,

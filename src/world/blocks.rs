@@ -1,12 +1,12 @@
-//! The collectives that give each rank a different part of the result.
+//! The collectives that move a different block to or from each rank: gather, scatter and alltoall.
 
 use super::{Gathered, World, arguments, collectives::gather};
 use crate::{
-    Element, Op, Result,
+    Element, Error, Result,
     engine::{Note, Work},
     job::fault::{Fault, at_site},
-    reduce::{Reducer, type_of},
-    schedule::{Blocks, Collective, Widths},
+    reduce::type_of,
+    schedule::{Blocks, Collective},
     signature::{Kind, Signature},
     sys::describe_site,
 };
@@ -14,93 +14,6 @@ use crate::{
 const ONE_COUNT_EACH: Blocks<'static> = Blocks::Equal(size_of::<usize>());
 
 impl World {
-    /// Combines all ranks' `data` into `root`'s `output`, with the bits of [`allreduce`](Self::allreduce).
-    ///
-    /// On other ranks `output` is left alone, and may be empty.
-    #[inline]
-    #[track_caller]
-    pub fn reduce<T: Element>(
-        &mut self,
-        data: &[T],
-        output: &mut [T],
-        op: Op,
-        root: usize,
-    ) -> impl Future<Output = Result<()>> {
-        self.engine.note_caller();
-        async move {
-            self.engine.wait_for_started().await?;
-            let checked = arguments::rank("root", root, self.size()).and_then(|()| {
-                arguments::length(
-                    "output",
-                    output.len(),
-                    if self.rank() == root { data.len() } else { output.len() },
-                )?;
-                Reducer::new(type_of::<T>(), op, self.size())
-            });
-            let reducer = self.engine.begin(Signature::of(Kind::Reduce, data).op(op).root(root), checked)?;
-            self.engine
-                .finish(&mut reduce_blocks(
-                    data,
-                    output,
-                    Blocks::Only { rank: root, len: size_of_val(data) },
-                    reducer,
-                ))
-                .await
-        }
-    }
-
-    /// Combines all ranks' `data`, and gives rank `r` block `r` of the result.
-    ///
-    /// `data` must have `size() × output.len()` elements. The bits are those of [`allreduce`](Self::allreduce).
-    #[inline]
-    #[track_caller]
-    pub fn reduce_scatter<T: Element>(
-        &mut self,
-        data: &[T],
-        output: &mut [T],
-        op: Op,
-    ) -> impl Future<Output = Result<()>> {
-        self.engine.note_caller();
-        async move {
-            self.engine.wait_for_started().await?;
-            let fits = arguments::length("input", data.len(), output.len().saturating_mul(self.size()));
-            let checked = fits.and_then(|()| Reducer::new(type_of::<T>(), op, self.size()));
-            let reducer = self.engine.begin(Signature::of(Kind::ReduceScatter, data).op(op), checked)?;
-            let blocks = Blocks::Equal(size_of_val(output));
-            self.engine.finish(&mut reduce_blocks(data, output, blocks, reducer)).await
-        }
-    }
-
-    /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements. All pass the same `counts`.
-    #[inline]
-    #[track_caller]
-    pub fn reduce_scatterv<T: Element>(
-        &mut self,
-        data: &[T],
-        counts: &[usize],
-        output: &mut [T],
-        op: Op,
-    ) -> impl Future<Output = Result<()>> {
-        self.engine.note_caller();
-        async move {
-            self.engine.wait_for_started().await?;
-            let checked =
-                arguments::divide(data, "input", counts, self.size(), &mut self.starts).and_then(|()| {
-                    arguments::length("output", output.len(), counts[self.rank()])?;
-                    Reducer::new(type_of::<T>(), op, self.size())
-                });
-            let reducer = self
-                .engine
-                .begin(Signature::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
-            self.engine
-                .finish(
-                    &mut reduce_blocks(data, output, Blocks::Starts(&self.starts), reducer)
-                        .noting(Note::Counts(counts)),
-                )
-                .await
-        }
-    }
-
     /// Gives `root` all ranks' `data`, which must be equally long, joined in rank order. The others get `None`.
     #[inline]
     #[track_caller]
@@ -119,6 +32,30 @@ impl World {
             let collective = Collective::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
             self.engine.finish(&mut Work::new(collective, data, &mut all)).await?;
             Ok(is_root.then_some(all))
+        }
+    }
+
+    /// [`gather`](Self::gather) into `root`'s `output`, which must have `size() × data.len()` elements.
+    ///
+    /// On other ranks `output` is left alone, and may be empty.
+    #[inline]
+    #[track_caller]
+    pub fn gather_into<T: Element>(
+        &mut self,
+        data: &[T],
+        output: &mut [T],
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let (size, is_root) = (self.size(), self.comm.rank == root);
+            let needed = if is_root { data.len().saturating_mul(size) } else { output.len() };
+            let checked = arguments::rank("root", root, size)
+                .and_then(|()| arguments::length("output", output.len(), needed));
+            self.engine.begin(Signature::of(Kind::Gather, data).root(root), checked)?;
+            let collective = Collective::Gather { blocks: Blocks::Equal(size_of_val(data)), root };
+            self.engine.finish(&mut Work::new(collective, data, output)).await
         }
     }
 
@@ -144,6 +81,39 @@ impl World {
             let collective = Collective::Gather { blocks: Blocks::Starts(&self.starts), root };
             self.engine.finish(&mut Work::new(collective, data, &mut all)).await?;
             Ok(is_root.then(|| Gathered::new(all, counts)))
+        }
+    }
+
+    /// [`gatherv`](Self::gatherv) into `root`'s `output`, where `counts[r]` must be the length of rank `r`'s `data`.
+    ///
+    /// On other ranks `counts` is ignored and `output` is left alone. Both may be empty there.
+    #[inline]
+    #[track_caller]
+    pub fn gatherv_into<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        output: &mut [T],
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let (size, is_root) = (self.size(), self.comm.rank == root);
+            let checked = if is_root {
+                arguments::divide(output, "output", counts, size, &mut self.starts)
+                    .and_then(|()| arguments::length("input", data.len(), counts[root]))
+            } else {
+                arguments::rank("root", root, size)
+            };
+            self.engine.begin(Signature::new(Kind::Gatherv).element(type_of::<T>()).root(root), checked)?;
+            let incoming = self.gather_counts(data.len(), Note::None).await?;
+            if is_root {
+                self.expect_counts::<T>("a gatherv", &incoming, counts)?;
+            }
+            self.lay_out::<T>(&incoming)?;
+            let collective = Collective::Gather { blocks: Blocks::Starts(&self.starts), root };
+            self.engine.finish(&mut Work::new(collective, data, output)).await
         }
     }
 
@@ -184,28 +154,32 @@ impl World {
     ) -> impl Future<Output = Result<Vec<T>>> {
         self.engine.note_caller();
         async move {
-            self.engine.wait_for_started().await?;
-            let (size, is_root) = (self.size(), self.comm.rank == root);
-            let checked = if is_root {
-                arguments::divide(data, "input", counts, size, &mut self.starts)
-            } else {
-                arguments::rank("root", root, size)
-            };
-            self.engine.begin(Signature::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
-            let mut told = if is_root { counts.to_vec() } else { vec![0; size] };
-            self.engine
-                .run(&mut gather(
-                    None,
-                    &mut told,
-                    Blocks::Only { rank: root, len: size * size_of::<usize>() },
-                ))
-                .await?;
-            let counts = if is_root { counts } else { &told };
-            self.lay_out::<T>(counts)?;
-            let mut part = self.allocate(counts[self.comm.rank])?;
+            let count = self.broadcast_counts(data, counts, None, root).await?;
+            let mut part = self.allocate(count)?;
             let collective = Collective::Scatter { blocks: Blocks::Starts(&self.starts), root };
             self.engine.finish(&mut Work::new(collective, data, &mut part)).await?;
             Ok(part)
+        }
+    }
+
+    /// [`scatterv`](Self::scatterv) into `output`, whose length must be `root`'s count for this rank.
+    #[inline]
+    #[track_caller]
+    pub fn scatterv_into<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        output: &mut [T],
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            let count = self.broadcast_counts(data, counts, Some(output.len()), root).await?;
+            if count != output.len() {
+                return Err(self.wrong_count::<T>("a scatterv", root, count, output.len()));
+            }
+            let collective = Collective::Scatter { blocks: Blocks::Starts(&self.starts), root };
+            self.engine.finish(&mut Work::new(collective, data, output)).await
         }
     }
 
@@ -263,20 +237,60 @@ impl World {
             let mut starts = Vec::new();
             let fits = arguments::divide(output, "output", output_counts, self.size(), &mut starts);
             let incoming = self.exchange_counts(data, counts, fits).await?;
-            if let Some(from) = (0..incoming.len()).find(|&from| incoming[from] != output_counts[from]) {
-                let [sent, expected] = [incoming[from], output_counts[from]]
-                    .map(|count| format!("{} × {count}", type_of::<T>()));
-                let expected = expected + &at_site(&describe_site(self.engine.site()));
-                let (ends, what) = (
-                    [self.comm.members[from], self.comm.job_rank()],
-                    format!("collective #{}, an alltoallv", self.engine.number()),
-                );
-                return Err(self.engine.fail(Fault::PairMismatch { ends, what, sent, expected }, None));
-            }
+            self.expect_counts::<T>("an alltoallv", &incoming, output_counts)?;
             self.engine
                 .finish(&mut exchange(data, Blocks::Starts(&self.starts), output, Blocks::Starts(&starts)))
                 .await
         }
+    }
+
+    /// Begins a scatterv, lays out `root`'s counts, and returns this rank's.
+    async fn broadcast_counts<T: Element>(
+        &mut self,
+        data: &[T],
+        counts: &[usize],
+        output_len: Option<usize>,
+        root: usize,
+    ) -> Result<usize> {
+        self.engine.wait_for_started().await?;
+        let (size, is_root) = (self.size(), self.comm.rank == root);
+        let checked = if is_root {
+            arguments::divide(data, "input", counts, size, &mut self.starts).and_then(|()| {
+                output_len.map_or(Ok(()), |len| arguments::length("output", len, counts[root]))
+            })
+        } else {
+            arguments::rank("root", root, size)
+        };
+        self.engine.begin(Signature::new(Kind::Scatterv).element(type_of::<T>()).root(root), checked)?;
+        let mut told = if is_root { counts.to_vec() } else { vec![0; size] };
+        self.engine
+            .run(&mut gather(None, &mut told, Blocks::Only { rank: root, len: size * size_of::<usize>() }))
+            .await?;
+        let counts = if is_root { counts } else { &told };
+        self.lay_out::<T>(counts)?;
+        Ok(counts[self.comm.rank])
+    }
+
+    /// Fails `call` unless every rank sends here what is `expected` of it.
+    fn expect_counts<T: Element>(
+        &mut self,
+        call: &str,
+        incoming: &[usize],
+        expected: &[usize],
+    ) -> Result<()> {
+        match (0..incoming.len()).find(|&from| incoming[from] != expected[from]) {
+            Some(from) => Err(self.wrong_count::<T>(call, from, incoming[from], expected[from])),
+            None => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn wrong_count<T: Element>(&mut self, call: &str, from: usize, sent: usize, expected: usize) -> Error {
+        let [sent, expected] = [sent, expected].map(|count| format!("{} × {count}", type_of::<T>()));
+        let expected = expected + &at_site(&describe_site(self.engine.site()));
+        let ends = [self.comm.members[from], self.comm.job_rank()];
+        let what = format!("collective #{}, {call}", self.engine.number());
+        self.engine.fail(Fault::PairMismatch { ends, what, sent, expected }, None)
     }
 
     /// Begins an alltoallv, and returns how much each rank will send here.
@@ -304,15 +318,4 @@ fn exchange<'a, T: Element>(
     receives: Blocks<'a>,
 ) -> Work<'a> {
     Work::new(Collective::Alltoall { sends, receives }, input, output)
-}
-
-#[inline]
-fn reduce_blocks<'a, T: Element>(
-    input: &'a [T],
-    output: &'a mut [T],
-    blocks: Blocks<'a>,
-    reducer: Reducer,
-) -> Work<'a> {
-    let widths = Widths::of(type_of::<T>());
-    Work::new(Collective::ReduceScatter { blocks, widths }, input, output).reducing(reducer)
 }

@@ -59,6 +59,30 @@ impl World {
         self.engine.finish(&mut Work::new(collective, &[], data).reducing(reducer)).await
     }
 
+    /// [`allreduce`](Self::allreduce) out of place: `data` stays as it is, and `output` must be as long.
+    ///
+    /// Other ranks may call `allreduce` instead.
+    #[inline]
+    #[track_caller]
+    pub fn allreduce_into<T: Element>(
+        &mut self,
+        data: &[T],
+        output: &mut [T],
+        op: Op,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let element = type_of::<T>();
+            let checked = arguments::length("output", output.len(), data.len())
+                .and_then(|()| Reducer::new(element, op, self.size()));
+            let reducer = self.engine.begin(Signature::of(Kind::Allreduce, data).op(op), checked)?;
+            let collective =
+                Collective::AllreduceInto { len: size_of_val(data), widths: Widths::of(element) };
+            self.engine.finish(&mut Work::new(collective, data, output).reducing(reducer)).await
+        }
+    }
+
     /// [`allreduce`](Self::allreduce) of one value.
     #[inline]
     #[track_caller]
@@ -98,6 +122,21 @@ impl World {
             let fits = arguments::length("output", output.len(), data.len().saturating_mul(self.size()));
             self.engine.begin(Signature::of(Kind::Allgather, data), fits)?;
             self.engine.finish(&mut gather(Some(data), output, Blocks::Equal(size_of_val(data)))).await
+        }
+    }
+
+    /// [`allgather`](Self::allgather) where rank `r`'s part is already block `r` of `data`.
+    ///
+    /// The length must be a multiple of `size()`.
+    #[inline]
+    #[track_caller]
+    pub fn allgather_in_place<T: Element>(&mut self, data: &mut [T]) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let call = Signature::of(Kind::Allgather, data).len(data.len() / self.size());
+            let block = self.engine.begin(call, arguments::share(data.len(), self.size()))?;
+            self.engine.finish(&mut gather(None, data, Blocks::Equal(block * size_of::<T>()))).await
         }
     }
 

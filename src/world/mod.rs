@@ -14,6 +14,8 @@ mod job;
 mod lifecycle;
 mod many;
 mod messages;
+mod reduce_scatter;
+mod scan;
 mod scope;
 mod spawn;
 mod started;

@@ -12,7 +12,7 @@ use super::{
     started::{BoxedCall, started_forms, store_in},
 };
 use crate::{
-    Element, Op, Pending, Result,
+    Element, HalfFloat, Op, Pending, Result,
     engine::{Loans, Mode, Started},
     net::codec,
     signature::{Kind, Signature},

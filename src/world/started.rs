@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Gathered, World};
 use crate::{
-    Element, Op, Pending, Result,
+    Element, HalfFloat, Op, Pending, Result,
     engine::Started,
     net::codec,
     signature::{Kind, Signature},
@@ -112,6 +112,43 @@ macro_rules! started_forms {
             self.start(buffer, move |world, buffer| Box::pin(world.broadcast(buffer.as_mut(), root)))
         }
 
+        /// Starts an [`allreduce_into`](World::allreduce_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allreduce_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            output: O,
+            op: Op,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.allreduce_into(I::as_ref(data), output.as_mut(), op))
+            })
+        }
+
+        /// Starts a [`scan`](World::scan), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_scan<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            op: Op,
+        ) -> Pending<B> {
+            self.start(buffer, move |world, buffer| Box::pin(world.scan(buffer.as_mut(), op)))
+        }
+
+        /// Starts an [`exscan`](World::exscan), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_exscan<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            op: Op,
+        ) -> Pending<B> {
+            self.start(buffer, move |world, buffer| Box::pin(world.exscan(buffer.as_mut(), op)))
+        }
+
         /// Starts an [`allgather_into`](World::allgather_into), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_allgather<T: Element, I, O>(&mut self, data: I, output: O) -> Pending<(I, O)>
@@ -122,6 +159,15 @@ macro_rules! started_forms {
             self.start((data, output), move |world, (data, output)| {
                 Box::pin(world.allgather_into(I::as_ref(data), output.as_mut()))
             })
+        }
+
+        /// Starts an [`allgather_in_place`](World::allgather_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgather_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+        ) -> Pending<B> {
+            self.start(buffer, |world, buffer| Box::pin(world.allgather_in_place(buffer.as_mut())))
         }
 
         /// Starts an [`allgatherv`](World::allgatherv), as [`start_allreduce`](Self::start_allreduce) does.
@@ -222,6 +268,69 @@ macro_rules! started_forms {
             })
         }
 
+        /// Starts a [`reduce_scatter_in_place`](World::reduce_scatter_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatter_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            op: Op,
+        ) -> Pending<B> {
+            self.start(buffer, move |world, buffer| {
+                Box::pin(world.reduce_scatter_in_place(buffer.as_mut(), op))
+            })
+        }
+
+        /// Starts a [`reduce_scatterv_in_place`](World::reduce_scatterv_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatterv_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            counts: &[usize],
+            op: Op,
+        ) -> Pending<B> {
+            let counts = counts.to_vec();
+            self.start(buffer, move |world, buffer| {
+                Box::pin(async move { world.reduce_scatterv_in_place(buffer.as_mut(), &counts, op).await })
+            })
+        }
+
+        /// Starts a [`reduce_scatter_to_f32`](World::reduce_scatter_to_f32), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatter_to_f32<T: HalfFloat, I, O>(
+            &mut self,
+            data: I,
+            output: O,
+            op: Op,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[f32]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.reduce_scatter_to_f32(I::as_ref(data), output.as_mut(), op))
+            })
+        }
+
+        /// Starts a [`reduce_scatterv_to_f32`](World::reduce_scatterv_to_f32), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatterv_to_f32<T: HalfFloat, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+            op: Op,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[f32]> + Send + $buffers,
+        {
+            let counts = counts.to_vec();
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.reduce_scatterv_to_f32(data, &counts, output, op).await })
+            })
+        }
+
         /// Starts a [`gather`](World::gather), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_gather<T: Element, I: AsRef<[T]> + Send + $buffers>(
@@ -234,6 +343,23 @@ macro_rules! started_forms {
             })
         }
 
+        /// Starts a [`gather_into`](World::gather_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_gather_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            output: O,
+            root: usize,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, output), move |world, (data, output)| {
+                Box::pin(world.gather_into(I::as_ref(data), output.as_mut(), root))
+            })
+        }
+
         /// Starts a [`gatherv`](World::gatherv), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_gatherv<T: Element, I: AsRef<[T]> + Send + $buffers>(
@@ -243,6 +369,26 @@ macro_rules! started_forms {
         ) -> Pending<(I, Option<Gathered<T>>)> {
             self.start((data, None), move |world, (data, result)| {
                 store_in(result, world.gatherv(I::as_ref(data), root))
+            })
+        }
+
+        /// Starts a [`gatherv_into`](World::gatherv_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_gatherv_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+            root: usize,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            let counts = counts.to_vec();
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.gatherv_into(data, &counts, output, root).await })
             })
         }
 
@@ -270,6 +416,26 @@ macro_rules! started_forms {
             self.start((data, Vec::new()), move |world, (data, result)| {
                 let data = I::as_ref(data);
                 store_in(result, async move { world.scatterv(data, &counts, root).await })
+            })
+        }
+
+        /// Starts a [`scatterv_into`](World::scatterv_into), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_scatterv_into<T: Element, I, O>(
+            &mut self,
+            data: I,
+            counts: &[usize],
+            output: O,
+            root: usize,
+        ) -> Pending<(I, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            let counts = counts.to_vec();
+            self.start((data, output), move |world, (data, output)| {
+                let (data, output) = (I::as_ref(data), output.as_mut());
+                Box::pin(async move { world.scatterv_into(data, &counts, output, root).await })
             })
         }
 

@@ -96,6 +96,25 @@ fn exercise(mut world: World, lengths: &[usize]) {
         world.reduce_scatter(&halves, &mut scattered, Op::Mean).unwrap();
         assert!(scattered == means[ours.clone()], "reduce_scatter of {len}");
 
+        let mut in_place = halves.clone();
+        world.reduce_scatter_in_place(&mut in_place, Op::Mean).unwrap();
+        let expected = [&halves[..ours.start], &scattered, &halves[ours.end..]].concat();
+        assert!(in_place == expected, "reduce_scatter_in_place of {len}");
+
+        let mut wide = vec![0.0; block];
+        world.reduce_scatter_to_f32(&halves, &mut wide, Op::Mean).unwrap();
+        let expected = ours.clone().map(|at| sum(at, |x| bf16::from_f32(x).to_f32()) / size as f32);
+        assert!(wide.into_iter().eq(expected), "reduce_scatter_to_f32 of {len}");
+
+        let mut apart = vec![0.0; len];
+        world.allreduce_into(&data(rank, len), &mut apart, Op::Sum).unwrap();
+        assert!((0..len).all(|at| apart[at] == sum(at, |x| x)), "allreduce_into of {len}");
+
+        let mut prefixes = data(rank, len);
+        world.scan(&mut prefixes, Op::Sum).unwrap();
+        let prefix = |at| pairwise(&Vec::from_iter((0..=rank).map(|rank| value(rank, at))));
+        assert!((0..len).all(|at| prefixes[at] == prefix(at)), "scan of {len}");
+
         let mut exchanged = vec![0.0; block * size];
         world.alltoall(&data(rank, block * size), &mut exchanged).unwrap();
         let expected = (0..size).flat_map(|from| ours.clone().map(move |at| value(from, at)));

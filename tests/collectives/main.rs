@@ -19,6 +19,7 @@ mod model;
 mod numbers;
 mod pending;
 mod receives;
+mod scans;
 mod scope;
 mod send;
 mod store_formed;

@@ -11,6 +11,8 @@ pub trait Model: Element {
     fn sample(noise: u64) -> Self;
     /// `None` if the operator does not apply to the type.
     fn reduce(values: &[Self], op: Op) -> Option<Self>;
+    /// The result for no values.
+    fn identity(op: Op) -> Self;
     fn bits(self) -> u64;
 }
 
@@ -68,6 +70,16 @@ macro_rules! integers {
                 values.iter().copied().reduce(combine)
             }
 
+            fn identity(op: Op) -> Self {
+                match op {
+                    Op::Prod => 1,
+                    Op::Min => Self::MAX,
+                    Op::Max => Self::MIN,
+                    Op::BitAnd => !0,
+                    _ => 0,
+                }
+            }
+
             fn bits(self) -> u64 {
                 self as u64
             }
@@ -92,6 +104,15 @@ macro_rules! floats {
                 };
                 let total = pairwise(&Vec::from_iter(values.iter().map(|&value| <$wide>::from(value))), &combine);
                 Some($round(if op == Op::Mean { total / values.len() as $wide } else { total }))
+            }
+
+            fn identity(op: Op) -> Self {
+                $round(match op {
+                    Op::Prod => 1.0,
+                    Op::Min => <$wide>::INFINITY,
+                    Op::Max => <$wide>::NEG_INFINITY,
+                    _ => 0.0,
+                })
             }
 
             fn bits(self) -> u64 {

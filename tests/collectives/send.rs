@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use rankwise::{Buckets, Config, Op, Pending, Result, World};
+use rankwise::{Buckets, Config, Op, Pending, Result, World, half::bf16};
 
 async fn every_call() -> Result<()> {
     let mut world = World::init().await?;
@@ -26,6 +26,17 @@ async fn every_call() -> Result<()> {
     world.reduce_scatterv(input, counts, output, Op::Sum).await?;
     world.gather(input, 0).await?;
     world.gatherv(input, 0).await?;
+    world.allreduce_into(input, output, Op::Sum).await?;
+    world.allgather_in_place(output).await?;
+    world.reduce_scatter_in_place(output, Op::Sum).await?;
+    world.reduce_scatterv_in_place(output, counts, Op::Sum).await?;
+    world.reduce_scatter_to_f32(&[bf16::ONE], output, Op::Sum).await?;
+    world.reduce_scatterv_to_f32(&[bf16::ONE], counts, output, Op::Sum).await?;
+    world.scan(output, Op::Sum).await?;
+    world.exscan(output, Op::Sum).await?;
+    world.gather_into(input, output, 0).await?;
+    world.gatherv_into(input, counts, output, 0).await?;
+    world.scatterv_into(input, counts, output, 0).await?;
     world.scatter(input, output, 0).await?;
     world.scatterv(input, counts, 0).await?;
     world.alltoall(input, output).await?;

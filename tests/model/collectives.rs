@@ -1,7 +1,7 @@
 //! Makes a collective, and checks it against what the ranks' inputs imply.
 
 use fastrand::Rng;
-use rankwise::Gathered;
+use rankwise::{Gathered, half::bf16};
 
 use crate::{
     api::{Started, World, call, plain, started},
@@ -44,6 +44,21 @@ impl Inputs {
         let blocks = Vec::from_iter((0..self.size).map(|rank| self.block::<T>(rank, counts, index)));
         let column = |at: usize| Vec::from_iter(blocks.iter().map(|block| block[at]));
         (0..counts[index]).map(|at| T::reduce(&column(at), self.call.op).unwrap()).collect()
+    }
+
+    /// `rank`'s input, with its own block of the reduction.
+    fn reduced_in_place<T: Model>(&self, counts: &[usize], rank: usize) -> Vec<T> {
+        let mut all = self.of(rank, counts.iter().sum());
+        all[span(counts, rank)].copy_from_slice(&self.reduced(counts, rank));
+        all
+    }
+
+    /// The reduction of the first `ranks`.
+    fn prefix<T: Model>(&self, ranks: usize) -> Vec<T> {
+        match ranks {
+            0 => vec![T::identity(self.call.op); self.call.len],
+            size => Self { size, ..*self }.reduced(&[self.call.len], 0),
+        }
     }
 
     /// The lengths of the tensors of a call that takes several.
@@ -221,10 +236,69 @@ pub fn run<T: Model>(world: &mut World, call: Collective, start: bool) -> Option
             let (input, len) = (own(ours.iter().sum()), column.iter().sum());
             into!(input, len, alltoallv_into | start_alltoallv_into(&ours; &column), exchanged().concat())
         }
+        Kind::AllreduceInto => {
+            into!(own(len), len, allreduce_into | start_allreduce_into(; op), inputs.reduced(&[len], 0))
+        }
+        Kind::Scan => in_place!(own(len), scan | start_scan(op), inputs.prefix(rank + 1)),
+        Kind::Exscan => in_place!(own(len), exscan | start_exscan(op), inputs.prefix(rank)),
+        Kind::AllgatherInPlace => {
+            let (mut all, expected) = (blank(size * len), inputs.everyones(&equal).concat());
+            all[span(&equal, rank)].copy_from_slice(&own(len));
+            in_place!(all, allgather_in_place | start_allgather_in_place(), expected)
+        }
+        Kind::GatherInto => {
+            let expected = if rank == root { inputs.everyones(&equal).concat() } else { blank(size * len) };
+            into!(own(len), size * len, gather_into | start_gather_into(; root), expected)
+        }
+        Kind::GathervInto => {
+            let expected = if rank == root { inputs.everyones(&counts).concat() } else { blank(total) };
+            into!(own(counts[rank]), total, gatherv_into | start_gatherv_into(&counts; root), expected)
+        }
+        Kind::ScattervInto => {
+            let expected = inputs.block(root, &counts, rank);
+            into!(own(total), counts[rank], scatterv_into | start_scatterv_into(&counts; root), expected)
+        }
+        Kind::ReduceScatterInPlace => {
+            let expected = inputs.reduced_in_place(&equal, rank);
+            in_place!(own(size * len), reduce_scatter_in_place | start_reduce_scatter_in_place(op), expected)
+        }
+        Kind::ReduceScattervInPlace => {
+            let expected = inputs.reduced_in_place(&counts, rank);
+            in_place!(
+                own(total),
+                reduce_scatterv_in_place | start_reduce_scatterv_in_place(&counts, op),
+                expected
+            )
+        }
+        Kind::ReduceScatterToF32 => return widening(world, &inputs, &equal, start),
+        Kind::ReduceScattervToF32 => return widening(world, &inputs, &counts, start),
         Kind::BroadcastValue | Kind::AllgatherValue | Kind::AllreduceWith => {
             return values(world, &inputs, start);
         }
     }
+    None
+}
+
+fn widening(world: &mut World, inputs: &Inputs, counts: &[usize], start: bool) -> Option<Started> {
+    let (rank, call) = (plain!(world.rank()), inputs.call);
+    let blocks = Vec::from_iter((0..inputs.size).map(|from| inputs.block::<bf16>(from, counts, rank)));
+    let column = |at: usize| Vec::from_iter(blocks.iter().map(|block| block[at].to_f32()));
+    let expected = Vec::from_iter((0..counts[rank]).map(|at| f32::reduce(&column(at), call.op).unwrap()));
+    let input = inputs.of::<bf16>(rank, counts.iter().sum());
+    let mut output = inputs.of::<f32>(inputs.size, counts[rank]);
+    let is_equal = call.kind == Kind::ReduceScatterToF32;
+    if start {
+        let pending = match is_equal {
+            true => plain!(world.start_reduce_scatter_to_f32(input, output, call.op)),
+            false => plain!(world.start_reduce_scatterv_to_f32(input, counts, output, call.op)),
+        };
+        return Some(started(pending, move |(_, output)| assert_same(&output, &expected, call)));
+    }
+    match is_equal {
+        true => call!(world.reduce_scatter_to_f32(&input, &mut output, call.op)).unwrap(),
+        false => call!(world.reduce_scatterv_to_f32(&input, counts, &mut output, call.op)).unwrap(),
+    }
+    assert_same(&output, &expected, call);
     None
 }
 

@@ -135,14 +135,18 @@ impl Generator {
     }
 
     fn call(&mut self, world: usize) -> Collective {
-        let (element, size) = (self.pick(Type::ALL), self.program.worlds[world].len());
+        let (kind, size) = (self.pick(Kind::ALL), self.program.worlds[world].len());
+        let element = match kind {
+            Kind::ReduceScatterToF32 | Kind::ReduceScattervToF32 => Type::Bf16,
+            _ => self.pick(Type::ALL),
+        };
         let len = match self.rng.u8(..24) {
             0 => self.rng.usize(..160_000 / size),
             1..5 => self.rng.usize(..5000),
             5..10 => self.rng.usize(..3),
             _ => self.rng.usize(..200),
         };
-        let (kind, op, root) = (self.pick(Kind::ALL), self.pick(element.ops()), self.rng.usize(..size));
+        let (op, root) = (self.pick(element.ops()), self.rng.usize(..size));
         Collective { id: self.id(), kind, element, op, root, len }
     }
 

@@ -131,6 +131,8 @@ choices! {
         Barrier, Broadcast, Allreduce, AllreduceOne, AllreduceMany, Reduce, ReduceScatter, ReduceScatterv,
         Allgather, AllgatherInto, Allgatherv, AllgathervInto, AllgathervInPlace, Gather, Gatherv,
         Scatter, Scatterv, Alltoall, Alltoallv, AlltoallvInto, BroadcastValue, AllgatherValue, AllreduceWith,
+        AllreduceInto, Scan, Exscan, AllgatherInPlace, GatherInto, GathervInto, ScattervInto,
+        ReduceScatterInPlace, ReduceScattervInPlace, ReduceScatterToF32, ReduceScattervToF32,
     }
     Type { U8, Bf16, F32, I64 }
     Division { Split, Duplicate, ByHost }

@@ -9,8 +9,8 @@ use std::{
     collections::{BTreeSet, HashSet},
 };
 
-use super::{Blocks, Body, Cargo, Collective, Ends, Piggyback, Plan, Selector, Tuning};
-use crate::schedule::step::Step;
+use super::{Blocks, Body, Buffers, Cargo, Collective, Ends, Piggyback, Plan, Selector, Tuning};
+use crate::schedule::{adapted::Reduction, step::Step};
 
 /// Tuning with which a dozen ranks and a few dozen bytes reach every entry.
 pub(crate) const NARROW: Tuning = Tuning {
@@ -45,7 +45,7 @@ pub(crate) const NARROW: Tuning = Tuning {
 };
 pub(crate) const WIDE: Tuning = Tuning { fan: 4, radix: 4, host_fan: 4, ..NARROW };
 
-const ALGORITHMS: [&str; 22] = [
+const ALGORITHMS: [&str; 35] = [
     "the signature exchange alone",
     "piggybacked allreduce",
     "piggybacked blocks",
@@ -68,6 +68,19 @@ const ALGORITHMS: [&str; 22] = [
     "piggybacked gather or scatter",
     "piggybacked reduce-scatter",
     "piggybacked alltoall",
+    "piggybacked allreduce, out of place",
+    "radix-k allreduce, out of place",
+    "hierarchical allreduce, out of place",
+    "piggybacked reduce-scatter, in place",
+    "direct reduce-scatter, in place",
+    "radix-k reduce-scatter, in place",
+    "hierarchical reduce-scatter, in place",
+    "piggybacked reduce-scatter, widening",
+    "direct reduce-scatter, widening",
+    "radix-k reduce-scatter, widening",
+    "hierarchical reduce-scatter, widening",
+    "direct scan",
+    "recursive doubling scan",
 ];
 
 fn algorithm(selector: &Selector, plan: &Plan<'_>) -> &'static str {
@@ -104,6 +117,22 @@ fn algorithm(selector: &Selector, plan: &Plan<'_>) -> &'static str {
         Some(Body::RingGather(_)) => "ring allgather",
         Some(Body::ReduceScatter(_)) => "direct reduce-scatter",
         Some(Body::Alltoall(_)) => "direct alltoall",
+        Some(Body::Adapted(body)) => match (&body.reduction, body.buffers) {
+            (Reduction::Exchange(_), Buffers::OutOfPlace) => "piggybacked allreduce, out of place",
+            (Reduction::RadixK(_), Buffers::OutOfPlace) => "radix-k allreduce, out of place",
+            (Reduction::Hierarchical(_), Buffers::OutOfPlace) => "hierarchical allreduce, out of place",
+            (Reduction::Piggybacked(_), Buffers::InPlace { .. }) => "piggybacked reduce-scatter, in place",
+            (Reduction::Direct(_), Buffers::InPlace { .. }) => "direct reduce-scatter, in place",
+            (Reduction::RadixK(_), Buffers::InPlace { .. }) => "radix-k reduce-scatter, in place",
+            (Reduction::Hierarchical(_), Buffers::InPlace { .. }) => "hierarchical reduce-scatter, in place",
+            (Reduction::Piggybacked(_), Buffers::Widening { .. }) => "piggybacked reduce-scatter, widening",
+            (Reduction::Direct(_), Buffers::Widening { .. }) => "direct reduce-scatter, widening",
+            (Reduction::RadixK(_), Buffers::Widening { .. }) => "radix-k reduce-scatter, widening",
+            (Reduction::Hierarchical(_), Buffers::Widening { .. }) => "hierarchical reduce-scatter, widening",
+            _ => "an adaptation that no call should need",
+        },
+        Some(Body::DirectScan(_)) => "direct scan",
+        Some(Body::DoublingScan(_)) => "recursive doubling scan",
     };
     assert!(ALGORITHMS.contains(&name), "{name} is not among the algorithms");
     name

@@ -18,11 +18,13 @@ use super::{
     tuning::Tuning,
 };
 
+mod adapted;
 mod costs;
 mod hazards;
 mod network;
 mod prover;
 mod scale;
+mod scans;
 mod version;
 mod zero_copy;
 
@@ -52,9 +54,24 @@ fn sums(size: usize, elements: Range<usize>) -> Vec<Term> {
 }
 
 fn check_allreduce(selectors: &[Selector], len: usize, widths: Widths) {
-    let size = selectors.len();
-    let mut prover = Prover::new(size, widths, |_| Vec::new(), |rank| Term::buffer(rank, len));
-    prover.run(selectors, |_| Collective::Allreduce { len, widths });
+    check_allreduce_with(selectors, len, widths, |_| true);
+}
+
+/// Each rank reduces `in_place`, or else out of place.
+fn check_allreduce_with(
+    selectors: &[Selector],
+    len: usize,
+    widths: Widths,
+    in_place: impl Fn(usize) -> bool,
+) {
+    let (size, own) = (selectors.len(), |rank| Term::buffer(rank, len));
+    let input = |rank| if in_place(rank) { Vec::new() } else { own(rank) };
+    let output = |rank| if in_place(rank) { own(rank) } else { vec![Term::UNSET; len] };
+    let mut prover = Prover::new(size, widths, input, output);
+    prover.run(selectors, |rank| match in_place(rank) {
+        true => Collective::Allreduce { len, widths },
+        false => Collective::AllreduceInto { len, widths },
+    });
     let sums = sums(size, 0..len);
     (0..size).for_each(|rank| assert_eq!(prover.output(rank), sums, "rank {rank} of {size}, {len} elements"));
 }
@@ -204,9 +221,13 @@ fn gathers_and_scatters_place_every_block_for_1_to_64_ranks() {
 fn check_all(selectors: &[Selector], len: usize) {
     let last = selectors.len() - 1;
     check_allreduce(selectors, len, HALF);
+    check_allreduce_with(selectors, len, HALF, |_| false);
+    scans::check(selectors, len, HALF);
     for blocks in [Blocks::Equal(len / 8), Blocks::Only { rank: last, len }] {
         check_allgather(selectors, blocks, matches!(blocks, Blocks::Only { .. }));
         check_reduce_scatter(selectors, blocks, HALF);
+        adapted::check_in_place(selectors, blocks, HALF, |_| true);
+        adapted::check_widening(selectors, blocks);
         check_rooted(selectors, blocks, last / 2);
     }
 }

@@ -22,7 +22,7 @@ pub struct Term(u64);
 impl Term {
     pub const UNSET: Self = Self(0);
     /// The further bytes of a wide partial result.
-    const TAIL: Self = Self(1);
+    pub const TAIL: Self = Self(1);
 
     pub fn element(rank: usize, at: usize) -> Self {
         Self(rank as u64 + 2).with(Self(at as u64))
@@ -46,6 +46,8 @@ impl Term {
 
 pub struct Prover {
     widths: Widths,
+    /// The bytes of a final result.
+    result_width: usize,
     /// Each rank's input, output and scratch.
     buffers: Vec<[Vec<Term>; 3]>,
     /// By sender, then by receiver: the bytes sent so far, and the frame of this step.
@@ -61,7 +63,18 @@ impl Prover {
         output: impl Fn(usize) -> Vec<Term>,
     ) -> Self {
         let buffers = (0..size).map(|rank| [input(rank), output(rank), Vec::new()]).collect();
-        Self { widths, buffers, bytes: vec![vec![0; size]; size], frames: vec![vec![None; size]; size] }
+        Self {
+            widths,
+            result_width: widths.element,
+            buffers,
+            bytes: vec![vec![0; size]; size],
+            frames: vec![vec![None; size]; size],
+        }
+    }
+
+    /// Final results are as wide as partial ones.
+    pub fn widening(self) -> Self {
+        Self { result_width: self.widths.partial, ..self }
     }
 
     pub fn output(&self, rank: usize) -> &[Term] {
@@ -177,12 +190,13 @@ impl Prover {
                 }
             }));
             assert!(sources.iter().all(|source| source.len() == fold.len));
-            let width = |elements: bool| if elements { self.widths.element } else { self.widths.partial };
+            let read = if fold.stage.first { self.widths.element } else { self.widths.partial };
+            let written = if fold.stage.last { self.result_width } else { self.widths.partial };
             let mut out = Vec::new();
-            for at in (0..fold.len).step_by(width(fold.stage.first)) {
+            for at in (0..fold.len).step_by(read) {
                 let term = super::pairwise(0, sources.len(), &|source| sources[source][at]);
                 out.push(if fold.stage.last { term.rounded() } else { term });
-                out.extend(std::iter::repeat_n(Term::TAIL, width(fold.stage.last) - 1));
+                out.extend(std::iter::repeat_n(Term::TAIL, written - 1));
             }
             self.write(rank, fold.into, &out);
         }

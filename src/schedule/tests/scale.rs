@@ -24,11 +24,13 @@ pub fn call(name: &str, size: usize, len: usize, widths: Widths) -> (Collective<
         "gather" => (Collective::Gather { blocks, root }, block * size),
         "scatter" => (Collective::Scatter { blocks, root }, block * size),
         "alltoall" => (Collective::Alltoall { sends: blocks, receives: blocks }, block * size),
+        "reduce_scatter_to_f32" => (Collective::ReduceScatterWidening { blocks, widths }, block * size),
+        "scan" => (Collective::Scan { len, widths, inclusive: true }, len),
         _ => panic!("there is no call named {name}"),
     }
 }
 
-pub const LOGARITHMIC: [&str; 9] = [
+pub const LOGARITHMIC: [&str; 10] = [
     "barrier",
     "allreduce",
     "broadcast",
@@ -38,6 +40,7 @@ pub const LOGARITHMIC: [&str; 9] = [
     "gather",
     "scatter",
     "alltoall",
+    "reduce_scatter_to_f32",
 ];
 
 fn check_growth(size: usize, per_host: usize) {
@@ -50,6 +53,12 @@ fn check_growth(size: usize, per_host: usize) {
             assert!(links <= 8 * log, "{name} of {len} takes {links} links on {size} ranks");
         }
     }
+    // Its segments are shorter, and it is never piggybacked on an exchange of several levels.
+    let Costs { steps, links, .. } = cluster.costs(call("scan", size, 8, F32).0);
+    assert!(
+        steps <= 4 * log && links <= 8 * log,
+        "scan takes {steps} steps and {links} links on {size} ranks"
+    );
 }
 
 #[test]
@@ -95,7 +104,7 @@ fn hosts_combine_first_and_data_enters_a_host_once() {
 fn steps_fit_the_ring_and_scratch_is_bounded_however_many_share_a_host() {
     for (size, per_host) in [(2, 2), (8, 8), (10, 8), (16, 15), (32, 32), (33, 33), (34, 17), (66, 64)] {
         let cluster = Cluster::new(size, per_host);
-        for name in ["allreduce", "reduce_scatter", "reduce", "allgather"] {
+        for name in ["allreduce", "reduce_scatter", "reduce_scatter_to_f32", "reduce", "allgather", "scan"] {
             cluster.costs(call(name, size, 3 << 20, BF16).0);
         }
     }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Each version, and the digest of its plans. Entries are added, and never changed.
-const DIGESTS: &[(u32, u64)] = &[(2, 0x947f027d262e86b0), (3, 0x76efa837197703a8)];
+const DIGESTS: &[(u32, u64)] = &[(2, 0x947f027d262e86b0), (3, 0x76efa837197703a8), (4, 0xc2728fd084455849)];
 
 /// The tuning, and every frame of a sample of calls.
 fn digest_of_plans() -> u64 {
@@ -25,7 +25,7 @@ fn digest_of_plans() -> u64 {
     let (mut words, mut step) = (Vec::from_iter(numbers), Step::default());
     for (size, per_host) in [(2, 2), (5, 5), (3, 1), (8, 4), (9, 3), (21, 1), (40, 40)] {
         let cluster = Cluster::new(size, per_host);
-        for name in LOGARITHMIC {
+        for name in LOGARITHMIC.into_iter().chain(["scan"]) {
             for (len, widths) in [(8, F32), (200_000, BF16), (3_000_000, F32)] {
                 for plan in
                     cluster.selectors.iter().map(|selector| selector.plan(&call(name, size, len, widths).0))
