@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::{io, sync::Arc};
+use std::{io, panic::AssertUnwindSafe, sync::Arc};
 
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,26 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What went wrong, and which ranks are at fault.
 ///
 /// `Debug` prints the message too, so that a `main` which returns this error ends readably.
-#[derive(Clone, thiserror::Error)]
-#[error("{}", .0.message)]
-pub struct Error(Arc<Details>);
+///
+/// Where the operating system has refused this process something, [`source`](std::error::Error::source) is the
+/// [`io::Error`], whose text the message also has. Other ranks get the message alone.
+///
+/// ```
+/// use std::{error::Error, io};
+///
+/// fn lacks_permission(error: &rankwise::Error) -> bool {
+///     let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+///     cause.is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Caused>);
+
+struct Caused {
+    details: Details,
+    /// An `io::Error` alone would make an `Error` unfit to cross `catch_unwind`, although nothing changes it.
+    cause: AssertUnwindSafe<Option<io::Error>>,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Details {
@@ -66,12 +83,19 @@ impl Error {
 
     /// The system refused `attempt`, which completes "cannot …".
     pub(crate) fn io(attempt: &str, cause: impl Into<io::Error>) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {attempt}: {}", explain(&cause.into())))
+        let cause = cause.into();
+        let message = format!("cannot {attempt}: {}", explain(&cause));
+        Details { kind: ErrorKind::Io, ranks: Vec::new(), message }.caused_by(Some(cause))
+    }
+
+    /// The `errno` of the cause.
+    pub(crate) fn errno(&self) -> Option<i32> {
+        self.0.cause.as_ref()?.raw_os_error()
     }
 
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
-        self.0.kind
+        self.0.details.kind
     }
 
     /// The ranks at fault, ascending, in the numbers of the world that returned the error.
@@ -79,13 +103,29 @@ impl Error {
     /// For a mismatch these are the ranks outside the largest group that agrees, or all on a tie.
     /// The list is empty when no member is at fault.
     pub fn ranks(&self) -> &[usize] {
-        &self.0.ranks
+        &self.0.details.ranks
     }
 }
 
 impl Details {
     pub fn into_error(self) -> Error {
-        Error(Arc::new(self))
+        self.caused_by(None)
+    }
+
+    pub fn caused_by(self, cause: Option<io::Error>) -> Error {
+        Error(Arc::new(Caused { details: self, cause: AssertUnwindSafe(cause) }))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.cause.as_ref()?)
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.details.message)
     }
 }
 

@@ -61,8 +61,8 @@ pub use config::{Config, Transport};
 pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
-pub use world::{AbortHandle, Buckets, Gathered, Scope, TensorId, World, blocking};
 pub use reduce::{Element, HalfFloat, Op};
+pub use world::{AbortHandle, Buckets, Gathered, Scope, TensorId, World, blocking};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

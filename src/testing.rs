@@ -39,12 +39,43 @@ const DEADLOCK_AFTER: Duration = Duration::from_secs(3);
 /// If the job cannot start, or if a rank panics. Other ranks then tend to panic on the errors that
 /// they get; the panic that goes on is the one that caused the rest.
 pub fn run<R: Send>(size: usize, rank: impl Fn(World) -> R + Sync) -> Vec<R> {
-    run_tuned(size, |_, config| config, None, rank)
+    run_with(size, Config::isolated(), rank)
+}
+
+/// [`run`], with settings of your own.
+///
+/// The job has its own ranks, size, address and secret, whatever `config` says, and a silent rank never counts as
+/// dead. [`Config::new`] takes the other settings from the environment.
+///
+/// ```
+/// use rankwise::{Config, Op, Transport, testing};
+///
+/// let tcp = Config::new().transport(Transport::Tcp);
+/// let sums = testing::run_with(3, tcp, |mut world| world.allreduce_one(world.rank(), Op::Sum).unwrap());
+/// assert_eq!(sums, [3, 3, 3]);
+/// ```
+///
+/// # Panics
+///
+/// As [`run`] does, and if a setting is wrong.
+pub fn run_with<R: Send>(size: usize, config: Config, rank: impl Fn(World) -> R + Sync) -> Vec<R> {
+    run_job(size, config, |_, config| config, None, rank)
 }
 
 /// [`run`], with each rank's settings passed through `configure`.
+#[cfg(test)]
 pub(crate) fn run_tuned<R: Send>(
     size: usize,
+    configure: impl Fn(usize, Config) -> Config + Sync,
+    tuning: Option<Tuning>,
+    rank: impl Fn(World) -> R + Sync,
+) -> Vec<R> {
+    run_job(size, Config::isolated(), configure, tuning, rank)
+}
+
+fn run_job<R: Send>(
+    size: usize,
+    config: Config,
     configure: impl Fn(usize, Config) -> Config + Sync,
     tuning: Option<Tuning>,
     rank: impl Fn(World) -> R + Sync,
@@ -59,7 +90,7 @@ pub(crate) fn run_tuned<R: Send>(
         outcome.map_err(|panic| (endings.fetch_add(1, Ordering::Relaxed), number, panic))
     };
     // A runtime cannot run on a thread that may be inside another.
-    let job = thread::scope(|scope| scope.spawn(|| supervise(size, &run_rank)).join());
+    let job = thread::scope(|scope| scope.spawn(|| supervise(size, config, &run_rank)).join());
     let (outcomes, culprits) =
         job.unwrap_or_else(|panic| resume_unwind(panic)).unwrap_or_else(|error| panic!("{error}"));
 
@@ -75,14 +106,15 @@ pub(crate) fn run_tuned<R: Send>(
 /// Hosts the coordinator while the ranks run. Returns their outcomes, and the ranks that the first verdict names.
 fn supervise<T: Send>(
     size: usize,
+    config: Config,
     run_rank: &(impl Fn(usize, Config) -> T + Sync),
 ) -> Result<(Vec<T>, Vec<usize>)> {
     let failed = |cause| Error::io("start a test job", cause);
     let runtime = crate::sys::runtime()?;
     let listener = socket::listen(socket::loopback(), None)?;
     let secret = Secret::random()?;
-    let mut config = Config::isolated().size(size).addr(listener.local_addr().map_err(failed)?.to_string());
-    (config.secret, config.job) = (Some(secret.clone()), Some(crate::sys::random_hex()?));
+    let addr = listener.local_addr().map_err(failed)?.to_string();
+    let config = config.size(size).addr(addr).in_job(crate::sys::random_hex()?, &secret);
     // Threads cannot die alone, and a debugger may stop them.
     let (server, mut notices) = runtime.block_on(async {
         Server::start(

@@ -3,6 +3,7 @@
 use std::{
     cmp::Ordering,
     sync::{Arc, Mutex, OnceLock},
+    time::Duration,
 };
 
 use super::{
@@ -63,6 +64,7 @@ pub(crate) struct Comm {
     pub error: OnceLock<Error>,
     /// The world that the call in progress is forming, which the others may already have.
     forming: Mutex<Option<WorldId>>,
+    timeout: Mutex<Duration>,
 }
 
 impl Comm {
@@ -78,10 +80,11 @@ impl Comm {
                 Inbox::new(),
                 None,
                 job,
+                config.timeout,
             );
         };
         let job = JobInfo::new(config, &membership.peer_table, Some(&process));
-        let comm = Self::admitted(process, membership, job)?;
+        let comm = Self::admitted(process, membership, job, config.timeout)?;
         match (0..comm.size())
             .find(|&peer| config.transport == Transport::Shm && !comm.share_memory(comm.rank, peer))
         {
@@ -96,11 +99,23 @@ impl Comm {
     }
 
     /// The communicator of the first world of a generation.
-    pub fn admitted(process: ProcessHandle, membership: Membership, job: Arc<JobInfo>) -> Result<Self> {
+    pub fn admitted(
+        process: ProcessHandle,
+        membership: Membership,
+        job: Arc<JobInfo>,
+        timeout: Duration,
+    ) -> Result<Self> {
         let Membership { generation, members, peer_table, inbox } = membership;
         let name = lock(&process.world_name).clone();
-        let comm =
-            Self::new(WorldId { generation, number: 0 }, members, peer_table, inbox, Some(process), job)?;
+        let comm = Self::new(
+            WorldId { generation, number: 0 },
+            members,
+            peer_table,
+            inbox,
+            Some(process),
+            job,
+            timeout,
+        )?;
         if let Some(name) = name {
             comm.set_name(&name);
         }
@@ -114,6 +129,7 @@ impl Comm {
         inbox: Arc<Inbox>,
         process: Option<ProcessHandle>,
         job: Arc<JobInfo>,
+        timeout: Duration,
     ) -> Result<Self> {
         let job_rank = process.as_ref().map_or(0, |process| process.rank);
         let rank = members.iter().position(|&member| member == job_rank);
@@ -139,6 +155,7 @@ impl Comm {
             fork: ForkGuard::new(),
             error: OnceLock::new(),
             forming: Mutex::default(),
+            timeout: Mutex::new(timeout),
         })
     }
 
@@ -151,10 +168,22 @@ impl Comm {
     }
 
     /// The communicator of the world of these of our `ranks`.
-    pub fn subgroup(&self, Reservation(id, inbox, origin): Reservation, ranks: &[usize]) -> Result<Self> {
+    pub fn subgroup(
+        &self,
+        Reservation(id, inbox, origin): Reservation,
+        ranks: &[usize],
+        timeout: Duration,
+    ) -> Result<Self> {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
-        let comm =
-            Self::new(id, members, self.peer_table.clone(), inbox, self.process.clone(), self.job.clone())?;
+        let comm = Self::new(
+            id,
+            members,
+            self.peer_table.clone(),
+            inbox,
+            self.process.clone(),
+            self.job.clone(),
+            timeout,
+        )?;
         comm.report(ToCoordinator::Formed(comm.key, comm.members.clone()));
         lock(&comm.view.stats.name).origin = Some(origin);
         if comm.rank == 0 {
@@ -238,6 +267,18 @@ impl Comm {
         self.report(ToCoordinator::Named(self.key, self.name()));
     }
 
+    /// How long a call of this world may wait without progress.
+    pub fn timeout(&self) -> Duration {
+        *lock(&self.timeout)
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        // The parent's threads may have held the lock.
+        if !self.fork.in_child() {
+            *lock(&self.timeout) = timeout;
+        }
+    }
+
     pub fn names(&self) -> RankNames<'_> {
         RankNames { peer_table: &self.peer_table, members: &self.members }
     }
@@ -246,7 +287,7 @@ impl Comm {
     pub fn error(&self, fault: &Fault, during: &str) -> Error {
         let mut details = fault.details(self.names(), during);
         details.message = self.name().prefix(details.message);
-        details.into_error()
+        details.caused_by(fault.cause_at(self.job_rank()))
     }
 
     pub fn report(&self, report: ToCoordinator) {

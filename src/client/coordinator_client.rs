@@ -189,7 +189,7 @@ impl Client {
                 Some(command) = commands.recv() => match command {
                     Command::Report(message, None) => self.send(*message),
                     Command::Report(message, Some(written)) => self.send_and_confirm(*message, written),
-                    Command::Shrink(caller) => self.shrink(caller),
+                    Command::Shrink(limit, caller) => self.shrink(limit, caller),
                     Command::Leave(lingering) => break lingering,
                 },
                 accepted = acceptors.next() => match accepted {
@@ -254,20 +254,19 @@ impl Client {
 
     /// Fails the job in this rank's name. The peer sees only a link that closes, and user code may be busy.
     fn cannot_accept(&self, cause: &io::Error) {
-        let why = format!("cannot accept a link: {}", sys::explain(cause));
-        let fault = Fault::Unable { rank: self.process.rank, why };
+        let fault = Fault::unable_to(self.process.rank, "accept a link", cause);
         match self.outgoing {
             Some(_) => self.send(ToCoordinator::Failed(fault)),
             None => self.process.fail(&fault),
         }
     }
 
-    fn shrink(&mut self, caller: MembershipSender) {
+    fn shrink(&mut self, limit: Duration, caller: MembershipSender) {
         self.waiting = Some(caller);
         match &self.loss {
             _ if !self.launched => self.answer_caller(Err(Error::config(NOT_ELASTIC))),
             Some(fault) => self.fail_caller(&fault.clone()),
-            None => self.send(ToCoordinator::Shrink),
+            None => self.send(ToCoordinator::Shrink(limit)),
         }
     }
 

@@ -153,11 +153,12 @@ async fn connect(
 
 /// Says why `attempt` failed. A lack of descriptors is this rank's fault, and not the link's.
 fn failure(process: &Process, inbox: &Inbox, attempt: &str, cause: &Refusal) -> String {
-    let why = format!("cannot {attempt}: {cause}");
-    if matches!(cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause)) {
-        inbox.post_verdict(0, Fault::Unable { rank: process.rank, why: why.clone() });
+    if let Refusal::Io(cause) = cause
+        && sys::is_out_of_descriptors(cause)
+    {
+        inbox.post_verdict(0, Fault::unable_to(process.rank, attempt, cause));
     }
-    why
+    format!("cannot {attempt}: {cause}")
 }
 
 fn tcp_link(process: &Process, stream: TcpStream) -> io::Result<TcpLink> {

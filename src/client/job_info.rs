@@ -28,7 +28,6 @@ pub(crate) struct JobInfo {
     pub program: usize,
     pub parent: Option<String>,
     pub store: Store,
-    pub timeout: Duration,
 }
 
 impl JobInfo {
@@ -54,7 +53,7 @@ impl JobInfo {
             },
         );
         let (program, parent) = (config.program.unwrap_or(0), launched.and(config.parent.clone()));
-        Arc::new(Self { id, program, parent, store, timeout: config.timeout })
+        Arc::new(Self { id, program, parent, store })
     }
 }
 

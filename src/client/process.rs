@@ -88,7 +88,7 @@ pub(crate) struct Membership {
 pub(super) enum Command {
     /// The sender, if any, is dropped once the message is written.
     Report(Box<ToCoordinator>, Option<blocking::Sender<()>>),
-    Shrink(oneshot::Sender<Result<Membership>>),
+    Shrink(Duration, oneshot::Sender<Result<Membership>>),
     /// With a sender, a rank that hosts the coordinator serves until the others have left, then drops it.
     Leave(Option<oneshot::Sender<()>>),
 }
@@ -136,12 +136,12 @@ impl Process {
     }
 
     /// Asks to be in the next generation, of the survivors. Cancel safe: the next call waits for the same answer.
-    pub async fn shrink(&self) -> Result<Membership> {
+    pub async fn shrink(&self, timeout: Duration) -> Result<Membership> {
         poll_fn(|context| {
             let mut state = lock(&self.state);
             let answer = state.shrinking.get_or_insert_with(|| {
                 let (reply, answer) = oneshot::channel();
-                let _ = self.commands.send(Command::Shrink(reply));
+                let _ = self.commands.send(Command::Shrink(timeout, reply));
                 answer
             });
             let outcome = ready!(Pin::new(answer).poll(context));

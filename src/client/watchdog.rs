@@ -40,6 +40,8 @@ pub(crate) struct Watchdog {
     /// The time slept since the last progress.
     waited: Duration,
     reported: Option<Stall>,
+    /// The world's timeout at the last check.
+    timeout: Duration,
     /// A link that the request needs has failed: its peer's job rank, and how. Only a verdict ends that.
     broken: Option<(usize, LinkError)>,
 }
@@ -102,10 +104,12 @@ impl Watchdog {
         if let Some((peer, _)) = self.broken.as_ref().filter(|(peer, _)| !stall.on.contains(peer)) {
             stall.on.push(*peer);
         }
-        if self.reported.as_ref() != Some(&stall) {
+        let timeout = comm.timeout();
+        if self.reported.as_ref() != Some(&stall) || timeout != self.timeout {
             if self.reported.as_ref().is_some_and(Stall::has_no_limit) {
                 self.waited = self.waited.min(REPORT_AFTER);
             }
+            self.timeout = timeout;
             self.report(comm, stall.clone());
         }
         let fault = self.diagnose(comm, &stall);
@@ -128,7 +132,8 @@ impl Watchdog {
             };
             Some((*peer, cause))
         });
-        let wait = Wait { call, note, site, all_arrived, on, waited: self.waited, broken, awaited_by };
+        let Self { waited, timeout, .. } = *self;
+        let wait = Wait { call, note, site, all_arrived, on, waited, timeout, broken, awaited_by };
         comm.report(match messages {
             Some(messages) => ToCoordinator::MessageWait(comm.key, Some((wait, messages))),
             None => ToCoordinator::CollectiveWait(comm.key, Some(wait)),
@@ -139,7 +144,7 @@ impl Watchdog {
     fn diagnose(&self, comm: &Comm, stall: &Stall) -> Option<Fault> {
         let closed = comm.process.as_ref().map_or(Some(Closed::Cleanly), |process| process.closed());
         let grace = if closed.is_some() { Duration::ZERO } else { VERDICT_GRACE };
-        let expired = self.waited >= comm.job.timeout.saturating_add(grace) && !stall.has_no_limit();
+        let expired = self.waited >= self.timeout.saturating_add(grace) && !stall.has_no_limit();
         let rank_0_died = closed == Some(Closed::Abruptly);
         let died = |rank| Fault::Died { rank, how: Death::Vanished };
         let Some((peer, error)) = self.broken.as_ref().filter(|_| closed.is_some() || expired) else {

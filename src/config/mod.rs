@@ -14,6 +14,9 @@ pub(crate) const MAX_RANKS: usize = 65_536;
 /// The most TCP connections that one link may have.
 pub(crate) const MAX_CONNECTIONS: usize = 16;
 
+/// The most bytes that a collective may be told to keep in flight.
+const MAX_WINDOW: usize = 256 << 20;
+
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -40,7 +43,7 @@ impl FromStr for Transport {
     }
 }
 
-/// The settings for [`World::init_with`](crate::World::init_with).
+/// The settings for [`World::init_with`](crate::World::init_with), which reports a value that is out of range.
 ///
 /// ```
 /// use std::time::Duration;
@@ -80,7 +83,7 @@ pub struct Config {
     pub(crate) send_buffer: Option<usize>,
     /// Whether another launcher's variables may fill in the rank, the size and the address.
     pub(crate) detect_launcher: bool,
-    /// Variables that could not be read and that no setter has overridden.
+    /// By variable, the values that cannot be used and that no setter has overridden since.
     unreadable: Vec<(&'static str, Error)>,
 }
 
@@ -108,7 +111,7 @@ impl Config {
         config.connections =
             config.read("RANKWISE_CONNECTIONS", "a number from 1 to 16", within(1..=MAX_CONNECTIONS));
         config.window =
-            config.read("RANKWISE_WINDOW", "a number of bytes, up to 268435456", within(0..=256 << 20));
+            config.read("RANKWISE_WINDOW", "a number of bytes, up to 268435456", within(0..=MAX_WINDOW));
         if let Some(transport) =
             config.read("RANKWISE_TRANSPORT", "auto, tcp or shm", |text| text.parse().ok())
         {
@@ -185,7 +188,7 @@ impl Config {
 
     /// What every member of the job must know (`RANKWISE_SECRET`). A job needs one to listen beyond loopback.
     pub fn secret(self, secret: impl Into<String>) -> Self {
-        let secret = Some(secret.into()).filter(|secret| !secret.is_empty()).map(Secret::new);
+        let secret = non_empty(secret.into()).map(Secret::new);
         Self { secret, ..self.overriding("RANKWISE_SECRET") }
     }
 
@@ -195,6 +198,7 @@ impl Config {
     }
 
     /// How long a call may wait without progress for a rank that is alive (`RANKWISE_TIMEOUT`, 1800 s).
+    /// [`World::set_timeout`](crate::World::set_timeout) changes it later.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self.overriding("RANKWISE_TIMEOUT") }
     }
@@ -205,11 +209,57 @@ impl Config {
         Self { dead_after: (!limit.is_zero()).then_some(limit), ..self.overriding("RANKWISE_DEAD_AFTER") }
     }
 
+    /// The ports that a rank may listen on (`RANKWISE_PORT_RANGE`, any).
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+        let (first, last) = (*ports.start(), *ports.end());
+        let problem = (!is_port_range(&ports))
+            .then(|| format!("port_range is {first}..={last}, but it must hold a port, and not port 0"));
+        Self { ports: Some(ports), ..self.checking("RANKWISE_PORT_RANGE", problem) }
+    }
+
     /// The network between hosts: an interface such as `ib0`, or a subnet such as `10.1.0.0/16`
     /// (`RANKWISE_INTERFACE`). An empty name means any that works, which is the default.
     pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
-        let interface = Some(name_or_subnet.into()).filter(|name| !name.is_empty());
-        Self { interface, ..self.overriding("RANKWISE_INTERFACE") }
+        Self { interface: non_empty(name_or_subnet.into()), ..self.overriding("RANKWISE_INTERFACE") }
+    }
+
+    /// The TCP connections of each link that this rank opens, from 1 to 16 (`RANKWISE_CONNECTIONS`, measured).
+    pub fn connections(self, count: usize) -> Self {
+        let problem = (!(1..=MAX_CONNECTIONS).contains(&count))
+            .then(|| format!("connections is {count}, but it must be from 1 to {MAX_CONNECTIONS}"));
+        Self { connections: Some(count), ..self.checking("RANKWISE_CONNECTIONS", problem) }
+    }
+
+    /// The bytes that a collective keeps in flight between hosts, up to 256 MiB (`RANKWISE_WINDOW`, measured).
+    /// If ranks differ, the largest counts.
+    pub fn window(self, bytes: usize) -> Self {
+        let problem =
+            (bytes > MAX_WINDOW).then(|| format!("window is {bytes}, but it must be at most {MAX_WINDOW}"));
+        Self { window: Some(bytes), ..self.checking("RANKWISE_WINDOW", problem) }
+    }
+
+    /// The name of this rank's host (`RANKWISE_HOST`). Ranks with different names share no memory. An empty
+    /// name means the system's, which is the default.
+    pub fn host(self, name: impl Into<String>) -> Self {
+        Self { host: non_empty(name.into()), ..self.overriding("RANKWISE_HOST") }
+    }
+
+    /// Which of the job's programs this rank runs (`RANKWISE_PROGRAM`, 0).
+    pub fn program(self, number: usize) -> Self {
+        Self { program: Some(number), ..self.overriding("RANKWISE_PROGRAM") }
+    }
+
+    /// These settings, for the ranks of the job with this id and secret, whatever job the environment describes.
+    pub(crate) fn in_job(mut self, id: String, secret: &Secret) -> Self {
+        (self.job, self.parent, self.cache, self.detect_launcher) = (Some(id), None, None, false);
+        self.secret(secret.expose())
+    }
+
+    /// A setter has given `name` a value. `init_with` reports its `problem`, as it does a variable's.
+    fn checking(self, name: &'static str, problem: Option<String>) -> Self {
+        let mut config = self.overriding(name);
+        config.unreadable.extend(problem.map(|problem| (name, Error::config(format!("Config::{problem}")))));
+        config
     }
 
     fn overriding(mut self, name: &str) -> Self {
@@ -268,8 +318,15 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
 /// Reads `5000-5100`.
 pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-    (0 < first && first <= last).then_some(first..=last)
+    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(is_port_range)
+}
+
+fn is_port_range(ports: &RangeInclusive<u16>) -> bool {
+    !ports.is_empty() && *ports.start() > 0
+}
+
+fn non_empty(text: String) -> Option<String> {
+    (!text.is_empty()).then_some(text)
 }
 
 /// Authenticates the members of a job to each other. `Debug` hides it.

@@ -103,7 +103,7 @@ impl Stall for StuckCall<'_> {
 
     /// A mismatch is reported once all have called, so that the error shows every side, or else at the timeout.
     fn conflict(&self) -> Option<Fault> {
-        let timed_out = self.waits().any(|(rank, wait)| self.members.has_timed_out(rank, wait));
+        let timed_out = self.waits().any(|(_, wait)| wait.has_timed_out());
         if !timed_out && self.waits().count() < self.members.all.len() {
             return None;
         }
@@ -126,6 +126,6 @@ impl Stall for StuckCall<'_> {
     }
 
     fn timeout(&self, rank: usize, wait: &Wait) -> Option<Fault> {
-        self.members.has_timed_out(rank, wait).then(|| self.late(rank))
+        wait.has_timed_out().then(|| self.late(rank))
     }
 }

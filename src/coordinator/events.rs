@@ -33,7 +33,7 @@ impl Coordinator {
 
     /// A report from a rank that was admitted.
     pub fn receive(&mut self, rank: usize, report: ToCoordinator) {
-        if self.ranks[rank].lost && !matches!(report, ToCoordinator::Shrink) {
+        if self.ranks[rank].lost && !matches!(report, ToCoordinator::Shrink(_)) {
             return;
         }
         self.ranks[rank].silence = Duration::ZERO;
@@ -71,7 +71,8 @@ impl Coordinator {
                 self.rank_changed(rank);
             }
             ToCoordinator::Failed(fault) => self.fail_job(fault),
-            ToCoordinator::Shrink => {
+            ToCoordinator::Shrink(timeout) => {
+                self.ranks[rank].timeout = Some(timeout);
                 self.shrink(rank);
                 self.rank_changed(rank);
             }

@@ -43,8 +43,8 @@ impl Coordinator {
                 if !is_plain && wait.waited >= ASK_AFTER && self.snapshots.take_turn(rank) {
                     asked.insert(rank);
                 }
-                let limits = [self.ranks[rank].timeout, Some(WARN_AFTER)].into_iter().flatten();
-                is_nearly_due |= limits
+                is_nearly_due |= [wait.timeout, WARN_AFTER]
+                    .into_iter()
                     .map(|limit| limit.saturating_sub(wait.waited))
                     .any(|left| !left.is_zero() && left <= NOTICE);
             }

@@ -202,7 +202,6 @@ impl Stall for StuckMessages<'_> {
     }
 
     fn timeout(&self, rank: usize, wait: &Wait) -> Option<Fault> {
-        (wait.awaited_by != AwaitedBy::Nobody && self.members.has_timed_out(rank, wait))
-            .then(|| self.late(rank, wait))
+        (wait.awaited_by != AwaitedBy::Nobody && wait.has_timed_out()).then(|| self.late(rank, wait))
     }
 }

@@ -12,7 +12,7 @@ const RACE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Presence {
-    /// The rank's own limit on waiting, once it has joined.
+    /// The rank's own limit on waiting for a membership, once it has joined.
     pub timeout: Option<Duration>,
     pub connected: bool,
     /// It waits in `init` or `shrink` for the next membership.

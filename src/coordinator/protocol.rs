@@ -56,8 +56,8 @@ pub(crate) enum ToCoordinator {
     Failed(Fault),
     /// This rank has closed a world, after finishing that many collectives.
     Left(WorldKey, u64),
-    /// This rank asks for a world of the survivors.
-    Shrink,
+    /// This rank asks for a world of the survivors, with this timeout.
+    Shrink(Duration),
     /// The answer to [`ToRank::Poll`], with the poll's time and the rank's own; or the last statistics, with neither.
     Stats(Option<[u64; 2]>, ProcessStats),
     /// This rank has closed its last world.
@@ -80,6 +80,8 @@ pub(crate) struct Wait {
     pub on: Vec<usize>,
     /// For how long so far. The coordinator counts on from here.
     pub waited: Duration,
+    /// That of the rank's side of the world.
+    pub timeout: Duration,
     /// A link that the call needs is gone: its peer, and the cause.
     pub broken: Option<(usize, String)>,
     pub awaited_by: AwaitedBy,
@@ -166,6 +168,10 @@ pub(crate) enum Peers {
 }
 
 impl Wait {
+    pub fn has_timed_out(&self) -> bool {
+        self.waited >= self.timeout
+    }
+
     pub fn broken_peer(&self) -> Option<usize> {
         self.broken.as_ref().map(|(peer, _)| *peer)
     }

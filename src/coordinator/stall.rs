@@ -64,10 +64,6 @@ impl<'a> Members<'a> {
         self.left.len() + self.exited.len()
     }
 
-    pub fn has_timed_out(&self, rank: usize, wait: &Wait) -> bool {
-        self.presence[rank].timeout.is_some_and(|timeout| wait.waited >= timeout)
-    }
-
     /// Blames `late` for a wait of `rank`'s or, if it waits for nobody in particular, all the others.
     pub fn blame_late(&self, rank: usize, late: Vec<usize>, arrived: bool, waited: Duration) -> Fault {
         let others = || self.those(|member| member != rank || self.all.len() == 1);

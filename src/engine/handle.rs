@@ -570,7 +570,7 @@ impl Handle {
             match ProgressThread::start(self.engine().bell.clone()) {
                 Ok(thread) => self.thread = Some(thread),
                 Err(error) => {
-                    let fault = Fault::Unable { rank: self.comm.job_rank(), why: error.to_string() };
+                    let fault = Fault::unable_after(self.comm.job_rank(), &error);
                     self.fail(fault, Some(Signature::new(Kind::Start)));
                 }
             }

@@ -28,7 +28,7 @@ use crate::{
     job::fault::{Death, Fault},
     schedule::plan::Plan,
     signature::Signature,
-    sys::{self, Bell},
+    sys::Bell,
     text::seconds,
     transport::{LinkError, Progress, frame::Header, links::BrokenLink},
 };
@@ -314,8 +314,7 @@ impl Engine {
 
     /// The system has refused `attempt`, which reads on from "cannot".
     fn fail_for_lack_of(&mut self, attempt: &str, cause: &std::io::Error) -> Failed {
-        let why = format!("cannot {attempt}: {}", sys::explain(cause));
-        let fault = Fault::Unable { rank: self.endpoint.comm.job_rank(), why };
+        let fault = Fault::unable_to(self.endpoint.comm.job_rank(), attempt, cause);
         self.fail(Tell::World, self.collectives.finished + 1, fault, "")
     }
 

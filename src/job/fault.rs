@@ -1,12 +1,12 @@
 //! The ways in which a job fails, and the words for each.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, io, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{WorldName, peers::RankNames};
 use crate::{
-    error::{Details, ErrorKind},
+    error::{Details, Error, ErrorKind, explain},
     signature::Signature,
     text::{MAX_LISTED, escape, list, seconds, signal_name},
 };
@@ -102,12 +102,35 @@ pub(crate) enum Fault {
     Unable {
         rank: usize,
         why: String,
+        /// It has a meaning only on that rank's system.
+        errno: Option<i32>,
     },
     /// The launcher is gone or out of reach.
     LauncherLost(String),
 }
 
 impl Fault {
+    /// The system has refused `attempt`, which reads on from "cannot".
+    pub fn unable_to(rank: usize, attempt: &str, cause: &io::Error) -> Self {
+        Self::Unable {
+            rank,
+            why: format!("cannot {attempt}: {}", explain(cause)),
+            errno: cause.raw_os_error(),
+        }
+    }
+
+    pub fn unable_after(rank: usize, error: &Error) -> Self {
+        Self::Unable { rank, why: error.to_string(), errno: error.errno() }
+    }
+
+    /// The system's error, if it was `job_rank` that got one.
+    pub fn cause_at(&self, job_rank: usize) -> Option<io::Error> {
+        match *self {
+            Self::Unable { rank, errno, .. } if rank == job_rank => errno.map(io::Error::from_raw_os_error),
+            _ => None,
+        }
+    }
+
     /// [`Late`](Self::Late), with no places.
     pub fn late(ranks: Vec<usize>, arrived: bool, waited: Duration) -> Self {
         Self::Late { ranks, arrived, waited, places: Vec::new() }
@@ -225,7 +248,7 @@ impl Fault {
             Self::Aborted { rank, reason } => {
                 format!("{} aborted the job: {}", names.name(*rank), escape(reason))
             }
-            Self::Unable { rank, why } => {
+            Self::Unable { rank, why, .. } => {
                 format!("{} failed{}: {}", names.name(*rank), at("during"), escape(why))
             }
             Self::LauncherLost(cause) => format!("the launcher was lost{}: {}", at("during"), escape(cause)),

@@ -93,6 +93,8 @@ impl World {
         fn job_rank(rank: usize) -> usize;
         /// What [`set_name`](Self::set_name) has given this world.
         fn name() -> Option<String>;
+        /// How long this rank's calls on this world may wait, without progress, for a rank that is alive.
+        fn timeout() -> Duration;
         /// Fails the whole job: every rank's current or next call returns [`Aborted`](crate::ErrorKind::Aborted) with
         /// `reason`.
         fn abort(reason: impl fmt::Display);
@@ -155,10 +157,21 @@ impl World {
         fn allreduce[T: Element](data: &mut [T], op: Op) -> Result<()>;
         /// Combines all ranks' `value` by `op`, and returns the result.
         fn allreduce_one[T: Element](value: T, op: Op) -> Result<T>;
+        /// [`allreduce`](Self::allreduce) out of place: `data` stays as it is, and `output` must be as long.
+        fn allreduce_into[T: Element](data: &[T], output: &mut [T], op: Op) -> Result<()>;
+        /// An inclusive prefix scan: replaces rank `r`'s `data` with the combination of that of ranks `0..=r`. The bits
+        /// are those of an [`allreduce`](Self::allreduce) among just those ranks.
+        fn scan[T: Element](data: &mut [T], op: Op) -> Result<()>;
+        /// An exclusive prefix scan: replaces rank `r`'s `data` with what [`scan`](Self::scan) gives rank `r − 1`. Rank
+        /// 0 gets the operator's identity, such as 0 for a sum.
+        fn exscan[T: Element](data: &mut [T], op: Op) -> Result<()>;
         /// Returns all ranks' `data`, which must be equally long, joined in rank order.
         fn allgather[T: Element](data: &[T]) -> Result<Vec<T>>;
         /// [`allgather`](Self::allgather) into `output`, which must have `size() × data.len()` elements.
         fn allgather_into[T: Element](data: &[T], output: &mut [T]) -> Result<()>;
+        /// [`allgather`](Self::allgather) where rank `r`'s part is already block `r` of `data`, whose length must be a
+        /// multiple of `size()`.
+        fn allgather_in_place[T: Element](data: &mut [T]) -> Result<()>;
         /// Returns all ranks' `data`, of any lengths, joined in rank order.
         fn allgatherv[T: Element](data: &[T]) -> Result<Gathered<T>>;
         /// [`allgatherv`](Self::allgatherv) into `output`, when all ranks know the `counts`. `data` must have
@@ -175,15 +188,35 @@ impl World {
         /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements. All pass the same
         /// `counts`.
         fn reduce_scatterv[T: Element](data: &[T], counts: &[usize], output: &mut [T], op: Op) -> Result<()>;
+        /// [`reduce_scatter`](Self::reduce_scatter) that leaves rank `r`'s result in block `r` of `data`, and the other
+        /// blocks as they are. The length must be a multiple of `size()`.
+        fn reduce_scatter_in_place[T: Element](data: &mut [T], op: Op) -> Result<()>;
+        /// [`reduce_scatter_in_place`](Self::reduce_scatter_in_place) in which block `r` has `counts[r]` elements. All
+        /// pass the same `counts`.
+        fn reduce_scatterv_in_place[T: Element](data: &mut [T], counts: &[usize], op: Op) -> Result<()>;
+        /// [`reduce_scatter`](Self::reduce_scatter) of `f16` or `bf16`, with the bits that the same values would give
+        /// as `f32`. The elements travel as 16 bits.
+        fn reduce_scatter_to_f32[T: HalfFloat](data: &[T], output: &mut [f32], op: Op) -> Result<()>;
+        /// [`reduce_scatter_to_f32`](Self::reduce_scatter_to_f32) in which rank `r` gets `counts[r]` elements. All pass
+        /// the same `counts`.
+        fn reduce_scatterv_to_f32[T: HalfFloat](data: &[T], counts: &[usize], output: &mut [f32], op: Op) -> Result<()>;
         /// Gives `root` all ranks' `data`, which must be equally long, joined in rank order. The others get `None`.
         fn gather[T: Element](data: &[T], root: usize) -> Result<Option<Vec<T>>>;
+        /// [`gather`](Self::gather) into `root`'s `output`, which must have `size() × data.len()` elements. On other
+        /// ranks `output` is left alone, and may be empty.
+        fn gather_into[T: Element](data: &[T], output: &mut [T], root: usize) -> Result<()>;
         /// Gives `root` all ranks' `data`, of any lengths, joined in rank order. The others get `None`.
         fn gatherv[T: Element](data: &[T], root: usize) -> Result<Option<Gathered<T>>>;
+        /// [`gatherv`](Self::gatherv) into `root`'s `output`, where `counts[r]` must be the length of rank `r`'s
+        /// `data`. On other ranks `counts` and `output` are ignored.
+        fn gatherv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], root: usize) -> Result<()>;
         /// Puts block `r` of `root`'s `data`, which must have `size() × output.len()` elements, in rank `r`'s `output`.
         /// On other ranks `data` is ignored.
         fn scatter[T: Element](data: &[T], output: &mut [T], root: usize) -> Result<()>;
         /// Cuts `root`'s `data` into parts of `counts`, and returns this rank's. On other ranks both are ignored.
         fn scatterv[T: Element](data: &[T], counts: &[usize], root: usize) -> Result<Vec<T>>;
+        /// [`scatterv`](Self::scatterv) into `output`, whose length must be `root`'s count for this rank.
+        fn scatterv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], root: usize) -> Result<()>;
         /// Sends block `r` of `data` to rank `r`, and puts what comes from rank `r` in block `r` of `output`. Both have
         /// the same length, a multiple of `size()`.
         fn alltoall[T: Element](data: &[T], output: &mut [T]) -> Result<()>;
@@ -252,9 +285,20 @@ impl World {
         fn split_by_host() -> Result<World>;
     }
 
+    /// [`split`](Self::split) in which a rank with no `colour` stays out and gets `None`, as with `MPI_UNDEFINED`.
+    ///
+    /// The async form is [`crate::World::split_optional`].
+    #[track_caller]
+    pub fn split_optional(&mut self, colour: Option<usize>, key: usize) -> Result<Option<World>> {
+        Ok(block_on(self.0.split_optional(colour, key))?.map(World::from))
+    }
+
     delegate! { [mut] identity;
         /// Names this world for errors, `rankwise status` and traces. Each rank names its own side.
         fn set_name(name: &str);
+        /// Changes the [`timeout`](Self::timeout) for this rank's side of this world. When any waiting rank's runs out,
+        /// the call fails on all, so a longer one must be set on every rank that will wait. New subgroups inherit it.
+        fn set_timeout(timeout: Duration);
         /// Says that this step's gradient for `name` is written, starts the buckets that are then full, and returns at
         /// once.
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
@@ -274,12 +318,20 @@ impl World {
         fn start_allreduce[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         /// Starts an [`allreduce_one`](Self::allreduce_one), whose `Pending` gives the result.
         fn start_allreduce_one[T: Element](value: T, op: Op) -> Pending<T>;
+        /// Starts an [`allreduce_into`](Self::allreduce_into), whose `Pending` gives `data` and `output` back.
+        fn start_allreduce_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
+        /// Starts a [`scan`](Self::scan), whose `Pending` gives `buffer` back.
+        fn start_scan[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
+        /// Starts an [`exscan`](Self::exscan), whose `Pending` gives `buffer` back.
+        fn start_exscan[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
         /// Starts a [`barrier`](Self::barrier), whose `Pending` ends once every rank has arrived.
         fn start_barrier() -> Pending<()>;
         /// Starts a [`broadcast`](Self::broadcast), whose `Pending` gives `buffer` back.
         fn start_broadcast[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, root: usize) -> Pending<B>;
         /// Starts an [`allgather_into`](Self::allgather_into), whose `Pending` gives `data` and `output` back.
         fn start_allgather[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
+        /// Starts an [`allgather_in_place`](Self::allgather_in_place), whose `Pending` gives `buffer` back.
+        fn start_allgather_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B) -> Pending<B>;
         /// Starts an [`allgatherv`](Self::allgatherv), whose `Pending` gives `data` back, with all ranks' parts.
         fn start_allgatherv[T: Element, I: AsRef<[T]> + Send + 'static](data: I) -> Pending<(I, Gathered<T>)>;
         /// Starts an [`allgatherv_into`](Self::allgatherv_into), whose `Pending` gives `data` and `output` back.
@@ -292,14 +344,30 @@ impl World {
         fn start_reduce_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
         /// Starts a [`reduce_scatterv`](Self::reduce_scatterv), whose `Pending` gives `data` and `output` back.
         fn start_reduce_scatterv[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, op: Op) -> Pending<(I, O)>;
+        /// Starts a [`reduce_scatter_in_place`](Self::reduce_scatter_in_place), whose `Pending` gives `buffer` back.
+        fn start_reduce_scatter_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op) -> Pending<B>;
+        /// Starts a [`reduce_scatterv_in_place`](Self::reduce_scatterv_in_place), whose `Pending` gives `buffer` back.
+        fn start_reduce_scatterv_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, counts: &[usize], op: Op) -> Pending<B>;
+        /// Starts a [`reduce_scatter_to_f32`](Self::reduce_scatter_to_f32), whose `Pending` gives `data` and `output`
+        /// back.
+        fn start_reduce_scatter_to_f32[T: HalfFloat, I: AsRef<[T]> + Send + 'static, O: AsMut<[f32]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
+        /// Starts a [`reduce_scatterv_to_f32`](Self::reduce_scatterv_to_f32), whose `Pending` gives `data` and `output`
+        /// back.
+        fn start_reduce_scatterv_to_f32[T: HalfFloat, I: AsRef<[T]> + Send + 'static, O: AsMut<[f32]> + Send + 'static](data: I, counts: &[usize], output: O, op: Op) -> Pending<(I, O)>;
         /// Starts a [`gather`](Self::gather), whose `Pending` gives `data` back, with the result on `root`.
         fn start_gather[T: Element, I: AsRef<[T]> + Send + 'static](data: I, root: usize) -> Pending<(I, Option<Vec<T>>)>;
+        /// Starts a [`gather_into`](Self::gather_into), whose `Pending` gives `data` and `output` back.
+        fn start_gather_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, root: usize) -> Pending<(I, O)>;
         /// Starts a [`gatherv`](Self::gatherv), whose `Pending` gives `data` back, with the result on `root`.
         fn start_gatherv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, root: usize) -> Pending<(I, Option<Gathered<T>>)>;
+        /// Starts a [`gatherv_into`](Self::gatherv_into), whose `Pending` gives `data` and `output` back.
+        fn start_gatherv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, root: usize) -> Pending<(I, O)>;
         /// Starts a [`scatter`](Self::scatter), whose `Pending` gives `data` and `output` back.
         fn start_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, root: usize) -> Pending<(I, O)>;
         /// Starts a [`scatterv`](Self::scatterv), whose `Pending` gives `data` back, with this rank's part.
         fn start_scatterv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize], root: usize) -> Pending<(I, Vec<T>)>;
+        /// Starts a [`scatterv_into`](Self::scatterv_into), whose `Pending` gives `data` and `output` back.
+        fn start_scatterv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, root: usize) -> Pending<(I, O)>;
         /// Starts an [`alltoall`](Self::alltoall), whose `Pending` gives `data` and `output` back.
         fn start_alltoall[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O) -> Pending<(I, O)>;
         /// Starts an [`alltoallv`](Self::alltoallv), whose `Pending` gives `data` back, with what the ranks sent here.
@@ -332,6 +400,14 @@ impl World {
     /// The async form is [`crate::World::start_split`].
     #[track_caller]
     pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
+        self.start_split_optional(Some(colour), key)
+    }
+
+    /// Starts a [`split_optional`](Self::split_optional), whose `Pending` gives the new world, if this rank has one.
+    ///
+    /// The async form is [`crate::World::start_split_optional`].
+    #[track_caller]
+    pub fn start_split_optional(&mut self, colour: Option<usize>, key: usize) -> Pending<Option<World>> {
         self.0.start_dividing(Division::Split { colour, key })
     }
 

@@ -37,8 +37,9 @@ impl World {
         }
         let process = self.comm.process.clone().ok_or_else(|| Error::config(NOT_ELASTIC))?;
         let _shown = self.show(ControlCall::Shrink, None, site);
-        let membership = process.shrink().await?;
-        let comm = Comm::admitted(process, membership, self.comm.job.clone())?;
+        let timeout = self.timeout();
+        let membership = process.shrink(timeout).await?;
+        let comm = Comm::admitted(process, membership, self.comm.job.clone(), timeout)?;
         let before = self.comm.members.clone();
         *self = Self::new(comm, None, self.engine.mode)?;
         Ok(self.gone_from(&before))

@@ -1,9 +1,12 @@
 //! Worlds made from worlds.
 
+use std::time::Duration;
+
 use super::{World, collectives::gather, started::store_in};
 use crate::{
     Pending, Result,
     engine::Mode,
+    job::fault::Fault,
     ordered::sort_by_key,
     schedule::Blocks,
     signature::{Kind, Signature},
@@ -12,7 +15,11 @@ use crate::{
 /// The call that makes new worlds.
 #[derive(Clone, Copy)]
 pub(super) enum Division {
-    Split { colour: usize, key: usize },
+    /// With no colour, this rank stays out.
+    Split {
+        colour: Option<usize>,
+        key: usize,
+    },
     Duplicate,
     ByHost,
 }
@@ -52,7 +59,29 @@ impl World {
     #[track_caller]
     pub fn split(&mut self, colour: usize, key: usize) -> impl Future<Output = Result<World>> {
         self.engine.note_caller();
-        self.divide(Division::Split { colour, key }, self.engine.mode)
+        self.join_group(Division::Split { colour: Some(colour), key })
+    }
+
+    /// [`split`](Self::split) in which a rank with no `colour` stays out and gets `None`, as with `MPI_UNDEFINED`.
+    ///
+    /// Ranks that have a colour may call `split` instead.
+    ///
+    /// ```
+    /// let sizes = rankwise::testing::run(3, |mut world| {
+    ///     let workers = world.split_optional((world.rank() > 0).then_some(0), 0).unwrap();
+    ///     workers.map(|workers| workers.size())
+    /// });
+    /// assert_eq!(sizes, [None, Some(2), Some(2)]);
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn split_optional(
+        &mut self,
+        colour: Option<usize>,
+        key: usize,
+    ) -> impl Future<Output = Result<Option<World>>> {
+        self.engine.note_caller();
+        self.divide(Division::Split { colour, key }, self.engine.mode, self.timeout())
     }
 
     /// A new world of the same ranks, whose calls are independent of this one's.
@@ -60,7 +89,7 @@ impl World {
     #[track_caller]
     pub fn duplicate(&mut self) -> impl Future<Output = Result<World>> {
         self.engine.note_caller();
-        self.divide(Division::Duplicate, self.engine.mode)
+        self.join_group(Division::Duplicate)
     }
 
     /// A new world of the ranks on this host.
@@ -68,7 +97,7 @@ impl World {
     #[track_caller]
     pub fn split_by_host(&mut self) -> impl Future<Output = Result<World>> {
         self.engine.note_caller();
-        self.divide(Division::ByHost, self.engine.mode)
+        self.join_group(Division::ByHost)
     }
 
     /// Starts a [`split`](Self::split), as [`start_allreduce`](Self::start_allreduce) does.
@@ -86,6 +115,12 @@ impl World {
     /// ```
     #[track_caller]
     pub fn start_split(&mut self, colour: usize, key: usize) -> Pending<Option<World>> {
+        self.start_split_optional(Some(colour), key)
+    }
+
+    /// Starts a [`split_optional`](Self::split_optional), as [`start_split`](Self::start_split) does.
+    #[track_caller]
+    pub fn start_split_optional(&mut self, colour: Option<usize>, key: usize) -> Pending<Option<World>> {
         self.start_dividing(Division::Split { colour, key })
     }
 
@@ -107,28 +142,38 @@ impl World {
     where
         W: From<World> + Send + 'static,
     {
-        let mode = self.engine.mode;
+        let (mode, timeout) = (self.engine.mode, self.timeout());
         self.start(None, move |world, group| {
-            store_in(group, async move { Ok(Some(world.divide(how, mode).await?.into())) })
+            store_in(group, async move { Ok(world.divide(how, mode, timeout).await?.map(W::from)) })
         })
     }
 
-    /// Returns this rank's new world, which waits as `mode` says.
-    async fn divide(&mut self, how: Division, mode: Mode) -> Result<World> {
+    /// [`divide`](Self::divide), for a rank that does not stay out.
+    async fn join_group(&mut self, how: Division) -> Result<World> {
+        let group = self.divide(how, self.engine.mode, self.timeout()).await?;
+        Ok(group.expect("a rank with a colour gets a world"))
+    }
+
+    /// Returns this rank's new world, which waits as `mode` and `timeout` say.
+    async fn divide(&mut self, how: Division, mode: Mode, timeout: Duration) -> Result<Option<World>> {
         let (kind, colour, key) = match how {
-            Division::Split { colour, key } => (Kind::Split, colour as u64, key),
-            Division::Duplicate => (Kind::Duplicate, 0, 0),
-            Division::ByHost => (Kind::SplitByHost, self.comm.info(self.rank()).host_id, 0),
+            Division::Split { colour, key } => (Kind::Split, colour.map(|colour| colour as u64), key),
+            Division::Duplicate => (Kind::Duplicate, Some(0), 0),
+            Division::ByHost => (Kind::SplitByHost, Some(self.comm.info(self.rank()).host_id), 0),
         };
         self.engine.wait_for_started().await?;
         self.engine.begin(Signature::new(kind), Ok(()))?;
-        let reservation = self.comm.reserve(kind, self.engine.number());
-        let mut choices = vec![0; 2 * self.size()];
-        self.engine.finish(&mut gather(Some(&[colour, key as u64]), &mut choices, Blocks::Equal(16))).await?;
-        let mut ranks = Vec::from_iter((0..self.size()).filter(|rank| choices[2 * rank] == colour));
-        sort_by_key(&mut ranks, |rank| choices[2 * rank + 1]);
-        let comm = self.comm.subgroup(reservation, &ranks);
-        comm.and_then(|comm| Self::new(comm, None, mode))
-            .map_err(|error| self.fail_for_lack(error.to_string()))
+        let reservation = colour.map(|_| self.comm.reserve(kind, self.engine.number()));
+        // Every number is a colour, so a word of its own says whether there is one.
+        let ours = [colour.is_some().into(), colour.unwrap_or(0), key as u64];
+        let mut choices = vec![[0; 3]; self.size()];
+        let blocks = Blocks::Equal(size_of_val(&ours));
+        self.engine.finish(&mut gather(Some(&ours), choices.as_flattened_mut(), blocks)).await?;
+        let Some(reservation) = reservation else { return Ok(None) };
+        let mut ranks = Vec::from_iter((0..self.size()).filter(|&rank| choices[rank][..2] == ours[..2]));
+        sort_by_key(&mut ranks, |&rank| choices[rank][2]);
+        let comm = self.comm.subgroup(reservation, &ranks, timeout);
+        comm.and_then(|comm| Self::new(comm, None, mode).map(Some))
+            .map_err(|error| self.engine.fail(Fault::unable_after(self.comm.job_rank(), &error), None))
     }
 }

@@ -73,7 +73,8 @@ impl World {
     /// # Errors
     ///
     /// [`ErrorKind::RankLeft`] or [`ErrorKind::RankLost`] if `rank` ends first, and [`ErrorKind::Timeout`] after
-    /// `RANKWISE_TIMEOUT`. Asking for a key that this rank itself has not put is [`ErrorKind::InvalidArgument`].
+    /// the world's [`timeout`](Self::timeout). Asking for a key that this rank itself has not put is
+    /// [`ErrorKind::InvalidArgument`].
     #[track_caller]
     pub fn get(&self, rank: usize, key: &str) -> impl Future<Output = Result<Vec<u8>>> {
         self.fetch(rank, key, Some(Location::caller()))
@@ -179,7 +180,7 @@ impl World {
         let answer = comm.job.store.ask(ask);
         // In a job of one, no call waits.
         let Some(process) = &comm.process else { return Ok(answer.await) };
-        let (limit, inbox) = (comm.job.timeout.saturating_add(longer), comm.inbox.clone());
+        let (limit, inbox) = (comm.timeout().saturating_add(longer), comm.inbox.clone());
         match within(&process.runtime, limit, move || inbox.message_verdict().is_some(), answer).await {
             Some(Ok(pairs)) => Ok(Ok(pairs)),
             Some(Err(Failure::HostLeft)) => {

@@ -1,6 +1,6 @@
 //! A world, from `init` to `close`, and what its calls share.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::arguments;
 use crate::{
@@ -141,6 +141,31 @@ impl World {
         self.comm.members[rank]
     }
 
+    /// How long this rank's calls on this world may wait, without progress, for a rank that is alive.
+    pub fn timeout(&self) -> Duration {
+        self.comm.timeout()
+    }
+
+    /// Changes the [`timeout`](Self::timeout), which starts as [`Config::timeout`].
+    ///
+    /// It is no collective. When the timeout of any rank that waits runs out, the call fails on all, so a longer one
+    /// must be set on every rank that will wait. Started calls that are still waiting take it up within half a second.
+    /// It holds for `shrink` and outlasts it, and a subgroup begins with what its parent had at the `split`.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # rankwise::testing::run(2, |mut world| {
+    /// let usual = world.timeout();
+    /// world.set_timeout(Duration::from_secs(4 * 3600));
+    /// // Rank 0 evaluates the model here.
+    /// world.barrier().unwrap();
+    /// world.set_timeout(usual);
+    /// # });
+    /// ```
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.comm.set_timeout(timeout);
+    }
+
     /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.
     ///
     /// Dropping a world says goodbye too. The difference is at rank 0 of a job with no launcher of
@@ -175,7 +200,7 @@ impl World {
     /// Fails the world, during its latest collective, because the system has denied this rank something.
     #[cold]
     pub(super) fn fail_for_lack(&mut self, why: String) -> Error {
-        self.engine.fail(Fault::Unable { rank: self.comm.job_rank(), why }, None)
+        self.engine.fail(Fault::Unable { rank: self.comm.job_rank(), why, errno: None }, None)
     }
 
     /// Lays out in `starts` blocks whose `counts` came from peers, and returns their elements.

@@ -29,6 +29,6 @@ impl World {
     /// If the job cannot be set up, as for [`Job::run`]. [`Child::pid`] says why a rank did not start.
     pub async fn spawn(&self, job: &Job) -> Result<Child> {
         let plan = SpawnPlan::new(job)?;
-        plan.start(&self.comm.job, self.store_snapshot().await?).await
+        plan.start(&self.comm.job, self.store_snapshot().await?, self.timeout()).await
     }
 }

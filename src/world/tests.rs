@@ -148,9 +148,8 @@ fn narrow_tcp(_: usize, mut config: Config) -> Config {
     config.transport(Transport::Tcp)
 }
 
-fn hosts_of<const N: usize>(rank: usize, mut config: Config) -> Config {
-    config.host = Some(format!("node-{}", rank / N));
-    config
+fn hosts_of<const N: usize>(rank: usize, config: Config) -> Config {
+    config.host(format!("node-{}", rank / N))
 }
 
 #[test]

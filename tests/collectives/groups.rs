@@ -34,6 +34,34 @@ fn ranks_are_ordered_by_key_and_groups_nest_and_outlive_their_parents() {
 }
 
 #[test]
+fn ranks_with_no_colour_stay_out_of_a_split() {
+    on_ranks(&[1, 5], |mut world| {
+        let rank = world.rank();
+        // No colour is set aside to stand for none.
+        for colour in [0, usize::MAX] {
+            let ours = (rank % 3 != 0).then_some(colour);
+            let group = match rank {
+                1 => world.split(colour, 10 - rank).map(Some),
+                2 | 3 => world.start_split_optional(ours, 10 - rank).wait(),
+                _ => world.split_optional(ours, 10 - rank),
+            };
+            let got = group.unwrap().map(|mut group| members(&mut group, rank));
+            assert_eq!(got, ours.map(|_| vec![4, 2, 1]));
+        }
+        assert!(world.split_optional(None, 0).unwrap().is_none());
+        if world.size() > 1 {
+            assert_fails(&mut world, (ErrorKind::Mismatch, &[3], &["split()", "duplicate()"]), |world| {
+                match rank {
+                    3 => world.duplicate().map(drop),
+                    _ => world.split_optional(None, 0).map(drop),
+                }
+            });
+        }
+        world.close().unwrap();
+    });
+}
+
+#[test]
 fn a_split_by_host_follows_the_hosts() {
     if let Ok(rank) = std::env::var("RANKWISE_RANK") {
         // SAFETY: a rank runs only this test, and has not started its world's threads.

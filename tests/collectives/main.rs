@@ -22,6 +22,7 @@ mod receives;
 mod scans;
 mod scope;
 mod send;
+mod settings;
 mod store_formed;
 mod unattended;
 mod values;

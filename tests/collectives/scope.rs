@@ -9,7 +9,9 @@ use std::{
 
 use rankwise::{
     ErrorKind::{Deadlock, InvalidArgument, Mismatch},
-    Op, testing,
+    Op,
+    half::bf16,
+    testing,
 };
 
 use crate::{
@@ -53,6 +55,29 @@ fn scope_waits_for_calls_that_are_kept_dropped_or_forgotten() {
             assert_same(&received, &data(previous, len), "recv");
         }
         world.close().unwrap();
+    });
+}
+
+#[test]
+fn a_sharded_step_borrows_its_buffers() {
+    on_ranks(&[1, 3], |mut world| {
+        let (rank, size, block) = (world.rank(), world.size(), 5001);
+        let (own, sum) = (data::<f32>(rank, block * size), reduced(size, block * size, Op::Sum).unwrap());
+        let (mut whole, mut apart, mut prefix) = (own.clone(), vec![0.0; own.len()], own.clone());
+        let (halves, mut shard) = (vec![bf16::from_f32([256.0, 1.0, 0.5][rank]); size], [0.0]);
+        let step = world.scope(|scope| {
+            let scattered = scope.start_reduce_scatter_in_place(&mut whole[..], Op::Sum);
+            drop(scope.start_allreduce_into(&own[..], &mut apart[..], Op::Sum));
+            drop(scope.start_reduce_scatter_to_f32(&halves[..], &mut shard, Op::Sum));
+            drop(scope.start_scan(&mut prefix[..], Op::Sum));
+            drop(scope.start_allgather_in_place(scattered.wait()?));
+            Ok(())
+        });
+        step.unwrap();
+        assert_same(&whole, &sum, "reduce_scatter_in_place, then allgather_in_place");
+        assert_same(&apart, &sum, "allreduce_into");
+        assert_same(&prefix, &reduced(rank + 1, own.len(), Op::Sum).unwrap(), "scan");
+        assert_eq!(shard, [if size == 1 { 256.0 } else { 257.5 }]);
     });
 }
 

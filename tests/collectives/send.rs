@@ -72,6 +72,7 @@ async fn every_call() -> Result<()> {
     // A job of one process cannot shrink.
     assert!(world.shrink().await.is_err() && world.recover(&mut 0, &mut Cell::new(1)).await.is_err());
 
+    world.split_optional(None, 0).await?;
     world.split(0, 0).await?.duplicate().await?.split_by_host().await?;
     world.close().await
 }

@@ -1,6 +1,6 @@
 //! Systems that are short of something.
 
-use std::{fs::File, net::TcpListener, process::Command, time::Duration};
+use std::{error::Error, fs::File, io, net::TcpListener, process::Command, time::Duration};
 
 use rankwise::ErrorKind::{Config, Io};
 use rustix::{
@@ -154,12 +154,16 @@ fn rank_with_room_for_a_socket_but_not_for_the_shared_memory_is_named() {
 fn descriptors_that_the_program_uses_up_give_an_error_and_no_spinning() {
     let part = part(|me| {
         let _early = (me.variant == "init").then(take_all_descriptors);
+        let say_source = |error: &rankwise::Error| {
+            let cause = error.source().map(|cause| cause.downcast_ref::<io::Error>().unwrap());
+            me.say("source", format_args!("{:?}", cause.map(io::Error::raw_os_error)));
+        };
         let mut world = me.init()?;
         world.barrier()?;
         let _late = (me.variant == me.rank.to_string()).then(take_all_descriptors);
         world.barrier()?;
         // This needs links that the barrier did not.
-        let outcome = world.sum(300_000);
+        let outcome = world.sum(300_000).inspect_err(say_source);
         let used = os::cpu_time();
         sleep_ms(1000);
         assert!(os::cpu_time() - used < Duration::from_millis(200));
@@ -171,6 +175,8 @@ fn descriptors_that_the_program_uses_up_give_an_error_and_no_spinning() {
     each(cross(Setup::pairs(), &[1, 9]), |(setup, short)| {
         let mut job = part.job(setup, 10).variant(short).start();
         job.fails(&[], Io, &[short], &["the limit is 200 file descriptors"]);
+        assert_eq!(job.heard(short, "source").text, format!("Some(Some({}))", libc::EMFILE));
+        assert_eq!(job.heard(0, "source").text, "None");
     });
 }
 

@@ -78,6 +78,38 @@ fn a_handled_error_of_a_subgroup_neither_stops_the_job_nor_is_given_as_its_cause
 }
 
 #[test]
+fn a_timeout_that_was_set_after_init_outlasts_a_shrink_and_limits_one() {
+    if in_rank() {
+        let mut world = World::init().unwrap();
+        let (rank, hour) = (world.rank(), Duration::from_secs(3600));
+        world.set_timeout(hour);
+        if world.barrier().is_ok() && rank == 3 {
+            die();
+        }
+        until_loss(&mut world);
+        world.shrink().unwrap();
+        assert_eq!(world.timeout(), hour);
+        if world.barrier().is_ok() && rank == 2 {
+            die();
+        }
+        until_loss(&mut world);
+        if rank == 1 {
+            // The launcher ends it.
+            sleep(hour);
+        }
+        world.set_timeout(Duration::from_millis(300));
+        eprintln!("{:?}", world.shrink().unwrap_err());
+        process::exit(7);
+    }
+    let ended = run_this_test("-n 4 --min-ranks 2 --grace 5");
+    assert!(
+        ended.err.contains("Timeout: rank 1") && ended.err.contains("not arrived at shrink"),
+        "{}",
+        ended.err
+    );
+}
+
+#[test]
 fn too_few_survivors_fail_the_job() {
     if in_rank() {
         let mut world = World::init().unwrap();

@@ -16,6 +16,23 @@ pub enum World {
     Blocking(rankwise::blocking::World),
 }
 
+impl World {
+    pub fn split_optional(&mut self, colour: Option<usize>, key: usize, started: bool) -> Option<Self> {
+        match self {
+            Self::Async(world) if started => {
+                world.start_split_optional(colour, key).wait().unwrap().map(Self::Async)
+            }
+            Self::Async(world) => {
+                RUNTIME.block_on(world.split_optional(colour, key)).unwrap().map(Self::Async)
+            }
+            Self::Blocking(world) if started => {
+                world.start_split_optional(colour, key).wait().unwrap().map(Self::Blocking)
+            }
+            Self::Blocking(world) => world.split_optional(colour, key).unwrap().map(Self::Blocking),
+        }
+    }
+}
+
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
 
 /// Makes a call that waits.

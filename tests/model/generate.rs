@@ -175,12 +175,12 @@ impl Generator {
     fn divide(&mut self, world: usize) {
         let (how, mut members) = (self.pick(Division::ALL), self.present(world));
         let mut cut = members.len();
-        if how == Division::Split {
+        if matches!(how, Division::Split | Division::SplitOptional) {
             self.rng.shuffle(&mut members);
             cut = self.rng.usize(1..=cut);
         }
         let first = self.program.worlds.len();
-        let parts = [&members[..cut], &members[cut..]];
+        let parts = [&members[..cut], if how == Division::SplitOptional { &[] } else { &members[cut..] }];
         self.program.worlds.extend(parts.into_iter().filter(|part| !part.is_empty()).map(Vec::from));
         self.push(Step::Divide { world, how, into: (first..self.program.worlds.len()).collect() });
     }

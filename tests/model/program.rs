@@ -28,7 +28,7 @@ pub enum Step {
         world: usize,
         call: Collective,
     },
-    /// Makes the worlds numbered `into`, which share out the members of `world`.
+    /// Makes the worlds numbered `into`, which share out the members of `world`, or some of them.
     Divide {
         world: usize,
         how: Division,
@@ -135,7 +135,7 @@ choices! {
         ReduceScatterInPlace, ReduceScattervInPlace, ReduceScatterToF32, ReduceScattervToF32,
     }
     Type { U8, Bf16, F32, I64 }
-    Division { Split, Duplicate, ByHost }
+    Division { Split, SplitOptional, Duplicate, ByHost }
     Receive { Slice, Vec, Started }
     Waiting { Wait, Await, IsFinished, Timeout, WithBuffer, Callback }
     Exit { Close, Drop, Return }

@@ -88,17 +88,30 @@ impl<'a> Rank<'a> {
             Step::Buckets { world, call } if self.worlds.contains_key(&world) => {
                 typed!(call.element, buckets(self.world(world).0, call));
             }
+            Step::Divide { world, how: Division::SplitOptional, ref into }
+                if self.worlds.contains_key(&world) =>
+            {
+                let key = self.members[into[0]].iter().position(|&member| member == own);
+                let started = (into[0] + own) % 2 == 1;
+                let child = self.world(world).0.split_optional(key.map(|_| 0), key.unwrap_or(0), started);
+                assert_eq!(child.is_some(), key.is_some());
+                if let Some(child) = child {
+                    self.enter(into[0], child);
+                }
+            }
             Step::Divide { world, how, ref into } if self.worlds.contains_key(&world) => {
                 let number = *into.iter().find(|&&number| self.members[number].contains(&own)).unwrap();
                 let key = rank_in(&self.members[number], own);
                 let parent = self.world(world).0;
                 let child = match how {
                     _ if (number + own) % 2 == 1 => match how {
-                        Division::Split => started_world!(parent.start_split(number, key)),
+                        Division::Split | Division::SplitOptional => {
+                            started_world!(parent.start_split(number, key))
+                        }
                         Division::Duplicate => started_world!(parent.start_duplicate()),
                         Division::ByHost => started_world!(parent.start_split_by_host()),
                     },
-                    Division::Split => new_world!(parent.split(number, key)),
+                    Division::Split | Division::SplitOptional => new_world!(parent.split(number, key)),
                     Division::Duplicate => new_world!(parent.duplicate()),
                     Division::ByHost => new_world!(parent.split_by_host()),
                 };

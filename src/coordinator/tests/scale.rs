@@ -1,5 +1,7 @@
 //! The coordinator's work grows linearly with the ranks.
 
+use std::time::Duration;
+
 use super::{
     sim::*,
     worlds::{answer, form, idle, in_collective},
@@ -82,7 +84,7 @@ fn shrink_needs_no_tick() {
     assert_linear(Some(2), |sim, size| {
         sim.end(5, Ending::Signal(libc::SIGKILL));
         for rank in (0..size).filter(|&rank| rank != 5) {
-            sim.report(rank, ToCoordinator::Shrink);
+            sim.report(rank, ToCoordinator::Shrink(Duration::MAX));
         }
         let welcome = sim.pass(0.0).sent.last();
         assert!(matches!(welcome, Some((ranks, ToRank::Welcome { .. })) if ranks.len() == size - 1));

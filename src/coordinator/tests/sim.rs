@@ -51,6 +51,7 @@ pub fn wait(call: Signature, on: &[usize]) -> Wait {
         all_arrived: false,
         on,
         waited: TICK,
+        timeout: Config::isolated().timeout,
         broken: None,
         awaited_by: AwaitedBy::Caller,
     }

@@ -286,15 +286,13 @@ impl Messages {
         let rank = comm.job_rank();
         match error {
             ReceiveError::Link(broken) => match *broken.error {
-                LinkError::NoMemory(cause) => {
-                    Err(Fault::Unable { rank, why: format!("cannot get shared memory: {cause}") })
-                }
+                LinkError::NoMemory(cause) => Err(Fault::unable_to(rank, "get shared memory", &cause)),
                 error => {
                     self.watchdog.link_broke(comm.members[peer], error);
                     Ok(())
                 }
             },
-            ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why }),
+            ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why, errno: None }),
             ReceiveError::Mismatch(sent, expected, site) => Err(Fault::PairMismatch {
                 ends: [comm.members[peer], rank],
                 what: format!("a message with tag {}", sent.tag),

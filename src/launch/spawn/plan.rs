@@ -1,5 +1,7 @@
 //! Checking a job that a rank spawns, and starting its supervisor.
 
+use std::time::Duration;
+
 use tokio::sync::{mpsc::unbounded_channel, oneshot, watch};
 
 use super::{
@@ -46,8 +48,8 @@ impl SpawnPlan {
         Ok(Self { job: job.clone(), layout })
     }
 
-    /// Starts the job, whose store begins with a `snapshot` of the `parent` job's.
-    pub async fn start(self, parent: &JobInfo, snapshot: Pairs) -> Result<Child> {
+    /// Starts the job, whose store begins with a `snapshot` of the `parent` job's. `timeout` limits [`Child::get`].
+    pub async fn start(self, parent: &JobInfo, snapshot: Pairs, timeout: Duration) -> Result<Child> {
         let Self { job, layout } = self;
         let store = Store::origin(layout.placements.len());
         for (name, value) in snapshot {
@@ -67,7 +69,6 @@ impl SpawnPlan {
             record: record.clone(),
         };
         let (hand_over, handed) = oneshot::channel();
-        let timeout = parent.timeout;
         let supervise = move || {
             let runtime = match sys::runtime() {
                 Ok(runtime) => runtime,
