@@ -114,7 +114,7 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
     let info = INFO.with(PeerInfo::clone);
     for &rank in &admitted {
         coordinator
-            .join(Join { rank, size: 3, timeout: Duration::from_secs(100), info: info.clone() })
+            .join(Join { rank, size: 3, timeout: Duration::from_secs(100), info: info.clone(), job: None })
             .unwrap();
     }
     let mut failures = 0;
@@ -177,7 +177,7 @@ pub fn settings() {
     match Config::from_env().and_then(|config| Identity::find(&config)) {
         Ok(None) => {}
         Ok(Some(identity)) => {
-            assert!(identity.rank < identity.size && !identity.addresses.is_empty());
+            assert!((identity.launched || identity.rank < identity.size) && !identity.addresses.is_empty());
             for (host, port) in &identity.addresses {
                 assert!(*port != 0 && !host.is_empty());
                 assert!(socket::spelled_loopback(host).is_none_or(|ip| ip.is_loopback()));

@@ -73,6 +73,7 @@ kinds! {
     ReduceScattervToF32 "reduce_scatterv_to_f32"
     Scan "scan"
     Exscan "exscan"
+    Admit "admit"
 }
 
 /// It fits a frame's label exactly, so that every frame is checked against it.

@@ -80,7 +80,8 @@ impl Identity {
                 "RANKWISE_SIZE is {size}, but a job has 1 to {MAX_RANKS} ranks"
             )));
         }
-        if rank >= size {
+        // A newcomer has a number beyond those from launch. Only its launcher knows which.
+        if rank >= size && (!launched || u32::try_from(rank).is_err()) {
             return Err(Error::config(format!(
                 "RANKWISE_RANK is {rank}, but it must be less than RANKWISE_SIZE, {size}"
             )));

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Ordering,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex, Once, OnceLock},
     time::Duration,
 };
 
@@ -62,6 +62,8 @@ pub(crate) struct Comm {
     pub fork: ForkGuard,
     /// The first error, which every later call returns.
     pub error: OnceLock<Error>,
+    /// Guards the one warning that messages have kept newcomers out.
+    pub postponed: Once,
     /// The world that the call in progress is forming, which the others may already have.
     forming: Mutex<Option<WorldId>>,
     timeout: Mutex<Duration>,
@@ -71,7 +73,7 @@ impl Comm {
     /// Joins the job, and returns the communicator of the world of all its ranks.
     pub async fn join(config: &Config, store: Option<CallerStore>) -> Result<Self> {
         let Some((process, membership)) = ProcessHandle::join(config, store).await? else {
-            let peer_table = Arc::new(PeerTable(vec![Some(PeerInfo::ours(config))]));
+            let peer_table = Arc::new(PeerTable([PeerInfo::ours(config)].into_iter().collect()));
             let job = JobInfo::new(config, &peer_table, None);
             return Self::new(
                 WorldId { generation: 1, number: 0 },
@@ -154,6 +156,7 @@ impl Comm {
             job,
             fork: ForkGuard::new(),
             error: OnceLock::new(),
+            postponed: Once::new(),
             forming: Mutex::default(),
             timeout: Mutex::new(timeout),
         })

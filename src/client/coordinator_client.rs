@@ -113,6 +113,8 @@ struct Client {
     loss: Option<Fault>,
     /// The caller that waits in `init` or `shrink`.
     waiting: Option<MembershipSender>,
+    /// The caller that waits in `admit`.
+    admitting: Option<oneshot::Sender<Membership>>,
     /// Callers that wait for an echo, oldest first.
     echoes: VecDeque<blocking::Sender<()>>,
     /// The job's limit on silence, which the coordinator's first heartbeat brings.
@@ -169,6 +171,7 @@ impl Client {
             incoming,
             loss: None,
             waiting: None,
+            admitting: None,
             echoes: VecDeque::new(),
             dead_after,
             coordinator_pid,
@@ -190,6 +193,10 @@ impl Client {
                     Command::Report(message, None) => self.send(*message),
                     Command::Report(message, Some(written)) => self.send_and_confirm(*message, written),
                     Command::Shrink(limit, caller) => self.shrink(limit, caller),
+                    Command::Admit(limit, caller) => {
+                        self.admitting = self.outgoing.is_some().then_some(caller);
+                        self.send(ToCoordinator::Admit(limit));
+                    }
                     Command::Leave(lingering) => break lingering,
                 },
                 accepted = acceptors.next() => match accepted {
@@ -283,9 +290,17 @@ impl Client {
                 {
                     self.coordinator_pid.get_or_init(|| first.pid);
                 }
-                let (inbox, peer_table) = (self.process.begin_generation(generation), Arc::new(peer_table));
-                self.answer_caller(Ok(Membership { generation, members, peer_table, inbox }));
+                self.process.job_size.fetch_max(members.len(), Ordering::Relaxed);
+                self.process.routes.keep_only(&peer_table);
+                let inbox = self.process.begin_generation(generation, self.admitting.is_some());
+                let membership = Membership { generation, members, peer_table: Arc::new(peer_table), inbox };
+                match self.admitting.take() {
+                    Some(caller) => _ = caller.send(membership),
+                    None => self.answer_caller(Ok(membership)),
+                }
             }
+            ToRank::Newcomers(any) => self.process.newcomers.store(any, Ordering::Relaxed),
+            ToRank::NobodyAdmitted => self.admitting = None,
             ToRank::Refused(mut refusal) => {
                 refusal.message = escape(&refusal.message);
                 if self.server.is_some() {
@@ -321,6 +336,7 @@ impl Client {
                 self.outgoing = None;
                 self.fail_caller(&Fault::Left { ranks: vec![0], after: 0 });
                 self.process.set_closed(Closed::Cleanly);
+                self.admitting = None;
             }
         }
     }
@@ -342,7 +358,7 @@ impl Client {
             Fault::Died { how: Death::Vanished, .. } => self.process.set_closed(Closed::Abruptly),
             _ => self.process.fail(&fault),
         }
-        self.loss = Some(fault);
+        (self.loss, self.admitting) = (Some(fault), None);
     }
 
     fn fail_caller(&mut self, fault: &Fault) {

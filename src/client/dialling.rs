@@ -1,7 +1,13 @@
 //! Opening links to other ranks, and answering theirs. It all runs on the control thread, so that a
 //! link never waits for user code.
 
-use std::{io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    os::fd::AsFd,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::net::{TcpStream, UnixStream};
 
@@ -107,7 +113,9 @@ async fn open_tcp(
     let needed =
         |round_trip: Duration| (round_trip.as_secs_f64() * FAST_LINK / SOCKET_BUFFER).ceil() as usize;
     let choose = |round_trip| {
-        config.connections.unwrap_or_else(|| needed(round_trip).clamp(1, most_connections(process.job_size)))
+        config
+            .connections
+            .unwrap_or_else(|| needed(round_trip).clamp(1, most_connections(process.job_size.load(Relaxed))))
     };
     let (first, id) = connect(addr, secret.clone(), limit, |round_trip| LinkId {
         connections: choose(round_trip) as u8,

@@ -72,7 +72,7 @@ impl ProcessHandle {
         let thread = Arc::new(ControlThread { commands, stopped, hosts_coordinator, linger });
         let (process, first) = joined.await.map_err(|_| control_thread_stopped())??;
         let membership = first.await.map_err(|_| control_thread_stopped())??;
-        agree_on_attempt(membership.peer_table.0.iter().flatten().filter_map(|info| info.attempt));
+        agree_on_attempt(membership.peer_table.0.values().filter_map(|info| info.attempt));
         Ok(Some((Self { process, thread }, membership)))
     }
 

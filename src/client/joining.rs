@@ -147,7 +147,10 @@ pub(super) async fn reach_coordinator(
                 let (rank, size, timeout) = (identity.rank, identity.size, config.timeout);
                 let answer = async {
                     let (address, mut connection) = (stream.peer_addr().ok()?, Connection::from(stream));
-                    connection.send(&Join { rank, size, timeout, info: info.clone() }).await.ok()?;
+                    connection
+                        .send(&Join { rank, size, timeout, info: info.clone(), job: config.job.clone() })
+                        .await
+                        .ok()?;
                     connection.has_more().await.then_some(Reached { connection, address, acceptors })
                 };
                 match timeout_at(deadline, answer).await {

@@ -5,7 +5,11 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex, Once, Weak, mpsc as blocking},
+    sync::{
+        Arc, Mutex, Once, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+        mpsc as blocking,
+    },
     task::{Poll, ready},
     time::Duration,
 };
@@ -37,7 +41,10 @@ pub(super) const FLUSH: Duration = Duration::from_secs(2);
 pub(crate) struct Process {
     /// This process's rank in the job.
     pub rank: usize,
-    pub(super) job_size: usize,
+    /// The most ranks that the job has had.
+    pub(super) job_size: AtomicUsize,
+    /// Whether the coordinator last said that a newcomer waits.
+    pub(super) newcomers: AtomicBool,
     pub config: Config,
     /// The control thread's runtime.
     pub runtime: Handle,
@@ -75,7 +82,7 @@ pub(crate) enum Closed {
     Abruptly,
 }
 
-/// The ranks of one generation of the job, as `init` and `shrink` learn them.
+/// The ranks of one generation of the job, as `init`, `shrink` and `admit` learn them.
 pub(crate) struct Membership {
     pub generation: u32,
     pub members: Vec<usize>,
@@ -89,6 +96,8 @@ pub(super) enum Command {
     /// The sender, if any, is dropped once the message is written.
     Report(Box<ToCoordinator>, Option<blocking::Sender<()>>),
     Shrink(Duration, oneshot::Sender<Result<Membership>>),
+    /// The sender is dropped if nobody is admitted.
+    Admit(Duration, oneshot::Sender<Membership>),
     /// With a sender, a rank that hosts the coordinator serves until the others have left, then drops it.
     Leave(Option<oneshot::Sender<()>>),
 }
@@ -105,7 +114,8 @@ impl Process {
     ) -> Self {
         Self {
             rank: *rank,
-            job_size: *size,
+            job_size: AtomicUsize::new(*size),
+            newcomers: AtomicBool::new(false),
             config,
             runtime: Handle::current(),
             registry: Arc::default(),
@@ -151,6 +161,18 @@ impl Process {
         .await
     }
 
+    /// Whether a newcomer is known to wait.
+    pub fn has_newcomers(&self) -> bool {
+        self.newcomers.load(Ordering::Relaxed)
+    }
+
+    /// Asks for the next generation, with the newcomers. If there is none, any verdict is in the world's inbox.
+    pub async fn admit(&self, timeout: Duration) -> Option<Membership> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.commands.send(Command::Admit(timeout, reply));
+        answer.await.ok()
+    }
+
     /// Opens a world's inbox. That must happen before any peer can know that the world exists.
     pub fn open_inbox(&self, world: WorldId) -> Arc<Inbox> {
         let inbox = Inbox::new();
@@ -167,13 +189,14 @@ impl Process {
         lock(&self.state).inboxes.get(&world)?.upgrade()
     }
 
-    /// Starts a generation, in which nothing is broken yet, and opens the inbox of its first world.
-    pub(super) fn begin_generation(&self, generation: u32) -> Arc<Inbox> {
-        let mut state = lock(&self.state);
-        // Links for the old worlds now find no inbox.
-        state.inboxes.clear();
-        state.failure = None;
-        drop(state);
+    /// Starts a generation, and opens the inbox of its first world. If the last has only `grown`, its subgroups go on.
+    pub(super) fn begin_generation(&self, generation: u32, grown: bool) -> Arc<Inbox> {
+        if !grown {
+            let mut state = lock(&self.state);
+            // Links for the old worlds now find no inbox.
+            state.inboxes.clear();
+            state.failure = None;
+        }
         let inbox = self.open_inbox(WorldId { generation, number: 0 });
         self.generation.send_replace(generation);
         inbox

@@ -3,10 +3,16 @@
 //! The first is on the network by which that rank reached the coordinator, and so usually on the one that the user
 //! means. It is tried first, and the others all at once if it fails or is slow. What works is kept for that host.
 
-use std::{collections::HashMap, io, net::SocketAddr, sync::Mutex, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    net::SocketAddr,
+    sync::Mutex,
+    time::Duration,
+};
 
 use crate::{
-    job::peers::PeerInfo,
+    job::peers::{PeerInfo, PeerTable},
     net::{handshake::Refusal, socket},
     sys::{Tasks, lock},
 };
@@ -34,6 +40,12 @@ pub(super) fn candidates(ours: &PeerInfo, coordinator: SocketAddr, peer: &PeerIn
 }
 
 impl Routes {
+    /// Forgets the hosts that have no rank in `peer_table`.
+    pub fn keep_only(&self, peer_table: &PeerTable) {
+        let hosts = HashSet::<u64>::from_iter(peer_table.0.values().map(|info| info.host_id));
+        lock(&self.0).retain(|host_id, _| hosts.contains(host_id));
+    }
+
     /// One of the `candidates` of a rank on the host `host_id`, at which `probe` has found a rank of that host.
     /// If it finds none, this returns why the first failed.
     pub async fn choose<F: Future<Output = Result<(), Refusal>> + Send + 'static>(

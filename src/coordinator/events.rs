@@ -23,17 +23,17 @@ use crate::{
 pub(super) const MAX_NOT_FORMED: usize = 64;
 
 impl Coordinator {
-    /// Admits a process as a rank, or says why not.
+    /// Takes a process as a rank, or says why not.
     pub fn join(&mut self, join: Join) -> Result<(), Details> {
         let rank = join.rank;
-        self.admit(join)?;
+        self.register(join)?;
         self.rank_changed(rank);
         Ok(())
     }
 
-    /// A report from a rank that was admitted.
+    /// A report from a rank that has joined.
     pub fn receive(&mut self, rank: usize, report: ToCoordinator) {
-        if self.ranks[rank].lost && !matches!(report, ToCoordinator::Shrink(_)) {
+        if self.ranks[rank].lost && !matches!(report, ToCoordinator::Shrink(_) | ToCoordinator::Admit(_)) {
             return;
         }
         self.ranks[rank].silence = Duration::ZERO;
@@ -70,7 +70,9 @@ impl Coordinator {
                 self.lose(rank, Fault::Died { rank, how });
                 self.rank_changed(rank);
             }
+            ToCoordinator::Failed(fault) if self.ranks[rank].is_invited => self.lose(rank, fault),
             ToCoordinator::Failed(fault) => self.fail_job(fault),
+            ToCoordinator::Admit(timeout) => self.ask_to_admit(rank, timeout),
             ToCoordinator::Shrink(timeout) => {
                 self.ranks[rank].timeout = Some(timeout);
                 self.shrink(rank);
@@ -111,7 +113,7 @@ impl Coordinator {
 
     pub fn tick(&mut self, elapsed: Duration) {
         let suspended = self.count_silence(elapsed);
-        for presence in &mut self.ranks {
+        for presence in self.ranks.values_mut() {
             presence.age(elapsed);
         }
         let elapsed = if suspended { Duration::ZERO } else { elapsed };
@@ -119,6 +121,7 @@ impl Coordinator {
             group.age(elapsed);
         }
         self.wait_for_late_joiners(elapsed);
+        self.wait_for_admission(elapsed);
         self.review();
         self.inquire(elapsed);
         if let Some(everyone) = self.all_blocked() {
@@ -142,7 +145,8 @@ impl Coordinator {
             let &(wait, name) = waits.get(&rank)?;
             Some(Blocked { world: any_subgroup.then(|| name.clone()), ..wait.blocked(rank, wait.on.clone()) })
         };
-        let everyone: Vec<Blocked> = self.listening().into_iter().map(blocked).collect::<Option<_>>()?;
+        let members = self.ranks.those(|presence| presence.is_listening() && !presence.is_invited);
+        let everyone: Vec<Blocked> = members.into_iter().map(blocked).collect::<Option<_>>()?;
         (!everyone.is_empty()).then_some(everyone)
     }
 
@@ -185,13 +189,14 @@ impl Coordinator {
 
     /// Looks at every rank and every world.
     fn review(&mut self) {
-        for rank in 0..self.rules.size {
+        for rank in self.ranks.those(|presence| !presence.lost) {
             self.check_rank(rank);
         }
         self.try_new_membership();
         for world in Vec::from_iter(self.groups.keys().copied()) {
             self.judge(world);
         }
+        self.review_admission();
     }
 
     /// Fails the job if the end of `rank` does that by itself.
@@ -208,7 +213,7 @@ impl Coordinator {
             Liveness::Vanished if starting || elastic => {
                 self.lose(rank, Fault::Died { rank, how: Death::Vanished })
             }
-            Liveness::Exited if starting && !elastic => {
+            Liveness::Exited if starting && !elastic && !self.ranks[rank].is_invited => {
                 self.fail_job(Fault::Left { ranks: vec![rank], after: 0 })
             }
             _ => {}
@@ -245,11 +250,15 @@ impl Coordinator {
         }
     }
 
+    /// Whether no loss has broken the worlds of this one's generation.
+    fn may_be_whole(&self, world: WorldId) -> bool {
+        !self.failed && (self.whole_since..=self.generation).contains(&world.generation)
+    }
+
     fn form(&mut self, world: WorldKey, members: Vec<usize>) {
-        let is_new =
-            !self.failed && world.id.generation == self.generation && !self.groups.contains_key(&world);
-        let size = self.rules.size;
-        if !is_new || members.len() > size || members.iter().any(|&member| member >= size) {
+        let is_new = self.may_be_whole(world.id) && !self.groups.contains_key(&world);
+        let is_known = |&member: &usize| self.ranks.get(member).is_some_and(|presence| !presence.is_invited);
+        if !is_new || members.len() > self.members.len() || !members.iter().all(is_known) {
             return;
         }
         self.groups.insert(world, Group::new(members.clone()));
@@ -272,7 +281,7 @@ impl Coordinator {
             .find(|(_, group)| group.members().contains(&rank));
         if let Some((&world, _)) = formed {
             self.fail_without(rank, world, fault);
-        } else if !self.failed && id.generation == self.generation {
+        } else if self.may_be_whole(id) {
             let failures = self.not_formed.get_or_default(rank);
             if failures.len() == MAX_NOT_FORMED {
                 failures.pop_front();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem::take, time::Duration};
 use super::{
     collectives::{CollectiveWaits, first_impossible_call},
     messages::MessageWaits,
-    presence::Presence,
+    presence::Presences,
     protocol::{AwaitedBy, MessageCounts, MessageWait, Wait},
     stall::{Finding, Members},
     work::Throttle,
@@ -105,7 +105,7 @@ impl Group {
         }
     }
 
-    pub fn judge(&mut self, presence: &[Presence], supervised: bool) -> Vec<Finding> {
+    pub fn judge(&mut self, presence: &Presences, supervised: bool) -> Vec<Finding> {
         // A process can end before it has withdrawn a wait.
         self.collectives.waits.retain(|rank| presence[rank].is_listening());
         self.messages.waits.retain(|rank| presence[rank].is_listening());

@@ -1,9 +1,10 @@
-//! Who is in the job: the first membership, and each smaller one that follows a loss.
+//! Who is in the job: the first membership, and each smaller one that follows a loss. Larger ones come
+//! by [`admission`](super::admission).
 //!
 //! A membership forms when every rank that is still alive has asked for it, by `init` or by `shrink`.
 //! It gets the next generation number, and a rank that was declared lost is never in one again.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     group::Group,
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     ErrorKind,
     error::Details,
-    job::{WARN_AFTER, WorldId, WorldKey, fault::Fault, peers::PeerTable},
+    job::{WARN_AFTER, WorldId, WorldKey, fault::Fault, numbered::Numbered, peers::PeerTable},
     text::{escape, list},
 };
 
@@ -22,12 +23,19 @@ pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks
 
 impl Coordinator {
     /// Records a process as a rank, or says why not.
-    pub(super) fn admit(&mut self, Join { rank, size, timeout, info }: Join) -> Result<(), Details> {
+    pub(super) fn register(&mut self, Join { rank, size, timeout, info, job }: Join) -> Result<(), Details> {
         if let Some(refusal) = &self.refusal {
             return Err(refusal.clone());
         }
         let process = format!("pid {} on {}", info.pid, escape(&info.host));
-        let problem = if size != self.rules.size || rank >= size {
+        if self.rules.job.as_ref().zip(job).is_some_and(|(ours, theirs)| *ours != theirs) {
+            let message = format!("{process} belongs to an earlier attempt at this job, or to another job");
+            return Err(Details { kind: ErrorKind::Config, ranks: Vec::new(), message });
+        }
+        let (is_late, may_grow) = (rank >= self.rules.size, self.rules.min_ranks.is_some());
+        let problem = if size == self.rules.size && is_late && self.ranks.get(rank).is_none() && may_grow {
+            format!("{process} claims rank {rank}, which the job's launcher has not started, or has given up")
+        } else if size != self.rules.size || self.ranks.get(rank).is_none() {
             let expected = self.rules.size;
             format!(
                 "ranks disagree on the size: {process} is rank {rank} of {size}, but the job has {expected} ranks"
@@ -38,24 +46,29 @@ impl Coordinator {
             format!(
                 "rank {rank} called init twice, but a process joins its launcher's job once; keep the first world"
             )
+        } else if self.ranks[rank].lost && self.peer_table.info(rank).is_some() && may_grow {
+            format!("{process} claims rank {rank}, which was declared lost; a number is never used twice")
         } else if let Some(first) = self.peer_table.info(rank) {
             format!(
                 "two processes claim rank {rank}: pid {} on {}, then {process}; a rank's child inherits its RANKWISE_* variables and must not call init",
                 first.pid,
                 escape(&first.host),
             )
-        } else if self.generation > 0 {
+        } else if is_late && self.liveness(rank) != Liveness::Alive || !is_late && self.generation > 0 {
             format!("the job has started without rank {rank}, which was declared lost")
         } else {
-            self.peer_table.0[rank] = Some(info);
+            self.peer_table.0.insert(rank, info);
             self.ranks[rank].join(timeout);
-            self.anyone_joined = true;
             self.beat(vec![rank]);
+            match is_late {
+                true => self.queue_newcomer(rank),
+                false => self.anyone_joined = true,
+            }
             return Ok(());
         };
         let refusal = Details { kind: ErrorKind::Config, ranks: Vec::new(), message: problem };
         // A running job ignores such a process. One that is still starting has been set up wrongly.
-        if self.generation == 0 {
+        if self.generation == 0 && !(is_late && may_grow) {
             self.refuse(refusal.clone());
         }
         Err(refusal)
@@ -95,7 +108,7 @@ impl Coordinator {
     }
 
     /// The fault, if a member has closed the world from `init` or is no longer alive.
-    fn departure(&self) -> Option<Fault> {
+    pub(super) fn departure(&self) -> Option<Fault> {
         if let Some((_, left)) = self.groups.get(&self.root()).and_then(Group::first_impossible_call) {
             return Some(left);
         }
@@ -114,14 +127,17 @@ impl Coordinator {
 
     /// Forms the next membership, if it is due and all have asked for it.
     pub(super) fn try_new_membership(&mut self) {
-        if self.joining_call().is_none() || !self.ranks.iter().any(|presence| presence.joining) {
+        if self.joining_call().is_none() || !self.ranks.values().any(|presence| presence.joining) {
             return;
         }
         let survivors = self.survivors();
         let least = self.rules.min_ranks.unwrap_or(self.rules.size);
         if survivors.len() < least {
-            let lost = (0..self.rules.size).filter(|rank| survivors.binary_search(rank).is_err());
-            let (left, size) = (survivors.len(), self.rules.size);
+            let mut lost = BTreeSet::from_iter(self.ranks.those(|presence| !presence.is_invited));
+            for rank in &survivors {
+                lost.remove(rank);
+            }
+            let (left, size) = (survivors.len(), self.rules.size.max(self.members.len()));
             let message = format!(
                 "only {left} of {size} ranks are left, and --min-ranks is {least}; gone: rank {}",
                 list(lost)
@@ -133,7 +149,8 @@ impl Coordinator {
     }
 
     fn welcome(&mut self, members: Vec<usize>) {
-        (self.generation, self.failed, self.joining_for) = (self.generation + 1, false, Duration::ZERO);
+        (self.whole_since, self.failed, self.joining_for) = (self.generation + 1, false, Duration::ZERO);
+        let has_shrunk = members.len() < self.members.len();
         for rank in std::mem::replace(&mut self.members, members.clone()) {
             self.ranks[rank].joining = false;
             // A rank may outlive its own panic, or its wrapper script may.
@@ -141,19 +158,28 @@ impl Coordinator {
                 self.notify(Notice::Silent(rank));
             }
         }
-        self.groups.insert(self.root(), Group::new(members.clone()));
-        let mut peer_table = PeerTable(vec![None; self.rules.size]);
-        for &rank in &members {
-            peer_table.0[rank] = self.peer_table.0[rank].clone();
+        if has_shrunk {
+            self.notify(Notice::Shrunk(members));
         }
-        if members.len() < self.rules.size {
-            self.notify(Notice::Shrunk(members.clone()));
+        self.begin_generation();
+    }
+
+    /// Gives the members their world.
+    pub(super) fn begin_generation(&mut self) {
+        self.generation += 1;
+        let members = self.members.clone();
+        self.groups.insert(self.root(), Group::new(members.clone()));
+        let mut peer_table = PeerTable(Numbered::empty(self.rules.size));
+        for &rank in &members {
+            if let Some(info) = self.peer_table.info(rank) {
+                peer_table.0.insert(rank, info.clone());
+            }
         }
         self.send(members.clone(), ToRank::Welcome { generation: self.generation, members, peer_table });
     }
 
-    /// The world from `init`, or from the latest `shrink`.
-    fn root(&self) -> WorldKey {
+    /// The world from `init`, or from the latest `shrink` or `admit`.
+    pub(super) fn root(&self) -> WorldKey {
         WorldKey { id: WorldId { generation: self.generation, number: 0 }, first: self.members[0] }
     }
 

@@ -3,6 +3,7 @@
 //! It is a state machine with no I/O and no clock. The [`server`] feeds it events and ticks, and carries out its
 //! [`Action`]s. Time is the sum of ticks, so a suspended job does not age.
 
+mod admission;
 mod collectives;
 mod deadlock;
 mod debugged;

@@ -1,5 +1,7 @@
 //! The coordinator's part in the live view: it polls the ranks, and answers observers once they have replied.
 
+use std::{collections::BTreeSet, time::Duration};
+
 use tokio::sync::oneshot;
 
 use super::protocol::ToRank;
@@ -26,9 +28,10 @@ impl Observers {
         Self { address, size, ..Self::default() }
     }
 
-    /// The job has gone on with these ranks, which are in order.
-    pub fn keep_only(&mut self, members: &[usize]) {
-        for rank in (0..self.size).filter(|rank| members.binary_search(rank).is_err()) {
+    /// The job has gone on with these ranks, apart from the newcomers that are `waiting`.
+    pub fn keep_only(&mut self, members: &[usize], waiting: &[(usize, Duration)]) {
+        let kept = BTreeSet::from_iter(members.iter().chain(waiting.iter().map(|(rank, _)| rank)));
+        for rank in self.aggregator.numbers(self.size).into_iter().filter(|rank| !kept.contains(rank)) {
             self.aggregator.mark_ended(rank);
         }
     }
@@ -47,13 +50,14 @@ impl Observers {
         }
     }
 
-    /// Gives the answers that are due.
-    pub fn answer(&mut self) {
+    /// Gives the answers that are due. `waiting` gives the newcomers that wait, each with how long it has.
+    pub fn answer(&mut self, waiting: impl Fn() -> Vec<(usize, Duration)>) {
         for (question, asked, reply) in std::mem::take(&mut self.questions) {
             if !self.aggregator.all_answered(asked) && now() - asked < SILENCE {
                 self.questions.push((question, asked, reply));
                 continue;
             }
+            self.aggregator.waiting = waiting();
             let _ = reply.send(self.aggregator.answer(question, &self.address, self.size, asked));
         }
     }

@@ -1,9 +1,12 @@
 //! What the coordinator knows of one rank's process.
 
-use std::time::Duration;
+use std::{
+    ops::{Index, IndexMut},
+    time::Duration,
+};
 
 use super::work::step;
-use crate::job::fault::Ending;
+use crate::job::{fault::Ending, numbered::Numbered};
 
 /// A process's last messages and the launcher's news of its end race each other. Whichever comes
 /// first waits this long for the other, which may never come: a forked child keeps the connection
@@ -17,6 +20,8 @@ pub(super) struct Presence {
     pub connected: bool,
     /// It waits in `init` or `shrink` for the next membership.
     pub joining: bool,
+    /// It is a newcomer that has not been admitted.
+    pub is_invited: bool,
     pub said_goodbye: bool,
     pub ending: Option<Ending>,
     /// It has been declared dead, and its reports are ignored.
@@ -24,6 +29,62 @@ pub(super) struct Presence {
     pub silence: Duration,
     /// The time since the first sign of its end.
     pub since_end: Duration,
+}
+
+/// Every rank's, by its number in the job. A newcomer that has been forgotten counts as lost.
+pub(super) struct Presences {
+    known: Numbered<Presence>,
+    forgotten: Presence,
+}
+
+impl Presences {
+    pub fn new(size: usize) -> Self {
+        let forgotten = Presence { lost: true, ..Presence::default() };
+        Self { known: (0..size).map(|_| Presence::default()).collect(), forgotten }
+    }
+
+    pub fn invite(&mut self, rank: usize) {
+        self.known.insert(rank, Presence { is_invited: true, ..Presence::default() });
+    }
+
+    pub fn forget(&mut self, rank: usize) {
+        self.known.remove(rank);
+    }
+
+    pub fn get(&self, rank: usize) -> Option<&Presence> {
+        self.known.get(rank)
+    }
+
+    pub fn get_mut(&mut self, rank: usize) -> Option<&mut Presence> {
+        self.known.get_mut(rank)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Presence> {
+        self.known.values()
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Presence> {
+        self.known.values_mut()
+    }
+
+    /// The ranks that pass `test`, ascending.
+    pub fn those(&self, test: impl Fn(&Presence) -> bool) -> Vec<usize> {
+        self.known.those(test)
+    }
+}
+
+impl Index<usize> for Presences {
+    type Output = Presence;
+
+    fn index(&self, rank: usize) -> &Presence {
+        self.known.get(rank).unwrap_or(&self.forgotten)
+    }
+}
+
+impl IndexMut<usize> for Presences {
+    fn index_mut(&mut self, rank: usize) -> &mut Presence {
+        self.known.get_mut(rank).unwrap_or(&mut self.forgotten)
+    }
 }
 
 #[derive(Debug, PartialEq)]

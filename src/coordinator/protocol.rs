@@ -26,6 +26,8 @@ pub(crate) struct Join {
     pub size: usize,
     pub timeout: Duration,
     pub info: PeerInfo,
+    /// The id that its launcher has given the job.
+    pub job: Option<String>,
 }
 
 /// From a rank.
@@ -58,6 +60,8 @@ pub(crate) enum ToCoordinator {
     Left(WorldKey, u64),
     /// This rank asks for a world of the survivors, with this timeout.
     Shrink(Duration),
+    /// The same for a world with the newcomers. The answer is a welcome, or [`ToRank::NobodyAdmitted`].
+    Admit(Duration),
     /// The answer to [`ToRank::Poll`], with the poll's time and the rank's own; or the last statistics, with neither.
     Stats(Option<[u64; 2]>, ProcessStats),
     /// This rank has closed its last world.
@@ -193,6 +197,10 @@ pub(crate) enum ToRank {
     },
     /// Instead of a welcome.
     Refused(Details),
+    /// Whether a newcomer waits to be admitted.
+    Newcomers(bool),
+    /// None waits any longer, or a verdict has broken the world.
+    NobodyAdmitted,
     /// One world is broken, from collective number `from` on.
     Broken {
         world: WorldId,

@@ -43,6 +43,8 @@ enum Event {
     Disconnected(usize),
     Ended(usize, Ending),
     Traced(usize),
+    Invite(usize),
+    Forget(usize),
     /// The sender is dropped once the coordinator has closed.
     Close {
         linger: bool,
@@ -107,6 +109,16 @@ impl Server {
 
     pub fn ended(&self, rank: usize, ending: Ending) {
         let _ = self.events.send(Event::Ended(rank, ending));
+    }
+
+    /// See [`Coordinator::invite`]. Call it before the process starts.
+    pub fn invite(&self, rank: usize) {
+        let _ = self.events.send(Event::Invite(rank));
+    }
+
+    /// See [`Coordinator::forget`].
+    pub fn forget(&self, rank: usize) {
+        let _ = self.events.send(Event::Forget(rank));
     }
 
     /// Answers [`Notice::Overdue`]: a debugger has this rank.
@@ -208,11 +220,9 @@ impl Driver {
                                 Event::Received(rank, message) => self.coordinator.receive(rank, message),
                                 Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
                                 Event::Traced(rank) => self.coordinator.excuse(rank),
-                                Event::Disconnected(rank) => {
-                                    self.queues.remove(&rank);
-                                    self.observers.aggregator.mark_ended(rank);
-                                    self.coordinator.disconnected(rank);
-                                }
+                                Event::Invite(rank) => self.invite(rank),
+                                Event::Forget(rank) => self.forget(rank),
+                                Event::Disconnected(rank) => self.disconnected(rank),
                                 Event::Close { linger: asked, done } => {
                                     linger &= asked;
                                     closers.push(done);
@@ -245,6 +255,27 @@ impl Driver {
         JoinOutcome::Admitted(outgoing)
     }
 
+    fn disconnected(&mut self, rank: usize) {
+        self.queues.remove(&rank);
+        if self.coordinator.ranks.get(rank).is_some() {
+            self.observers.aggregator.mark_ended(rank);
+            self.coordinator.disconnected(rank);
+        }
+    }
+
+    fn invite(&mut self, rank: usize) {
+        self.coordinator.invite(rank);
+        self.store.add_rank(rank);
+    }
+
+    /// Hangs up too, since the connection to a host that is out of reach may never end by itself.
+    fn forget(&mut self, rank: usize) {
+        if self.coordinator.forget(rank) {
+            self.queues.remove(&rank);
+            self.observers.aggregator.forget(rank);
+        }
+    }
+
     fn look_for_debuggers(&mut self) {
         for (rank, pid) in self.coordinator.overdue() {
             if self.coordinator.rules.supervised {
@@ -260,13 +291,13 @@ impl Driver {
     }
 
     fn act(&mut self) {
-        self.observers.answer();
+        self.observers.answer(|| self.coordinator.waiting_newcomers());
         for action in self.coordinator.take_actions() {
             match action {
                 Action::Send(ranks, message) => self.send(&ranks, &message),
                 Action::Notify(notice) => {
                     if let Notice::Shrunk(members) = &notice {
-                        self.observers.keep_only(members);
+                        self.observers.keep_only(members, &self.coordinator.waiting_newcomers());
                     }
                     let _ = self.notices.send(notice);
                 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    presence::{Liveness, Presence},
+    presence::{Liveness, Presences},
     protocol::{EXIT_GRACE, Wait},
     work::step,
 };
@@ -33,14 +33,14 @@ pub(super) struct Members<'a> {
     pub exited: BTreeSet<usize>,
     /// Who has hung up without closing it.
     vanished: BTreeSet<usize>,
-    pub presence: &'a [Presence],
+    pub presence: &'a Presences,
 }
 
 impl<'a> Members<'a> {
     pub fn new(
         all: &'a [usize],
         left: &'a BTreeMap<usize, u64>,
-        presence: &'a [Presence],
+        presence: &'a Presences,
         supervised: bool,
     ) -> Self {
         let those = |liveness| {

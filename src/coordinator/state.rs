@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     group::Group,
-    presence::{Liveness, Presence},
+    presence::{Liveness, Presence, Presences},
     protocol::ToRank,
     snapshots::Snapshots,
     work::Throttle,
@@ -18,6 +18,7 @@ use crate::{
     job::{
         WorldId, WorldKey,
         fault::{Death, Fault},
+        numbered::Numbered,
         peers::{PeerTable, RankNames},
     },
     ordered::Map,
@@ -35,11 +36,13 @@ pub(crate) struct Rules {
     pub deadlock_after: Option<Duration>,
     /// The fewest ranks with which the job goes on, if it may lose any.
     pub min_ranks: Option<usize>,
+    /// The job's id, if a process may come with that of another: under `--nnodes` all attempts share a secret.
+    pub job: Option<String>,
 }
 
 impl Rules {
     pub fn supervised(size: usize, dead_after: Option<Duration>) -> Self {
-        Self { size, dead_after, supervised: true, deadlock_after: None, min_ranks: None }
+        Self { size, dead_after, supervised: true, deadlock_after: None, min_ranks: None, job: None }
     }
 }
 
@@ -65,6 +68,8 @@ pub(crate) enum Notice {
     Silent(usize),
     /// The job goes on with these ranks.
     Shrunk(Vec<usize>),
+    /// These newcomers have been admitted.
+    Grown(Vec<usize>),
 }
 
 #[derive(Debug)]
@@ -73,13 +78,28 @@ pub(crate) enum Action {
     Notify(Notice),
 }
 
+#[derive(Default)]
+pub(super) struct Admission {
+    /// The newcomers that are in `init`, each with how long it has been.
+    pub waiting: Map<usize, Duration>,
+    /// Whether the ranks were last told that one of them can be admitted.
+    pub announced: bool,
+    /// The members that wait in `admit`, and how long the first has.
+    pub asked: BTreeSet<usize>,
+    pub asked_for: Duration,
+}
+
 pub(crate) struct Coordinator {
     pub(super) rules: Rules,
-    pub(super) ranks: Vec<Presence>,
+    pub(super) ranks: Presences,
     pub(super) peer_table: PeerTable,
     /// 0 until all have joined.
     pub(super) generation: u32,
+    /// The first generation whose subgroups may still be whole: that of `init`, or of the latest `shrink`.
+    pub(super) whole_since: u32,
+    /// In the order of their ranks, which is not that of their numbers once newcomers are among them.
     pub(super) members: Vec<usize>,
+    pub(super) admission: Admission,
     /// The live members that have yet to ask for the next membership, while one is due.
     pub(super) absent: BTreeSet<usize>,
     /// How long the first rank to ask for the next membership has waited for the last.
@@ -102,12 +122,14 @@ pub(crate) struct Coordinator {
 impl Coordinator {
     pub fn new(rules: Rules) -> Self {
         Self {
-            ranks: vec![Presence::default(); rules.size],
-            peer_table: PeerTable(vec![None; rules.size]),
+            ranks: Presences::new(rules.size),
+            peer_table: PeerTable(Numbered::empty(rules.size)),
             members: (0..rules.size).collect(),
             absent: (0..rules.size).collect(),
             rules,
             generation: 0,
+            whole_since: 0,
+            admission: Admission::default(),
             joining_for: Duration::ZERO,
             anyone_joined: false,
             refusal: None,
@@ -127,7 +149,7 @@ impl Coordinator {
 
     /// Whether there is nothing left to serve.
     pub fn is_over(&self) -> bool {
-        self.failed || self.refusal.is_some() || !self.ranks.iter().any(Presence::is_listening)
+        self.failed || self.refusal.is_some() || !self.ranks.values().any(Presence::is_listening)
     }
 
     /// The failure of a wait in the store for `rank`, if that has ended.
@@ -147,7 +169,7 @@ impl Coordinator {
     }
 
     pub(super) fn listening(&self) -> Vec<usize> {
-        (0..self.rules.size).filter(|&rank| self.ranks[rank].is_listening()).collect()
+        self.ranks.those(Presence::is_listening)
     }
 
     pub(super) fn survivors(&self) -> Vec<usize> {
@@ -178,6 +200,9 @@ impl Coordinator {
 
     /// Declares `rank` lost, through `fault`.
     pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
+        if self.ranks[rank].is_invited {
+            return self.lose_newcomer(rank, &fault);
+        }
         self.fail_job(fault);
         self.ranks[rank].lost = true;
         self.absent.remove(&rank);
@@ -192,7 +217,7 @@ impl Coordinator {
         let members = group.members().to_vec();
         if let Fault::LinkDown { ends: [_, higher], .. } = fault
             && self.rules.min_ranks.is_some()
-            && higher < self.rules.size
+            && self.members.contains(&higher)
         {
             // Two ranks that cannot reach each other cannot be in one world, and either may be the cause.
             self.lose(higher, fault);

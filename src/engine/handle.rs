@@ -218,6 +218,14 @@ impl Handle {
         self.engine().collectives.signature.number
     }
 
+    /// During a collective: the messages that this rank has sent less those that it has received, and whether it has
+    /// a started send or receive.
+    pub fn open_messages(&mut self) -> (i64, bool) {
+        let rank = self.comm.rank;
+        let engine = self.engine();
+        (engine.messages.balance(rank), engine.messages.has_requests() || !engine.queue.is_empty())
+    }
+
     /// A small call is planned here, in the public method, where its kind is a constant and its lengths are in
     /// registers. Planning it behind a call would add a third to its time.
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -438,7 +446,7 @@ impl Handle {
     }
 
     #[cold]
-    fn fail_with(&mut self, tell: Tell, fault: Fault, call: Option<Signature>) -> Error {
+    pub fn fail_with(&mut self, tell: Tell, fault: Fault, call: Option<Signature>) -> Error {
         self.acquire();
         (self.suspended, self.span) = (None, None);
         let engine = self.engine();

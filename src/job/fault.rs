@@ -259,7 +259,7 @@ impl Fault {
 fn describe_deadlock(cycle: &[Blocked], names: RankNames<'_>) -> String {
     // Each world numbers the ranks in its own way, so a cycle through several goes by the job's numbers.
     let spans_worlds = cycle.iter().any(|blocked| blocked.world.is_some());
-    let everyone = Vec::from_iter(0..if spans_worlds { names.peer_table.0.len() } else { 0 });
+    let everyone = Vec::from_iter(0..if spans_worlds { names.peer_table.0.launched() } else { 0 });
     let names = if spans_worlds { RankNames { members: &everyone, ..names } } else { names };
     let waits = cycle.iter().map(|Blocked { rank, call, note, site, world, on }| {
         let number = if call.number == 0 { String::new() } else { format!(" #{}", call.number) };

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{signature::digest, text::escape};
 
 pub(crate) mod fault;
+pub(crate) mod numbered;
 pub(crate) mod peers;
 
 /// A rank that has waited this long is warned, and told whom it is waiting for.

@@ -9,6 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::numbered::Numbered;
 use crate::{Config, signature::digest, sys, text::escape};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,11 +71,11 @@ impl PeerInfo {
 
 /// Every rank's [`PeerInfo`], by job rank. A rank that never joined has none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct PeerTable(pub Vec<Option<PeerInfo>>);
+pub(crate) struct PeerTable(pub Numbered<PeerInfo>);
 
 impl PeerTable {
     pub fn info(&self, job_rank: usize) -> Option<&PeerInfo> {
-        self.0.get(job_rank)?.as_ref()
+        self.0.get(job_rank)
     }
 
     pub fn host_id(&self, job_rank: usize) -> Option<u64> {
@@ -84,7 +85,7 @@ impl PeerTable {
     /// How the number of ranks on this rank's host compares with the cores that they have between them.
     pub fn load(&self, job_rank: usize) -> Ordering {
         let host_id = self.host_id(job_rank);
-        let neighbours = Vec::from_iter(self.0.iter().flatten().filter(|info| Some(info.host_id) == host_id));
+        let neighbours = Vec::from_iter(self.0.values().filter(|info| Some(info.host_id) == host_id));
         let masks: HashSet<&[u8]> = neighbours.iter().map(|info| &info.cpus[..]).collect();
         let longest = masks.iter().map(|mask| mask.len()).max().unwrap_or(0);
         let union =

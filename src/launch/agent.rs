@@ -46,7 +46,7 @@ impl Agent {
         let context = Context { secret, limit, events: events.clone(), suspended: suspended.subscribe() };
         let mut tree = match Tree::start(&setup, agent_listener, &context) {
             Ok(tree) => {
-                emit(Event::Ready { host, name: sys::host_name(), route });
+                emit(Event::Ready { host, node: setup.node, name: sys::host_name(), route });
                 tree
             }
             Err(error) => {
@@ -91,6 +91,8 @@ impl Agent {
                 Command::Signal(signal) => ranks.signal(signal),
                 Command::Interrupt(signal) => ranks.interrupt(signal),
                 Command::Kill(rank) => ranks.kill(rank),
+                Command::Release(rank) => ranks.release(rank),
+                Command::Probe => emit(Event::Alive(host)),
                 Command::CheckTraced { rank, pid } => {
                     if sys::process::is_traced(pid) {
                         emit(Event::Traced(rank));

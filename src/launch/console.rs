@@ -47,6 +47,7 @@ pub(super) enum Feedback {
 pub(super) struct Console {
     /// A writer for standard output, and one for standard error unless they are one file.
     writers: Vec<mpsc::Sender<(Origin, Bytes)>>,
+    logs: Arc<Option<Logs>>,
 }
 
 impl Console {
@@ -71,7 +72,12 @@ impl Console {
                 .map_err(|cause| Error::io("start a thread", cause))?;
             writers.push(sender);
         }
-        Ok((Self { writers }, received_feedback))
+        Ok((Self { writers, logs }, received_feedback))
+    }
+
+    /// Begins the log of a newcomer, if logs are kept.
+    pub fn add_log(&self, rank: usize) -> io::Result<()> {
+        (*self.logs).as_ref().map_or(Ok(()), |logs| open_log(&logs.dir, rank, logs.resume).map(drop))
     }
 
     /// Shows a rank's chunk. An empty one ends its stream.
@@ -155,23 +161,29 @@ fn write_all(target: BorrowedFd, mut bytes: &[u8]) -> rustix::io::Result<()> {
 
 /// A file per rank, with both its streams as they come, and one for the launcher's own lines if it has any.
 struct Logs {
+    /// Those from launch. A newcomer's is opened for each chunk, so that none stays open.
     ranks: Vec<(File, AtomicBool)>,
+    dir: PathBuf,
+    resume: bool,
     own: PathBuf,
+}
+
+fn open_log(dir: &Path, rank: usize, resume: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(!resume).custom_flags(libc::O_APPEND);
+    options.open(dir.join(format!("rank-{rank}.log")))
 }
 
 impl Logs {
     fn create(dir: &Path, size: usize, resume: bool) -> Result<Self> {
         let failed = |cause| Error::io(&format!("write logs in {}", escape(&dir.to_string_lossy())), cause);
         fs::create_dir_all(dir).map_err(failed)?;
-        let mut options = File::options();
-        options.write(true).create(true).truncate(!resume).custom_flags(libc::O_APPEND);
-        let files =
-            (0..size).map(|rank| Ok((options.open(dir.join(format!("rank-{rank}.log")))?, false.into())));
+        let files = (0..size).map(|rank| Ok((open_log(dir, rank, resume)?, false.into())));
         let (ranks, own) = (files.collect::<io::Result<_>>().map_err(failed)?, dir.join("launcher.log"));
         if !resume && own.exists() {
             fs::remove_file(&own).map_err(failed)?;
         }
-        Ok(Self { ranks, own })
+        Ok(Self { ranks, dir: dir.into(), resume, own })
     }
 
     /// A failure is not reported, since the report would be one more line to log.
@@ -183,6 +195,9 @@ impl Logs {
 
     /// Returns a log's first error, and then leaves it alone, so that it ends early but has no gaps.
     fn append(&self, rank: usize, chunk: &[u8]) -> Option<io::Error> {
+        if rank >= self.ranks.len() {
+            return open_log(&self.dir, rank, true).and_then(|mut file| file.write_all(chunk)).err();
+        }
         let (file, failed) = self.ranks.get(rank).filter(|(_, failed)| !failed.load(Relaxed))?;
         let cause = (&*file).write_all(chunk).err()?;
         failed.store(true, Relaxed);

@@ -131,6 +131,8 @@ pub struct Job {
     pub(super) timeout: Option<Duration>,
     pub(super) grace: Option<Duration>,
     pub(super) min_ranks: Option<usize>,
+    pub(super) max_ranks: Option<usize>,
+    pub(super) respawn: u32,
     pub(super) max_restarts: u32,
     pub(super) profile: Option<PathBuf>,
     pub(super) tag_output: bool,
@@ -220,6 +222,18 @@ impl Job {
         Self { min_ranks: Some(ranks), ..self }
     }
 
+    /// Lets [nodes](Self::nodes) join the running job while it has fewer ranks than this: see
+    /// [`World::admit`](crate::World::admit). [`min_ranks`](Self::min_ranks) is then the size at launch, unless it is set.
+    pub fn max_ranks(self, ranks: usize) -> Self {
+        Self { max_ranks: Some(ranks), ..self }
+    }
+
+    /// Replaces up to this many dead ranks with newcomers: see [`World::admit`](crate::World::admit).
+    /// [`min_ranks`](Self::min_ranks) is then 1, unless it is set.
+    pub fn respawn(self, respawn: u32) -> Self {
+        Self { respawn, ..self }
+    }
+
     /// Starts the whole job again when it fails, up to this many times: see [`attempt`](super::attempt).
     pub fn max_restarts(self, max_restarts: u32) -> Self {
         Self { max_restarts, ..self }
@@ -254,6 +268,11 @@ impl Job {
     /// arguments.
     pub fn debugger(self, command: impl Into<String>) -> Self {
         Self { debugger: Some(command.into()), ..self }
+    }
+
+    /// The fewest ranks with which a job that is launched with `size` goes on, if it is elastic.
+    pub(super) fn least_ranks(&self, size: usize) -> Option<usize> {
+        self.min_ranks.or((self.respawn > 0).then_some(1)).or(self.max_ranks.map(|_| size))
     }
 
     /// The rank that reads standard input.

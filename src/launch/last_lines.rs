@@ -18,6 +18,10 @@ impl LastLines {
         kept.drain(..kept.len().saturating_sub(BYTES));
     }
 
+    pub fn forget(&mut self, rank: usize) {
+        self.0.remove(&rank);
+    }
+
     /// Safe to print. Of a line that was redrawn, only its last state.
     pub fn of(&self, rank: usize) -> Vec<String> {
         let text = String::from_utf8_lossy(self.0.get(&rank).map_or(&[], Vec::as_slice));

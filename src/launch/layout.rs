@@ -28,6 +28,8 @@ pub(super) struct Host {
     pub name: String,
     /// What ssh is given, if it is ssh that starts this host's agent.
     pub login: Option<Login>,
+    /// How many ranks it has room for.
+    pub slots: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -39,12 +41,26 @@ pub(super) struct Placement {
 impl Layout {
     pub fn of(job: &Job) -> Result<Self> {
         let own_hosts = job.programs.iter().any(|program| program.hosts.is_some());
-        let layout = if own_hosts { Self::merged(job) } else { Self::filled(job) }?;
+        let mut layout = if own_hosts { Self::merged(job) } else { Self::filled(job) }?;
         let size = in_range(layout.placements.len(), "ranks")?;
         if let Some(least) = job.min_ranks.filter(|least| !(1..=size).contains(least)) {
             return Err(Error::config(format!(
                 "--min-ranks is {least}, but it must be from 1 to the job's {size} ranks"
             )));
+        }
+        if let Some(most) = job.max_ranks.filter(|most| !(size..=MAX_RANKS).contains(most)) {
+            return Err(Error::config(format!(
+                "--max-ranks is {most}, but it must be from the job's {size} ranks to {MAX_RANKS}"
+            )));
+        }
+        if job.max_ranks.is_some_and(|most| most > size) && !matches!(job.hosts, Hosts::Nodes { .. }) {
+            layout.warnings.push(
+                "--max-ranks has no effect: only a job under --nnodes and --addr takes new nodes".into(),
+            );
+        } else if job.respawn > 0 && job.min_ranks == Some(job.max_ranks.unwrap_or(size)) {
+            layout
+                .warnings
+                .push("--respawn has no effect: with this --min-ranks, the first death fails the job".into());
         }
         for (flag, rank) in [("--debug", job.debug), ("--stdin", job.stdin.flatten())] {
             if let Some(rank) = rank.filter(|&rank| rank >= size) {
@@ -69,7 +85,7 @@ impl Layout {
         let rest = Vec::from_iter(job.programs.iter().filter(|program| program.hosts.is_none()).cloned());
         let (mut whole, mut shared) = (
             Self {
-                hosts: vec![Host { name: sys::host_name(), login: None }],
+                hosts: vec![Host { name: sys::host_name(), login: None, slots: 0 }],
                 placements: Vec::new(),
                 typed: Vec::new(),
                 warnings: Vec::new(),
@@ -102,8 +118,9 @@ impl Layout {
                 self.hosts.iter().position(|known| login(known) == login(entry)).unwrap_or(self.hosts.len());
             match self.hosts.get_mut(host) {
                 Some(known) => known.name = entry.name.clone(),
-                None => self.hosts.push(entry.clone()),
+                None => self.hosts.push(Host { slots: 0, ..entry.clone() }),
             }
+            self.hosts[host].slots += run.len();
             self.placements.extend(repeat_n(Placement { host, program: number }, run.len()));
             self.typed.push((entry.name.clone(), run.len()));
         }
@@ -128,22 +145,26 @@ impl Layout {
 
         let by_ssh = matches!(job.hosts, Hosts::List(_) | Hosts::File(_));
         let own_host = by_ssh.then(OwnHost::find);
-        let mut hosts = vec![Host { name: sys::host_name(), login: None }];
+        let mut hosts = vec![Host { name: sys::host_name(), login: None, slots: 0 }];
+        // Hosts that get no rank at launch are kept for replacements.
+        let mut spare = job.respawn;
         let (mut placed, mut typed) = (Vec::with_capacity(size), Vec::new());
         for (at, slots) in slots.into_iter().enumerate() {
             if by_ssh && placed.len() == size {
-                break;
+                let Some(left) = spare.checked_sub(1) else { break };
+                spare = left;
             }
             let is_own = own_host.as_ref().map_or(at == 0, |own_host| own_host.is(&slots));
-            let Slots { user, name, port, count, .. } = slots;
-            let count = count.min(size - placed.len());
+            let Slots { user, name, port, count: slots, .. } = slots;
+            let count = slots.min(size - placed.len());
             typed.push((name.clone(), count));
             let host = if is_own {
                 hosts[0].name = name;
+                hosts[0].slots += slots;
                 0
             } else {
                 let login = user.map_or(name.clone(), |user| format!("{user}@{name}"));
-                hosts.push(Host { name, login: by_ssh.then_some(Login { name: login, port }) });
+                hosts.push(Host { name, login: by_ssh.then_some(Login { name: login, port }), slots });
                 hosts.len() - 1
             };
             placed.extend(repeat_n(host, count));
@@ -201,9 +222,9 @@ fn slots(job: &Job, asked: Option<usize>, warnings: &mut Vec<String>) -> Result<
             if socket::split_address(addr)?.1 == 0 {
                 return Err(Error::config("--addr needs a fixed port, not 0"));
             }
-            if *this >= nodes {
+            if *this >= nodes && (job.max_ranks.is_none() || *this >= MAX_RANKS) {
                 return Err(Error::config(format!(
-                    "there is no node {this}: {nodes} nodes are numbered from 0"
+                    "there is no node {this}: {nodes} nodes are numbered from 0, and a further one needs --max-ranks"
                 )));
             }
             let even = |node| asked.map_or(1, |size| size / nodes + usize::from(node < size % nodes));

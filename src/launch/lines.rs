@@ -53,6 +53,8 @@ pub(super) struct Merger {
     backlogs: HashMap<Origin, Backlog>,
     /// Those with a backlog, oldest first.
     queue: VecDeque<Origin>,
+    /// Those that have ended, and whose backlog is still kept.
+    ended: Vec<Origin>,
     open_line: Option<OpenLine>,
     /// The last byte merged, unless it ended a line.
     last: Option<u8>,
@@ -72,7 +74,7 @@ impl Merger {
         let backlog = self.backlogs.entry(origin).or_default();
         backlog.ended = chunk.is_empty();
         if backlog.ended {
-            return;
+            return self.ended.push(origin);
         }
         if backlog.bytes.is_empty() {
             backlog.since = now;
@@ -94,6 +96,19 @@ impl Merger {
 
     /// Merges what can be, and says when more could be even if nothing arrives.
     pub fn merge(&mut self, now: Duration) -> Option<Duration> {
+        let due = self.merge_lines(now);
+        let owner = self.open_line.as_ref().map(|line| line.owner);
+        self.ended.retain(|origin| match self.backlogs.get(origin) {
+            Some(backlog) if backlog.ended && backlog.bytes.is_empty() && owner != Some(*origin) => {
+                self.backlogs.remove(origin);
+                false
+            }
+            backlog => backlog.is_some_and(|backlog| backlog.ended),
+        });
+        due
+    }
+
+    fn merge_lines(&mut self, now: Duration) -> Option<Duration> {
         loop {
             if let Some(owner) = self.open_line.as_ref().map(|line| line.owner) {
                 self.continue_line(owner, now);

@@ -38,8 +38,14 @@ impl Listeners {
         if ports.as_ref().is_some_and(|ports| ports.is_empty() || *ports.start() == 0) {
             return Err(Error::config("a port range runs upwards from at least 1, as in 5000-5100"));
         }
+        let size = layout.placements.len();
+        let takes_nodes = matches!(job.hosts, Hosts::Nodes { .. })
+            && job.least_ranks(size).is_some()
+            && (layout.hosts.len() > 1 || job.max_ranks > Some(size));
         let (secret, agent_listener, ip, join_timeout) = match &job.hosts {
-            _ if layout.hosts.len() == 1 => (Secret::random()?, None, socket::loopback(), Duration::ZERO),
+            _ if layout.hosts.len() == 1 && !takes_nodes => {
+                (Secret::random()?, None, socket::loopback(), Duration::ZERO)
+            }
             Hosts::Nodes { addr, .. } => {
                 let secret = remote::shared_secret(config)?;
                 let (host, port) = socket::split_address(addr)?;
@@ -59,6 +65,7 @@ impl Listeners {
             ports,
             dead_after: config.dead_after,
             join_timeout,
+            takes_nodes,
         };
         let offered = socket::candidates(ip)?;
         let addresses = CoordinatorAddresses { bound, offered, routes: vec![None; layout.hosts.len()] };
@@ -93,6 +100,15 @@ impl CoordinatorAddresses {
     /// The address from which `host` has reached us, if it is another machine.
     pub fn of_remote(&self, host: usize) -> Option<IpAddr> {
         self.routes.get(host)?.filter(|route| !route.within_host).map(|route| route.from)
+    }
+
+    /// The same for one more host, which has reached us by `route`.
+    pub fn for_host(&self, route: Option<Route>) -> String {
+        let routes = self.routes.iter().copied().chain([route]).collect();
+        Self { bound: self.bound, offered: self.offered.clone(), routes }
+            .for_hosts()
+            .pop()
+            .unwrap_or_default()
     }
 
     fn with_own(&self, is_own: impl Fn(IpAddr) -> bool) -> Vec<String> {

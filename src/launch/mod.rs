@@ -13,6 +13,7 @@ mod hosts;
 mod input;
 mod job;
 mod last_lines;
+mod late_nodes;
 mod layout;
 mod lines;
 mod link;

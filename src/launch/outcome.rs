@@ -48,6 +48,8 @@ pub(super) struct Outcome {
     spare: Option<usize>,
     /// The ranks of its latest membership, once it has shrunk.
     survivors: Option<Vec<usize>>,
+    /// How many losses are no longer among the `failures`.
+    forgotten: usize,
 }
 
 impl Outcome {
@@ -58,6 +60,23 @@ impl Outcome {
     pub fn shrunk(&mut self, survivors: Vec<usize>) {
         self.survivors = Some(survivors);
         self.left.clear();
+    }
+
+    pub fn grown(&mut self, newcomers: &[usize]) {
+        self.spare = self.spare.map(|spare| spare + newcomers.len());
+        if let Some(survivors) = &mut self.survivors {
+            survivors.extend(newcomers);
+        }
+    }
+
+    /// Keeps only a count of a rank that the job has gone on without.
+    pub fn forget(&mut self, rank: usize) {
+        self.last_lines.forget(rank);
+        if let Some(at) = self.failures.iter().position(|(failed, _)| *failed == rank) {
+            self.failures.remove(at);
+            self.spare = self.spare.map(|spare| spare.saturating_sub(1));
+            self.forgotten += 1;
+        }
     }
 
     /// Whether the failures so far leave an elastic job able to go on.
@@ -140,7 +159,8 @@ impl Outcome {
         let lost = |(rank, ending): &(usize, Ending)| {
             format!("the job finished without {}, which {}", describe(*rank), explain(ending).1)
         };
-        Summary { lines: self.failures.iter().map(lost).collect(), ..Summary::default() }
+        let more = (self.forgotten > 0).then(|| format!("it also lost {} earlier newcomers", self.forgotten));
+        Summary { lines: self.failures.iter().map(lost).chain(more).collect(), ..Summary::default() }
     }
 
     /// A rank that returns an error may exit after those that it made fail, so the verdict goes first.
@@ -149,7 +169,11 @@ impl Outcome {
         let culprit = self.failures.iter().find(|(rank, _)| culprits.contains(rank));
         let not_a_loss = self.failures.iter().find(|failure| self.can_continue() && !self.is_loss(failure));
         let leaver = self.failed_after_leaving(culprit);
-        let Some((rank, ending)) = leaver.or(culprit).or(not_a_loss).or(self.failures.first()) else {
+        // A rank that the job had gone on without is not why it failed.
+        let is_member =
+            |(rank, _): &&(usize, Ending)| self.survivors.as_ref().is_none_or(|all| all.contains(rank));
+        let first = self.failures.iter().find(is_member).or(self.failures.first());
+        let Some((rank, ending)) = leaver.or(culprit).or(not_a_loss).or(first) else {
             return Summary::default();
         };
         let (status, how) = explain(ending);

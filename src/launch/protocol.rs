@@ -27,6 +27,8 @@ pub(super) struct Hello;
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Setup {
     pub host: usize,
+    /// The number by which it has dialled. It differs from `host` for a node that the job had no place for.
+    pub node: usize,
     /// The hosts that it brings up in turn, numbered on from `host + 1`. Each has its login, or
     /// none if the user starts it.
     pub below: Vec<Option<Login>>,
@@ -55,6 +57,8 @@ pub(super) struct Network {
     pub dead_after: Option<Duration>,
     /// How long a host may take to come up.
     pub join_timeout: Duration,
+    /// Whether nodes may join at any time.
+    pub takes_nodes: bool,
 }
 
 /// How to start ranks.
@@ -98,8 +102,9 @@ impl LaunchSpec {
 /// The ranks that one host starts.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Start {
-    /// Each rank with its program's number.
-    pub ranks: Vec<(usize, usize)>,
+    pub ranks: Vec<RankStart>,
+    /// Among how many slots the host's CPUs are shared out.
+    pub slots: usize,
     /// The variables that tell them of their job. The secret is not among them: the link is not encrypted.
     pub env: Vec<(String, String)>,
     /// Those that torchrun would set. The user's own take their place.
@@ -108,6 +113,20 @@ pub(super) struct Start {
     /// The coordinator's address, as in `RANKWISE_ADDR`.
     pub coordinator: String,
     pub pmi: pmi::JobDescription,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct RankStart {
+    pub rank: usize,
+    pub program: usize,
+    /// Its number on its host. A newcomer has that of the rank that it replaces.
+    pub slot: usize,
+}
+
+impl Start {
+    pub fn is_newcomer(&self, rank: usize) -> bool {
+        rank >= self.pmi.size
+    }
 }
 
 /// What the ranks' standard streams are.
@@ -169,6 +188,10 @@ pub(super) enum Command {
     Interrupt(i32),
     /// Kill one rank, or all.
     Kill(Option<usize>),
+    /// The job has gone on without this rank: kill what it has left behind, and forget it.
+    Release(usize),
+    /// Answer with [`Event::Alive`].
+    Probe,
     /// Answer with [`Event::Traced`] if a debugger has this rank's process.
     CheckTraced {
         rank: usize,
@@ -182,7 +205,7 @@ pub(super) enum Command {
     /// Input for the rank that reads it. An empty chunk ends it.
     Input(Bytes),
     Pmi(pmi::Batch),
-    /// The job is over: kill what is left, send the last output, and end.
+    /// The job is over, or one node's part in it is: kill what is left, send the last output, and end.
     Finish(Summary),
 }
 
@@ -200,6 +223,7 @@ pub(super) enum Event {
     /// An agent awaits `Start`.
     Ready {
         host: usize,
+        node: usize,
         name: String,
         route: Option<Route>,
     },
@@ -225,6 +249,7 @@ pub(super) enum Event {
         ending: Ending,
     },
     Traced(usize),
+    Alive(usize),
     /// An agent was asked to stop.
     Interrupted {
         host: usize,

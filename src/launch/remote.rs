@@ -175,6 +175,10 @@ async fn serve(
     let (events, outgoing) = unbounded_channel();
     let (commands, inbox) = unbounded_channel();
     if let Err(problem) = adapt(&mut setup) {
+        // The job has not counted on this node.
+        if host != setup.node {
+            return Err(Error::config(problem));
+        }
         let _ = events.send(Event::Failed { host, problem, status: 2 });
     }
 

@@ -19,6 +19,7 @@ use tokio::{
 };
 
 use super::{
+    late_nodes::{self, Arrival},
     link,
     protocol::{AddressedCommand, Command, Event, Hello, Login, Setup},
     runtime::{after, until},
@@ -26,13 +27,16 @@ use super::{
 };
 use crate::{
     Error, Result,
-    config::Secret,
+    config::{MAX_RANKS, Secret},
     net::{Connection, acceptor::Acceptor, handshake::Purpose, socket},
     sys::{Tasks, process::DescriptorLimit},
     text::seconds,
 };
 
 const FAN_OUT: usize = 32;
+
+/// The host number of the first node that the job has no place for.
+const FIRST_LATE_HOST: usize = MAX_RANKS;
 
 /// How long ssh may run on after its agent's last event.
 const SSH_EXIT: Duration = Duration::from_secs(2);
@@ -63,7 +67,10 @@ impl Tree {
     /// Brings up the hosts below `setup.host`. They connect to `listener`, or to a port that we choose.
     pub fn start(setup: &Setup, listener: Option<TcpListener>, context: &Context) -> Result<Self> {
         let mut tree = Self::default();
-        let Some(first) = setup.below.first() else { return Ok(tree) };
+        let takes_nodes = setup.network.takes_nodes && listener.is_some();
+        if setup.below.is_empty() && !takes_nodes {
+            return Ok(tree);
+        }
         let listener = listener.map_or_else(|| listen(setup), Ok)?;
         let failed = |cause| Error::io("listen for agents", cause);
         let address = listener.local_addr().map_err(failed)?;
@@ -76,7 +83,7 @@ impl Tree {
 
         // Hosts that the user starts know only the root's address.
         let count = setup.below.len();
-        let runs = runs(count, if first.is_some() { FAN_OUT } else { count });
+        let runs = runs(count, if matches!(setup.below.first(), Some(Some(_))) { FAN_OUT } else { count });
         let mut expected = HashMap::new();
         for Range { start: head, end } in runs {
             let host = setup.host + 1 + head;
@@ -85,6 +92,7 @@ impl Tree {
             let branch = Branch {
                 setup: Setup {
                     host,
+                    node: host,
                     below: setup.below[head + 1..end].to_vec(),
                     network: setup.network.clone(),
                     spec: setup.spec.clone(),
@@ -98,8 +106,24 @@ impl Tree {
             tree.routes.push((host, commands));
             expected.insert(host, Some(arrived));
         }
-        tree.accepting.spawn(accept(acceptor, expected, setup.network.dead_after));
+        let late = takes_nodes.then(|| tree.add_late_nodes(setup, context));
+        tree.accepting.spawn(accept(acceptor, expected, late, setup.network.dead_after));
         Ok(tree)
+    }
+
+    /// Adds one branch for all the host numbers after those of `setup`, and returns where its agents go.
+    fn add_late_nodes(&mut self, setup: &Setup, context: &Context) -> UnboundedSender<Arrival> {
+        // No node can dial by such a number, so each of these knows that it is late.
+        let first = Setup { host: FIRST_LATE_HOST, below: Vec::new(), ..setup.clone() };
+        let ((commands, inbox), (late, arrivals)) = (unbounded_channel(), unbounded_channel());
+        let context = context.clone();
+        let serve = move |connection, setup, commands| {
+            let context = context.clone();
+            async move { _ = serve(connection, setup, commands, &context).await }
+        };
+        self.routes.push((first.host, commands));
+        self.branches.spawn(late_nodes::run(first, arrivals, inbox, serve));
+        late
     }
 
     /// Passes a command on to those that it concerns.
@@ -115,7 +139,7 @@ impl Tree {
             // The loss of a branch has been reported already.
             let _ = commands.send(addressed.clone());
         }
-        if matches!(addressed.command, Command::Finish(_)) {
+        if matches!(addressed, AddressedCommand { host: None, command: Command::Finish(_) }) {
             self.finished.send_replace(true);
             // A node that comes back for the next attempt must not be taken for a second one in this.
             self.accepting.abort_all();
@@ -144,10 +168,11 @@ fn listen(setup: &Setup) -> Result<TcpListener> {
     socket::listen(ip, setup.network.ports.clone())
 }
 
-/// Hands each agent's connection to its branch.
+/// Hands each agent's connection to its branch, or else to `late`.
 async fn accept(
     mut acceptor: Acceptor,
     mut expected: HashMap<usize, Option<oneshot::Sender<Connection>>>,
+    late: Option<UnboundedSender<Arrival>>,
     dead_after: Option<Duration>,
 ) {
     // An agent dials all our addresses at once, and sends `Hello` on the one connection that it keeps.
@@ -169,14 +194,18 @@ async fn accept(
             },
         };
         let refusal = match expected.get_mut(&(index as usize)).map(Option::take) {
-            Some(Some(branch)) => {
+            Some(Some(branch)) if !branch.is_closed() => {
                 let _ = branch.send(connection);
                 continue;
             }
+            Some(Some(_)) => format!("the job has given node {index} up"),
             Some(None) => format!("node {index} has joined already"),
             None => format!("the job has no node {index}"),
         };
-        let _ = connection.send(&SetupReply::Err(refusal)).await;
+        match &late {
+            Some(late) if index > 0 => _ = late.send((connection, index as usize)),
+            _ => _ = connection.send(&SetupReply::Err(refusal)).await,
+        }
     }
 }
 
@@ -202,7 +231,7 @@ impl Branch {
         if let Some(login) = login {
             ssh.spawn(ssh::run(network.clone(), login, start, context.limit));
         }
-        let mut connection = tokio::select! {
+        let connection = tokio::select! {
             biased;
             Ok(connection) = arrival => connection,
             Some(Ok(problem)) = ssh.join_next() => return lose(problem),
@@ -211,16 +240,32 @@ impl Branch {
             }
             () = async { _ = finished.wait_for(|finished| *finished).await } => return,
         };
-        if let Err(cause) = connection.send(&SetupReply::Ok(setup)).await {
-            return lose(format!("hung up: {cause}"));
-        }
-        let pass_up = |event| match !matches!(event, Event::Done) && context.events.send(event).is_ok() {
-            true => ControlFlow::Continue(()),
-            false => ControlFlow::Break(()),
-        };
-        match link::run(connection, network.dead_after, context.suspended.clone(), commands, pass_up).await {
-            Ok(()) => _ = timeout(SSH_EXIT, ssh.join_next()).await,
-            Err(problem) => lose(format!("was lost: its agent {problem}")),
+        if serve(connection, setup, commands, &context).await {
+            let _ = timeout(SSH_EXIT, ssh.join_next()).await;
         }
     }
+}
+
+/// Passes commands to an agent, and its events up. Returns whether it has ended well; if not, its loss is reported.
+async fn serve(
+    mut connection: Connection,
+    setup: Setup,
+    commands: UnboundedReceiver<AddressedCommand>,
+    context: &Context,
+) -> bool {
+    let (host, below, dead_after) = (setup.host, setup.below.len(), setup.network.dead_after);
+    let pass_up = |event| match !matches!(event, Event::Done) && context.events.send(event).is_ok() {
+        true => ControlFlow::Continue(()),
+        false => ControlFlow::Break(()),
+    };
+    let problem = match connection.send(&SetupReply::Ok(setup)).await {
+        Err(cause) => format!("hung up: {cause}"),
+        Ok(()) => match link::run(connection, dead_after, context.suspended.clone(), commands, pass_up).await
+        {
+            Ok(()) => return true,
+            Err(problem) => format!("was lost: its agent {problem}"),
+        },
+    };
+    let _ = context.events.send(Event::Lost { host, below, problem });
+    false
 }

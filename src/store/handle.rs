@@ -61,6 +61,11 @@ impl Store {
         self.change(|machine| machine.tick(elapsed, failure_of));
     }
 
+    /// The job has a newcomer of this number.
+    pub fn add_rank(&self, rank: usize) {
+        self.change(|machine| machine.add_rank(rank));
+    }
+
     pub fn close(&self, failure: Failure) {
         self.change(|machine| machine.close(failure));
     }

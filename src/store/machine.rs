@@ -27,8 +27,10 @@ struct ReplyTo(Peer, u64);
 
 #[derive(Default)]
 pub(super) struct Machine {
-    /// The job's size, at the origin.
+    /// The job's size at launch, at the origin.
     origin: Option<usize>,
+    /// One more than the highest number that a rank has had.
+    numbers: usize,
     values: HashMap<Name, Bytes>,
     /// This job's names in the order in which they arrived, and how far each peer has collected them.
     log: Vec<Name>,
@@ -59,7 +61,11 @@ struct FenceWait {
 
 impl Machine {
     pub fn origin(size: usize) -> Self {
-        Self { origin: Some(size), ..Self::default() }
+        Self { origin: Some(size), numbers: size, ..Self::default() }
+    }
+
+    pub fn add_rank(&mut self, rank: usize) {
+        self.numbers = self.numbers.max(rank + 1);
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {
@@ -81,7 +87,7 @@ impl Machine {
             return self.answer(reply_to, Err(failure));
         }
         match (operation, self.origin) {
-            (Operation::Get(name), Some(size)) if !name.in_parent && name.rank >= size => {
+            (Operation::Get(name), Some(size)) if !name.in_parent && name.rank >= self.numbers => {
                 self.refuse(reply_to, format!("there is no rank {} in a job of {size}", name.rank));
             }
             (Operation::Get(name), origin) => {
@@ -190,7 +196,7 @@ impl Machine {
 
     fn arrive(&mut self, reply_to: ReplyTo, arrival: Arrival, size: usize) {
         let Arrival { world, members, rank, timeout, collect } = arrival;
-        if members.iter().flatten().any(|&member| member >= size) {
+        if members.iter().flatten().any(|&member| member >= self.numbers) {
             return self.refuse(reply_to, format!("a fence names a rank outside the job's {size}"));
         }
         let mut fence = self.fences.remove(&world).unwrap_or_else(|| Fence {

@@ -36,7 +36,7 @@ pub(crate) enum Operation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Arrival {
     pub world: WorldKey,
-    /// The world's members, unless they are the whole job.
+    /// The world's members, unless they are the whole job as it was launched.
     pub members: Option<Vec<usize>>,
     pub rank: usize,
     pub timeout: Duration,

@@ -1,6 +1,6 @@
 //! Merges the statistics of a job's ranks, and aligns their clocks. No I/O.
 
-use std::mem::take;
+use std::{mem::take, time::Duration};
 
 use super::{
     ProcessStats,
@@ -16,6 +16,8 @@ const RECORDS: usize = 1_000_000;
 #[derive(Default)]
 pub(crate) struct Aggregator {
     pub recording: bool,
+    /// The newcomers that wait to be admitted, each with how long it has.
+    pub waiting: Vec<(usize, Duration)>,
     ranks: Map<usize, Entry>,
     records: usize,
 }
@@ -25,6 +27,8 @@ struct Entry {
     host: String,
     pid: u32,
     ended: bool,
+    /// It is kept only for its records.
+    forgotten: bool,
     /// When we sent the latest poll that it has answered.
     answered: u64,
     stats: ProcessStats,
@@ -41,6 +45,20 @@ impl Aggregator {
 
     pub fn mark_ended(&mut self, rank: usize) {
         self.ranks.get_or_default(rank).ended = true;
+    }
+
+    /// Shows a newcomer that has ended no longer.
+    pub fn forget(&mut self, rank: usize) {
+        match self.ranks.get_mut(&rank) {
+            Some(entry) if !entry.stats.records.is_empty() => (entry.ended, entry.forgotten) = (true, true),
+            _ => _ = self.ranks.remove(&rank),
+        }
+    }
+
+    /// The ranks of a job that was launched with `size`, ascending.
+    pub fn numbers(&self, size: usize) -> Vec<usize> {
+        let newcomers = self.ranks.iter_from(size).filter(|(_, entry)| !entry.forgotten);
+        (0..size).chain(newcomers.map(|(&rank, _)| rank)).collect()
     }
 
     /// Takes in a rank's statistics. `times` are when we polled, when it answered by its own clock, and when that arrived.
@@ -110,12 +128,22 @@ impl Aggregator {
         let rank_status = |rank| match self.ranks.get(&rank) {
             None => RankStatus::absent(rank),
             Some(Entry { host, pid, ended, answered, stats, .. }) => {
-                RankStatus::new(rank, host, *pid, *ended, *answered >= since, stats)
+                let status = RankStatus::new(rank, host, *pid, *ended, *answered >= since, stats);
+                match self.waiting.iter().find(|(newcomer, _)| *newcomer == rank) {
+                    Some((_, waited)) => status.waiting(*waited),
+                    None => status,
+                }
             }
         };
         let heard = self.ranks.iter().filter(|(_, entry)| !entry.ended && entry.answered >= since);
+        let heard = heard.filter(|(rank, _)| self.waiting.iter().all(|(newcomer, _)| newcomer != *rank));
         let heard = Vec::from_iter(heard.map(|(&rank, entry)| (rank, &entry.stats)));
-        Status::new(address, self.recording, (0..size).map(rank_status).collect(), &heard)
+        Status::new(
+            address,
+            self.recording,
+            self.numbers(size).into_iter().map(rank_status).collect(),
+            &heard,
+        )
     }
 
     /// Takes all that has been recorded.
@@ -137,7 +165,10 @@ impl Aggregator {
                 dropped: take(&mut entry.stats.dropped),
             }
         };
-        Profile(self.ranks.iter_mut().map(row).collect())
+        let profile = Profile(self.ranks.iter_mut().map(row).collect());
+        self.ranks =
+            take(&mut self.ranks).into_entries().into_iter().filter(|(_, entry)| !entry.forgotten).collect();
+        profile
     }
 }
 

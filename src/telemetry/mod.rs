@@ -68,6 +68,7 @@ pub(crate) enum ControlCall {
     Shrink = 1,
     Fence,
     Get,
+    Admit,
 }
 
 impl Activity {
@@ -82,8 +83,12 @@ impl Activity {
 
     /// Names the call, if this is a [`ControlCall`].
     fn name_control_call(&mut self) {
-        let names =
-            [(ControlCall::Shrink, "shrink"), (ControlCall::Fence, "fence"), (ControlCall::Get, "get")];
+        let names = [
+            (ControlCall::Shrink, "shrink"),
+            (ControlCall::Fence, "fence"),
+            (ControlCall::Get, "get"),
+            (ControlCall::Admit, "admit"),
+        ];
         if let Some((_, name)) = names.into_iter().find(|(call, _)| self.is(*call)) {
             self.call = Some(name.into());
         }

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     fmt,
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,8 @@ enum State {
     #[default]
     Absent,
     Joining,
+    /// A newcomer, until the others call `admit`.
+    Waiting,
     Calling,
     Computing,
     Silent,
@@ -102,12 +105,18 @@ impl RankStatus {
         }
     }
 
+    /// That of a newcomer which has `waited` to be admitted.
+    pub fn waiting(self, waited: Duration) -> Self {
+        Self { state: State::Waiting, seconds: Some(waited.as_secs_f64()), ..self }
+    }
+
     fn doing(&self) -> String {
         let world = self.world.as_ref().map_or_else(String::new, |world| format!(" in {world}"));
         let in_full = |call: &String| format!("{call}{world}{}", at_site(&self.at));
         match (self.state, &self.background) {
             (State::Absent, _) => "has not called init".into(),
             (State::Joining, _) => "init".into(),
+            (State::Waiting, _) => "init, waiting to be admitted".into(),
             (State::Calling, _) => self.call.as_ref().map(in_full).unwrap_or_default(),
             (State::Computing, None) => "its own work".into(),
             (State::Computing, Some(call)) => {
@@ -138,7 +147,8 @@ impl Status {
         let mut holding_up = Self::holding_up_now(&ranks, heard);
         if !stragglers.is_empty() {
             // Any rank is waited for now and then, if only because it has waited for the straggler.
-            holding_up.retain(|&rank| ranks[rank].seconds.is_none_or(|seconds| seconds >= MOMENT));
+            let seconds = |rank| ranks[ranks.binary_search_by_key(&rank, |status| status.rank).ok()?].seconds;
+            holding_up.retain(|&rank| seconds(rank).is_none_or(|seconds| seconds >= MOMENT));
         }
         if holding_up.is_empty() {
             holding_up.extend(stragglers.iter().map(|straggler| straggler.rank));
@@ -179,7 +189,7 @@ impl Status {
         let holds_up = |status: &&RankStatus| match status.state {
             State::Absent | State::Silent => anyone_waits,
             State::Computing => shrinking || awaited.contains(&status.rank),
-            State::Joining | State::Calling | State::Ended => false,
+            State::Joining | State::Waiting | State::Calling | State::Ended => false,
         };
         ranks.iter().filter(holds_up).map(|status| status.rank).collect()
     }

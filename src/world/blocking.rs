@@ -89,8 +89,11 @@ impl World {
         fn local_rank() -> usize;
         /// The number of the world's ranks on this host.
         fn local_size() -> usize;
-        /// The number that this world's `rank` had when the job was launched. It panics if `rank` is not in the world.
+        /// The number that this world's `rank` had when the job was launched, or that it was given as a newcomer. It
+        /// panics if `rank` is not in the world.
         fn job_rank(rank: usize) -> usize;
+        /// Whether this process joined a running job, through the others' [`admit`](Self::admit).
+        fn is_newcomer() -> bool;
         /// What [`set_name`](Self::set_name) has given this world.
         fn name() -> Option<String>;
         /// How long this rank's calls on this world may wait, without progress, for a rank that is alive.
@@ -253,6 +256,9 @@ impl World {
         /// it should depend on its arguments alone.
         fn allreduce_with[V: Serialize + DeserializeOwned](value: V, combine: impl FnMut(V, V) -> V) -> Result<V>;
 
+        /// Lets in the processes that wait to join the job, and returns their ranks, which follow the present ones.
+        /// With nobody waiting it costs about a barrier.
+        fn admit() -> Result<Vec<usize>>;
         /// After a rank is lost or has left, makes this the world of the survivors, and returns the old numbers of
         /// those that are gone. The job must run under `rankwise run --min-ranks M`, and every survivor must call it.
         fn shrink() -> Result<Vec<usize>>;

@@ -1,6 +1,6 @@
 //! Going on after a rank is lost.
 
-use std::panic::Location;
+use std::{collections::HashSet, panic::Location};
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -77,7 +77,8 @@ impl World {
 
     /// The ranks of an earlier world, given by its members, that are not in this one.
     fn gone_from(&self, before: &[usize]) -> Vec<usize> {
-        (0..before.len()).filter(|&rank| self.comm.members.binary_search(&before[rank]).is_err()).collect()
+        let members = HashSet::<&usize>::from_iter(&self.comm.members);
+        (0..before.len()).filter(|&rank| !members.contains(&before[rank])).collect()
     }
 
     async fn catch_up<V: Serialize + DeserializeOwned>(

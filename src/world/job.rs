@@ -6,7 +6,10 @@ use super::World;
 use crate::{
     Error, ErrorKind, Result,
     client::{job_info::within, process::Closed},
-    job::fault::{Death, Fault, at_site},
+    job::{
+        fault::{Death, Fault, at_site},
+        numbered::Numbered,
+    },
     store::{Arrival, Failure, Name, Operation, Pairs, only_value, put_action},
     sys::{Site, describe_site},
     telemetry::ControlCall,
@@ -129,7 +132,10 @@ impl World {
     ) -> impl Future<Output = Result<Vec<BTreeMap<String, Vec<u8>>>>> {
         let site = Some(Location::caller());
         async move {
-            let mut by_rank = vec![BTreeMap::new(); self.comm.peer_table.0.len()];
+            let mut by_rank = Numbered::empty(self.comm.peer_table.0.launched());
+            for &member in &self.comm.members {
+                by_rank.insert(member, BTreeMap::new());
+            }
             for (name, value) in self.meet(timeout, true, site).await? {
                 if let Some(pairs) = by_rank.get_mut(name.rank) {
                     pairs.insert(name.key, value.into());
@@ -141,7 +147,9 @@ impl World {
 
     async fn meet(&self, timeout: Duration, collect: bool, site: Site) -> Result<Pairs> {
         let comm = &self.comm;
-        let members = (comm.size() < comm.peer_table.0.len()).then(|| comm.members.clone());
+        let launched = comm.peer_table.0.launched();
+        let is_as_launched = comm.size() == launched && comm.members.iter().all(|&member| member < launched);
+        let members = (!is_as_launched).then(|| comm.members.clone());
         let arrival = Arrival { world: comm.key, members, rank: comm.job_rank(), timeout, collect };
         let pairs = self.consult("fence", Ok(Operation::Fence(arrival)), timeout, site).await?;
         pairs.map_err(|failure| self.blame(failure, "reached the fence", site))

@@ -132,7 +132,7 @@ impl World {
         self.comm.local_ranks().count()
     }
 
-    /// The number that this world's `rank` had when the job was launched.
+    /// The number that this world's `rank` had when the job was launched, or that it was given as a newcomer.
     ///
     /// # Panics
     ///

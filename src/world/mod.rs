@@ -1,6 +1,7 @@
 //! The public calls.
 
 mod abort;
+mod admission;
 mod agreement;
 mod arguments;
 pub mod blocking;

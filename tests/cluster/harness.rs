@@ -205,7 +205,7 @@ impl Running<'_> {
         Ended { status, out: self.stream("out"), err: self.stream("err") }
     }
 
-    fn stream(&self, name: &str) -> String {
+    pub fn stream(&self, name: &str) -> String {
         self.cluster.read(&format!("{name}{}", self.number))
     }
 }

@@ -2,6 +2,9 @@
 //! All of it is second tier: `cargo test --test cluster -- --ignored`, as root.
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+#[path = "../common/churn.rs"]
+mod churn;
+mod churn_across_hosts;
 #[path = "../common/mod.rs"]
 pub mod common;
 mod endings;

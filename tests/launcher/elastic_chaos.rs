@@ -1,14 +1,25 @@
 //! Seeded jobs in which ranks die at random moments, and the survivors must agree on everything.
 //!
-//! `CHAOS_SEED` and `CHAOS_RUNS` choose the schedules.
+//! `CHAOS_SEED` and `CHAOS_RUNS` choose the schedules. The jobs of [`churn`] also grow.
 
-use std::{env, thread, time::Duration};
+use std::{
+    env, fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Child,
+    thread,
+    time::Duration,
+};
 
 use rankwise::{ErrorKind, Op, blocking::World};
 
 use crate::{
+    churn,
     elastic::{die, members},
-    harness::{Sandbox, in_rank, this_test},
+    harness::{
+        Ended, Sandbox, eventually, exit_status, in_rank, is_stopped, reserve_port, signal, status_field,
+        this_test,
+    },
 };
 
 const STEPS: u64 = 30;
@@ -144,5 +155,73 @@ fn survivors_always_agree_on_membership_and_weights() {
             "seed {seed}: {schedule:?}\n{}",
             ended.err
         );
+    }
+}
+
+/// Nodes on this host. One falls silent by being stopped, with its ranks.
+struct Loopback {
+    dir: PathBuf,
+    addr: SocketAddr,
+    nodes: Vec<(Sandbox, Child)>,
+}
+
+impl churn::Hosts for Loopback {
+    fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    fn start(&mut self, options: &str, variables: [(&str, String); 3]) {
+        let sandbox = Sandbox::new();
+        let mut command = sandbox.run(&format!("{options} --addr {}", self.addr));
+        let child = command.current_dir(&self.dir).envs(variables).args(this_test()).spawn().unwrap();
+        self.nodes.push((sandbox, child));
+    }
+
+    fn kill(&mut self, node: usize) {
+        self.nodes[node].1.kill().unwrap();
+    }
+
+    fn silence(&mut self, node: usize) {
+        let launcher = self.nodes[node].1.id();
+        signal(launcher, libc::SIGSTOP);
+        eventually("a stop", || is_stopped(launcher).then_some(()));
+        for task in fs::read_dir(format!("/proc/{launcher}/task")).unwrap() {
+            let children = fs::read_to_string(task.unwrap().path().join("children")).unwrap_or_default();
+            for child in children.split_whitespace().map(|pid| pid.parse().unwrap()) {
+                // The guards must clean up when the launcher is killed.
+                if status_field(child, "Name").is_some_and(|name| name.starts_with("launcher")) {
+                    signal(child, libc::SIGSTOP);
+                }
+            }
+        }
+    }
+
+    fn log(&self) -> String {
+        self.nodes[0].0.read("err")
+    }
+
+    fn wait(&mut self, node: usize) -> Ended {
+        let (sandbox, child) = &mut self.nodes[node];
+        Ended { status: exit_status(child), out: sandbox.read("out"), err: sandbox.read("err") }
+    }
+}
+
+impl Drop for Loopback {
+    fn drop(&mut self) {
+        for (_, child) in &mut self.nodes {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+#[test]
+fn no_healthy_rank_is_ended_while_ranks_and_nodes_come_and_go() {
+    if in_rank() {
+        return churn::train();
+    }
+    for seed in churn::seeds(6) {
+        let (shared, (_reserved, addr)) = (Sandbox::new(), reserve_port([127, 0, 0, 1]));
+        churn::run(seed, &mut Loopback { dir: shared.path(""), addr, nodes: Vec::new() });
     }
 }

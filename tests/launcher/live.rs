@@ -13,14 +13,14 @@ use crate::harness::{
     Ended, RANKWISE, Sandbox, await_file, eventually, in_rank, is_stopped, signal, this_test,
 };
 
-fn rankwise(words: &str, secret: &str) -> Ended {
+pub fn rankwise(words: &str, secret: &str) -> Ended {
     let sandbox = Sandbox::new();
     sandbox.start(sandbox.command(RANKWISE).args(words.split(' ')).env("RANKWISE_SECRET", secret)).wait()
 }
 
 /// Waits until the status of `target` passes `check`.
 #[track_caller]
-fn status_when(target: impl std::fmt::Display, check: impl Fn(&Value) -> bool) -> Value {
+pub fn status_when(target: impl std::fmt::Display, check: impl Fn(&Value) -> bool) -> Value {
     let status = || serde_json::from_str::<Value>(&rankwise(&format!("status --json {target}"), "").out).ok();
     eventually("a status", || status().map(|all| all[0].clone()).filter(&check))
 }

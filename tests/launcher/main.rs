@@ -1,6 +1,8 @@
 //! The launcher, with real processes. Other hosts are agents on this one, behind a stand-in for ssh.
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+#[path = "../common/churn.rs"]
+mod churn;
 #[path = "../common/mod.rs"]
 pub mod common;
 mod debugging;
@@ -8,6 +10,7 @@ mod elastic;
 mod elastic_chaos;
 mod endings;
 mod environment;
+mod growing;
 mod harness;
 mod hosts;
 mod inherited;

@@ -33,6 +33,12 @@ pub struct Options {
     /// Go on after ranks die, while this many are left; the survivors call shrink
     #[arg(long, value_name = "M")]
     min_ranks: Option<usize>,
+    /// Replace up to this many dead ranks; the others call admit
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    respawn: u32,
+    /// Let further nodes join the running job, up to this many ranks; the others call admit
+    #[arg(long, value_name = "N")]
+    max_ranks: Option<usize>,
     /// Start the whole job again when it fails, up to this many times
     #[arg(long, value_name = "K", default_value_t = 0)]
     max_restarts: u32,
@@ -154,6 +160,7 @@ pub fn run(options: Options) -> rankwise::Result<i32> {
     job = options.port_range.into_iter().fold(job, Job::port_range);
     job = options.timeout.into_iter().fold(job, Job::timeout);
     job = options.min_ranks.into_iter().fold(job, Job::min_ranks).max_restarts(options.max_restarts);
+    job = options.max_ranks.into_iter().fold(job, Job::max_ranks).respawn(options.respawn);
     job = options.profile.into_iter().fold(job, Job::profile);
     job = options.grace.into_iter().fold(job, Job::grace);
     job = options.output_dir.into_iter().fold(job, Job::output_dir);

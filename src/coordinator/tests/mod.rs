@@ -1,5 +1,6 @@
 //! The coordinator in virtual time.
 
+mod admission;
 mod collectives;
 mod messages;
 mod scale;

@@ -29,7 +29,7 @@ pub fn join(rank: usize, size: usize) -> Join {
     thread_local!(static INFO: PeerInfo = PeerInfo::ours(&Config::isolated()));
     let mut info = INFO.with(PeerInfo::clone);
     (info.host, info.pid) = (format!("host-{rank}"), 100 + rank as u32);
-    Join { rank, size, timeout: Config::isolated().timeout, info }
+    Join { rank, size, timeout: Config::isolated().timeout, info, job: None }
 }
 
 pub fn rules(size: usize) -> Rules {

@@ -101,6 +101,11 @@ impl Incoming {
         !self.cleared.is_empty()
     }
 
+    /// How many messages have been announced, and how many of them no receive has matched.
+    pub fn counts(&self) -> (u64, usize) {
+        (self.next_serial, self.unexpected.len())
+    }
+
     pub fn is_over_eager_limit(&self) -> bool {
         self.held > EAGER_LIMIT
     }

@@ -68,6 +68,11 @@ impl Outgoing {
         }
     }
 
+    /// How many messages have been posted.
+    pub fn messages(&self) -> u64 {
+        self.next_serial
+    }
+
     pub fn sent(&self) -> u64 {
         self.sent.load(Relaxed)
     }

@@ -55,6 +55,18 @@ impl Messages {
         self.active().any(|(_, peer)| peer.incoming.has_receives() || peer.outgoing.has_messages())
     }
 
+    /// The messages that `rank`, which is ours, has sent to others, less those that it has received from them.
+    /// Those to itself count until they are received.
+    pub fn balance(&self, rank: usize) -> i64 {
+        let of_peer = |(other, peer): (usize, &Option<Box<Peer>>)| {
+            let Peer { outgoing, incoming, .. } = peer.as_deref()?;
+            let (arrived, unexpected) = incoming.counts();
+            let sent = if other == rank { arrived } else { outgoing.messages() };
+            Some(sent as i64 - arrived as i64 + unexpected as i64)
+        };
+        self.peers.iter().enumerate().filter_map(of_peer).sum()
+    }
+
     /// Whether somebody waits for the `Pending` of a started one.
     pub fn is_awaited(&self) -> bool {
         self.unfinished().any(|(_, request)| request.awaited == Some(true))

@@ -59,7 +59,8 @@ impl Exchange {
 
     /// A rank has exited with status 0. Others may wait for it where we cannot see them.
     pub fn exited(&mut self, rank: usize) -> Result<(), Violation> {
-        if self.active[rank] {
+        let Some(&is_active) = self.active.get(rank) else { return Ok(()) };
+        if is_active {
             return Err((rank, "exited without calling MPI_Finalize".into(), 1));
         }
         self.exited.get_or_insert(rank);

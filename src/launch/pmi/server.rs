@@ -60,15 +60,19 @@ impl Server {
 
     /// Gives the process that `command` starts its socket, and hides any launcher around ours.
     pub fn attach(&mut self, command: &mut Command, rank: usize, program: usize) -> io::Result<()> {
-        let (ours, theirs) = net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        self.connections.spawn(self.host.clone().serve(UnixStream::from_std(ours)?, rank, program));
         for (name, _) in env::vars_os() {
             let text = name.to_string_lossy();
             if text.starts_with("PMIX_") || text.starts_with("PMI_") && text != "PMI_DEBUG" {
                 command.env_remove(name);
             }
         }
+        // PMI has no way to grow, so a newcomer gets no socket.
+        if rank >= self.host.description.size {
+            return Ok(());
+        }
+        let (ours, theirs) = net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        self.connections.spawn(self.host.clone().serve(UnixStream::from_std(ours)?, rank, program));
         command.env("PMI_RANK", rank.to_string()).env("PMI_SIZE", self.host.description.size.to_string());
         command.env("PMI_FD", self.slot.as_raw_fd().to_string());
         process::pass_descriptor(command, theirs.into(), self.slot.as_raw_fd());

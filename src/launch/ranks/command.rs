@@ -13,7 +13,7 @@ use crate::{
     Error, Result,
     launch::{
         job::Bind,
-        protocol::{Input, LaunchSpec, Start},
+        protocol::{Input, LaunchSpec, RankStart, Start},
         tree::Context,
     },
     sys::process::{self, Cpus, Keys},
@@ -25,8 +25,8 @@ const THREAD_COUNTS: [&str; 2] = ["OMP_NUM_THREADS", "RAYON_NUM_THREADS"];
 /// What the ranks of one `Start` have in common.
 pub(super) struct StartQueue {
     pub start: Start,
-    /// The ranks still to start, by their position in `start.ranks`.
-    pub waiting: VecDeque<usize>,
+    /// The ranks still to start.
+    pub waiting: VecDeque<RankStart>,
     /// The units of binding, each a list of CPUs.
     domains: Vec<Vec<usize>>,
     threads: usize,
@@ -34,24 +34,23 @@ pub(super) struct StartQueue {
 
 impl StartQueue {
     pub fn new(start: Start, bind: Bind) -> Result<Self> {
-        let count = start.ranks.len();
+        let count = start.slots;
         let domains = match bind {
             Bind::None => Vec::new(),
             bind => process::domains(bind.name()).map_err(|cause| Error::io("bind ranks", cause))?,
         };
         let threads = (thread::available_parallelism().map_or(1, usize::from) / count.max(1)).max(1);
-        Ok(Self { start, waiting: (0..count).collect(), domains, threads })
+        Ok(Self { waiting: start.ranks.iter().copied().collect(), start, domains, threads })
     }
 
-    /// The command for the rank at `position`, unless `spec` lacks its program.
+    /// The command for one rank, unless `spec` lacks its program.
     pub fn command(
         &self,
-        position: usize,
+        RankStart { rank, program: number, slot }: RankStart,
         spec: &LaunchSpec,
         host: usize,
         context: &Context,
     ) -> Option<Command> {
-        let (rank, number) = self.start.ranks[position];
         let program = spec.programs.get(number)?;
         let streams = &self.start.streams;
         let debugger = streams.debugger.iter().filter(|_| streams.reader == Some(rank)).map(OsStr::new);
@@ -78,18 +77,18 @@ impl StartQueue {
         command
             .envs(self.start.torch_env.iter().cloned())
             .env("RANK", rank.to_string())
-            .env("LOCAL_RANK", position.to_string())
-            .env("LOCAL_WORLD_SIZE", self.start.ranks.len().to_string())
+            .env("LOCAL_RANK", slot.to_string())
+            .env("LOCAL_WORLD_SIZE", self.start.slots.to_string())
             .envs(spec.settings.iter().chain(&program.env).cloned())
             .envs(self.start.env.iter().cloned())
             .env("RANKWISE_ADDR", &self.start.coordinator)
             .env("RANKWISE_RANK", rank.to_string())
-            .env("RANKWISE_LOCAL_RANK", position.to_string())
-            .env("RANKWISE_LOCAL_SIZE", self.start.ranks.len().to_string())
+            .env("RANKWISE_LOCAL_RANK", slot.to_string())
+            .env("RANKWISE_LOCAL_SIZE", self.start.slots.to_string())
             .env("RANKWISE_PROGRAM", number.to_string())
             .env("RANKWISE_SECRET", context.secret.expose());
         let keys = if streams.input_of(rank) == Some(Input::Terminal) { Keys::OfInput } else { Keys::None };
-        let cpus = share(&self.domains, position, self.start.ranks.len());
+        let cpus = share(&self.domains, slot, self.start.slots.max(1));
         process::detach(&mut command, keys, context.limit, cpus.map(|cpus| Cpus::new(&cpus.concat())));
         Some(command)
     }

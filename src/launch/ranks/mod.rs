@@ -4,7 +4,7 @@ mod command;
 mod failure;
 mod streams;
 
-use std::{io, process::Command, sync::Arc};
+use std::{collections::VecDeque, io, process::Command, sync::Arc};
 
 use bytes::Bytes;
 use tokio::sync::{
@@ -18,7 +18,7 @@ use self::{
     streams::{Ends, PIPE_CHUNKS, WINDOW, forward_input, forward_output},
 };
 use super::{
-    protocol::{Event, LaunchSpec, Source, Start, Streams},
+    protocol::{Event, LaunchSpec, RankStart, Source, Start},
     services::Services,
     tree::Context,
 };
@@ -38,6 +38,18 @@ struct RankProcess {
     killed: bool,
     open_streams: usize,
     windows: [Arc<Semaphore>; 2],
+    /// A newcomer has one of its own, so that nothing is kept of it once it is released.
+    guard: Option<ProcessGuard>,
+    /// Its process id may be another's by now.
+    released: bool,
+}
+
+impl RankProcess {
+    fn signal(&self, signal: i32) {
+        if !self.released {
+            process::signal_group(self.pid, signal);
+        }
+    }
 }
 
 enum ProcessState {
@@ -53,7 +65,7 @@ pub(super) struct Ranks {
     context: Context,
     pub services: Option<Services>,
     guard: Option<ProcessGuard>,
-    queue: Option<StartQueue>,
+    queues: VecDeque<StartQueue>,
     ranks: Map<usize, RankProcess>,
     /// A task for each open stream, which ends with its rank's number.
     outputs: Tasks<usize>,
@@ -74,7 +86,7 @@ impl Ranks {
             context,
             services: None,
             guard: None,
-            queue: None,
+            queues: VecDeque::new(),
             ranks: Map::default(),
             outputs: Tasks::new(),
             cleared: watch::Sender::new(false),
@@ -95,31 +107,37 @@ impl Ranks {
         let count = start.ranks.len();
         sys::require_descriptors(descriptors(count)..=descriptors(count))?;
         let queue = StartQueue::new(start, self.spec.bind)?;
-        let guard = ProcessGuard::new(sys::random_hex()?, count)
-            .map_err(|cause| Error::io("start a process", cause))?;
-        self.services = Some(
-            Services::open(&queue.start, &self.context).map_err(|cause| Error::io("serve ranks", cause))?,
-        );
-        self.guard = Some(guard);
-        self.queue = Some(queue);
+        if queue.waiting.iter().any(|next| !queue.start.is_newcomer(next.rank)) {
+            self.guard = Some(new_guard(count).map_err(|cause| Error::io("start a process", cause))?);
+        }
+        if self.services.is_none() {
+            let services = Services::open(&queue.start, &self.context);
+            self.services = Some(services.map_err(|cause| Error::io("serve ranks", cause))?);
+        }
+        self.queues.push_back(queue);
         Ok(())
     }
 
     /// Whether [`advance`](Self::advance) has nothing to wait for.
     pub fn is_idle(&self) -> bool {
-        self.queue.is_none() && self.outputs.is_empty()
+        self.queues.is_empty() && self.outputs.is_empty()
     }
 
     /// Starts one rank, or waits for one stream to end. Returns false if neither is left. Cancel safe.
     pub async fn advance(&mut self) -> bool {
-        if self.queue.is_some() {
+        if !self.queues.is_empty() {
             tokio::task::yield_now().await;
             self.start_next();
             return true;
         }
         let Some(ended) = self.outputs.join_next().await else { return false };
-        if let Some(rank) = ended.ok().and_then(|rank| self.ranks.get_mut(&rank)) {
+        if let Ok(number) = ended
+            && let Some(rank) = self.ranks.get_mut(&number)
+        {
             rank.open_streams -= 1;
+            if rank.released && rank.open_streams == 0 {
+                self.ranks.remove(&number);
+            }
         }
         if self.interrupted {
             self.look_for_exits();
@@ -128,14 +146,13 @@ impl Ranks {
     }
 
     fn start_next(&mut self) {
-        let Some(mut queue) = self.queue.take() else { return };
-        let Some(position) = queue.waiting.pop_front() else { return };
-        let (rank, program) = queue.start.ranks[position];
-        let Some(mut command) = queue.command(position, &self.spec, self.host, &self.context) else {
-            return self.fail(format!("there is no program {program}"), 1);
+        let Some(mut queue) = self.queues.pop_front() else { return };
+        let Some(next) = queue.waiting.pop_front() else { return };
+        let Some(mut command) = queue.command(next, &self.spec, self.host, &self.context) else {
+            return self.fail(format!("there is no program {}", next.program), 1);
         };
-        match self.spawn(rank, program, &queue.start.streams, &mut command) {
-            Ok(()) => self.queue = Some(queue),
+        match self.spawn(next, &queue.start, &mut command) {
+            Ok(()) => self.queues.push_front(queue),
             Err(cause) => {
                 let (problem, status) = failure::explain(&command, &cause);
                 self.fail(problem, status);
@@ -145,21 +162,30 @@ impl Ranks {
 
     fn spawn(
         &mut self,
-        rank: usize,
-        program: usize,
-        streams: &Streams,
+        RankStart { rank, program, .. }: RankStart,
+        start: &Start,
         command: &mut Command,
     ) -> io::Result<()> {
-        let Ends { input, outputs } = Ends::attach(command, streams, rank)?;
+        let mut guard = start.is_newcomer(rank).then(|| new_guard(1)).transpose()?;
+        let Ends { input, outputs } = Ends::attach(command, &start.streams, rank)?;
         self.services.as_mut().ok_or(io::ErrorKind::Interrupted)?.attach(command, rank, program)?;
-        let child = self.guard.as_mut().ok_or(io::ErrorKind::Interrupted)?.spawn(command)?;
+        let child =
+            guard.as_mut().or(self.guard.as_mut()).ok_or(io::ErrorKind::Interrupted)?.spawn(command)?;
         let (pid, events) = (child.id(), &self.context.events);
         let _ = events.send(Event::Started { rank, pid });
         let windows = [(); 2].map(|()| Arc::new(Semaphore::new(WINDOW)));
         let state = ProcessState::Running;
         self.ranks.insert(
             rank,
-            RankProcess { pid, state, killed: false, open_streams: outputs.len(), windows: windows.clone() },
+            RankProcess {
+                pid,
+                state,
+                killed: false,
+                open_streams: outputs.len(),
+                windows: windows.clone(),
+                guard,
+                released: false,
+            },
         );
 
         for ((stream, pipe), window) in outputs.into_iter().zip(windows) {
@@ -204,37 +230,52 @@ impl Ranks {
 
     pub fn signal(&self, signal: i32) {
         for rank in self.ranks.values() {
-            process::signal_group(rank.pid, signal);
+            rank.signal(signal);
         }
     }
 
     pub fn interrupt(&mut self, signal: i32) {
         self.look_for_exits();
         self.interrupted = true;
-        self.cancel_unstarted(signal);
+        self.cancel_unstarted(None, signal);
         self.signal(signal);
         // A stopped rank must run to receive it.
         self.signal(libc::SIGCONT);
     }
 
     pub fn kill(&mut self, only: Option<usize>) {
-        if only.is_none() {
-            self.cancel_unstarted(libc::SIGKILL);
-        }
+        self.cancel_unstarted(only, libc::SIGKILL);
         for (_, rank) in self.ranks.iter_mut().filter(|(number, _)| only.is_none_or(|only| only == **number))
         {
             rank.killed = true;
-            process::signal_group(rank.pid, libc::SIGKILL);
+            rank.signal(libc::SIGKILL);
         }
         self.look_for_exits();
     }
 
-    /// Ranks that have not started yet count as ended by `signal`.
-    fn cancel_unstarted(&mut self, signal: i32) {
-        let Some(queue) = self.queue.take() else { return };
-        for position in queue.waiting {
-            let rank = queue.start.ranks[position].0;
-            let _ = self.context.events.send(Event::Ended { rank, ending: Ending::Signal(signal) });
+    /// Kills what is left of a rank. A newcomer is forgotten once its streams have ended.
+    pub fn release(&mut self, number: usize) {
+        self.kill(Some(number));
+        if let Some(rank) = self.ranks.get_mut(&number)
+            && rank.guard.take().is_some()
+        {
+            (rank.state, rank.released) = (ProcessState::Reported, true);
+            if rank.open_streams == 0 {
+                self.ranks.remove(&number);
+            }
+        }
+    }
+
+    /// Ranks that have not started yet, or `only` one, count as ended by `signal`.
+    fn cancel_unstarted(&mut self, only: Option<usize>, signal: i32) {
+        for queue in &mut self.queues {
+            queue.waiting.retain(|&RankStart { rank, .. }| {
+                let is_cancelled = only.is_none_or(|only| only == rank);
+                if is_cancelled {
+                    let _ = self.context.events.send(Event::Ended { rank, ending: Ending::Signal(signal) });
+                }
+                !is_cancelled
+            });
         }
     }
 
@@ -253,7 +294,7 @@ impl Ranks {
 
     /// Starts no more ranks, and lets their children write what they hold, however slow the reader.
     pub fn drain(&mut self) {
-        self.queue = None;
+        self.queues.clear();
         for window in self.ranks.values().flat_map(|rank| &rank.windows) {
             window.add_permits(PIPE_CHUNKS);
         }
@@ -265,6 +306,10 @@ impl Ranks {
         self.ranks.clear();
         self.cleared.send_replace(true);
     }
+}
+
+fn new_guard(capacity: usize) -> io::Result<ProcessGuard> {
+    ProcessGuard::new(sys::random_hex().map_err(io::Error::other)?, capacity)
 }
 
 /// The descriptors that an agent needs for `count` ranks.

@@ -33,6 +33,8 @@ impl SpawnPlan {
             ("tag_output", job.tag_output),
             ("output_dir", job.output_dir.is_some()),
             ("max_restarts", job.max_restarts > 0),
+            ("respawn", job.respawn > 0),
+            ("max_ranks", job.max_ranks.is_some()),
             ("stdin", job.stdin.is_some()),
             ("debug", job.debug.is_some()),
         ];

@@ -8,7 +8,10 @@ use tokio::{
     time::Instant,
 };
 
-use super::state::{Phase, Supervisor};
+use super::{
+    nodes::REJOIN,
+    state::{Newcomers, Phase, Supervisor, as_launched},
+};
 use crate::{
     Config, Result,
     coordinator::{Rules, server::Server},
@@ -111,6 +114,7 @@ async fn run(
     let Persistent { limit, ref mut signals, ref mut time_limit, pause } = *persistent;
     let config = Config::from_env()?;
     let size = layout.placements.len();
+    let min_ranks = job.least_ranks(size);
     let need = descriptors(job, &layout);
     sys::require_descriptors(need..=need)?;
 
@@ -124,7 +128,7 @@ async fn run(
         vec![listener],
         secret.clone(),
         store,
-        Rules { min_ranks: job.min_ranks, ..Rules::supervised(size, config.dead_after) },
+        Rules { min_ranks, job: Some(id.clone()), ..Rules::supervised(size, config.dead_after) },
     )?;
     let trace = job.profile.as_deref().map(TraceFile::open).transpose()?;
     if trace.is_some() {
@@ -149,14 +153,16 @@ async fn run(
             .map(|ports| ("RANKWISE_PORT_RANGE".into(), format!("{}-{}", ports.start(), ports.end()))),
     );
 
+    let mut rejoin_limit = pause.filter(|_| network.takes_nodes).and_then(|pause| after(pause + REJOIN));
     let below = layout.hosts[1..].iter().map(|host| host.login.clone()).collect();
-    let setup = Setup { host: 0, below, network, spec: LaunchSpec::of(job), shape: layout.shape() };
+    let setup = Setup { host: 0, node: 0, below, network, spec: LaunchSpec::of(job), shape: layout.shape() };
     let (commands, inbox) = unbounded_channel();
     let (events, mut incoming) = unbounded_channel();
     let suspended = watch::Sender::new(false);
     let root = Agent { setup, secret, limit, agent_listener, route: None, events, suspended }.serve(inbox);
     tokio::pin!(root);
 
+    let (hosts, ranks) = as_launched(&layout);
     let mut supervisor = Supervisor {
         job,
         id,
@@ -173,12 +179,22 @@ async fn run(
         held: false,
         phase: Phase::Gathering,
         deadline: pause.and_then(after),
-        absent: vec![true; layout.hosts.len()],
-        pids: vec![None; size],
-        running: vec![true; size],
+        hosts,
+        ranks,
+        streams: Default::default(),
+        torch: None,
+        newcomers: Newcomers {
+            next: size,
+            replaced: 0,
+            postponed: Vec::new(),
+            gone: Default::default(),
+            largest: size,
+        },
+        probed: Default::default(),
+        has_waited_for_nodes: false,
         left: size,
         suspending: None,
-        outcome: Outcome::new(job.min_ranks.map(|least| size - least)),
+        outcome: Outcome::new(min_ranks.map(|least| size - least)),
         attempt,
         restart: false,
         status: 0,
@@ -204,6 +220,10 @@ async fn run(
                 Phase::Draining => break (supervisor.status.max(1), false),
                 _ => supervisor.escalate(),
             },
+            () = until(rejoin_limit) => {
+                (rejoin_limit, supervisor.has_waited_for_nodes) = (None, true);
+                supervisor.start_if_ready();
+            }
             () = until(supervisor.suspending.and_then(|(_, deadline)| deadline)) => supervisor.suspend(),
             Some(notice) = notices.recv() => supervisor.on_notice(notice),
             ended = &mut root, if serving => served = ended.map(|_| true)?,

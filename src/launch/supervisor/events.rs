@@ -3,25 +3,27 @@
 use libc::SIGTERM;
 use tokio::time::Instant;
 
-use super::state::{Phase, Supervisor};
+use super::{
+    newcomers::name_ranks,
+    state::{HostPhase, Phase, Rank, Standing, Supervisor},
+};
 use crate::{
     coordinator::Notice,
     job::fault::Ending,
     launch::{
         console::Feedback,
         debugger, input,
-        job::Hosts,
         outcome::{Cause, Verdict},
         pmi::{
             exchange::mapping,
             messages::{JobDescription, PmiRequest},
         },
-        protocol::{AddressedCommand, Command, Event, Input, Source, Start, Stream, Streams},
+        protocol::{AddressedCommand, Command, Event, Input, RankStart, Source, Start, Stream, Streams},
         torch::TorchVariables,
-        tree,
     },
+    ordered::Map,
     sys::terminal::{RawInput, WindowSize},
-    text::{escape, list},
+    text::escape,
 };
 
 impl Supervisor<'_> {
@@ -30,31 +32,27 @@ impl Supervisor<'_> {
             recorder.observe(&event, &self.layout);
         }
         match event {
-            Event::Ready { host, name, route } if host < self.absent.len() => {
-                self.absent[host] = false;
-                if matches!(self.job.hosts, Hosts::Nodes { .. }) {
-                    self.layout.hosts[host].name = escape(&name);
-                    self.addresses.set_route(host, route);
-                } else if tree::is_below_root(host, self.absent.len()) {
-                    self.addresses.set_route(host, route);
-                }
-                self.start_if_ready();
-            }
-            Event::Started { rank, pid } if rank < self.pids.len() => self.pids[rank] = Some(pid),
+            Event::Ready { host, node, name, route } => self.on_ready(host, node, &name, route),
+            Event::Alive(host) => self.on_probed(host),
+            Event::Started { rank, pid } if self.is_running(rank) => self.ranks[rank].pid = Some(pid),
             Event::Failed { host, problem, status } => {
-                let place =
-                    if self.absent.len() > 1 { format!("host {}: ", self.name(host)) } else { String::new() };
+                if self.on_failure_of_newcomers(host, &problem, status) {
+                    return;
+                }
+                let place = if self.hosts.launched() > 1 {
+                    format!("host {}: ", self.name(host))
+                } else {
+                    String::new()
+                };
                 self.outcome.set_cause(Cause::Fault { message: place + &escape(&problem), status });
                 self.stop(SIGTERM);
-                for rank in 0..self.pids.len() {
-                    if self.host_of(rank) == Some(host) && self.pids[rank].is_none() {
-                        self.on_end(rank, Ending::Status(status));
-                    }
+                for rank in self.ranks.those(|rank| rank.host == host && rank.pid.is_none()) {
+                    self.on_end(rank, Ending::Status(status));
                 }
             }
             Event::Output(source, _) if self.muted => self.on_feedback(Feedback::Written(source)),
             Event::Output(source, chunk) => {
-                if source.stream == Stream::Err && source.rank < self.pids.len() {
+                if source.stream == Stream::Err && self.ranks.get(source.rank).is_some() {
                     self.outcome.last_lines.push(source.rank, &chunk);
                 }
                 self.console.show(source, chunk);
@@ -64,7 +62,7 @@ impl Supervisor<'_> {
                     let _ = input.send(());
                 }
             }
-            Event::Pmi { rank, request } if rank < self.pids.len() => self.on_pmi(rank, request),
+            Event::Pmi { rank, request } if rank < self.ranks.launched() => self.on_pmi(rank, request),
             Event::Ended { rank, ending } => self.on_end(rank, ending),
             Event::Traced(rank) => {
                 self.traced = Some((rank, Instant::now()));
@@ -72,9 +70,10 @@ impl Supervisor<'_> {
             }
             // A host that is about to be shut down takes only its own ranks with it.
             Event::Interrupted { host, signal }
-                if self.phase == Phase::Running && self.job.min_ranks.is_some() =>
+                if self.phase == Phase::Running && self.is_elastic() || host >= self.hosts.launched() =>
             {
                 self.send(Some(host), Command::Signal(signal));
+                self.on_leaving(host, signal);
             }
             Event::Interrupted { host, signal } if self.phase < Phase::Stopping => {
                 self.interrupt(Cause::Signal(signal, Some(self.name(host).into())), signal);
@@ -86,21 +85,17 @@ impl Supervisor<'_> {
             },
             Event::Lost { host, below, problem } => self.on_loss(host..=host.saturating_add(below), &problem),
             Event::Done if self.phase == Phase::Finishing => self.publish_summary(),
-            Event::Ready { .. }
-            | Event::Started { .. }
-            | Event::Pmi { .. }
-            | Event::Interrupted { .. }
-            | Event::Done => {}
+            Event::Started { .. } | Event::Pmi { .. } | Event::Interrupted { .. } | Event::Done => {}
         }
     }
 
     pub(super) fn start_if_ready(&mut self) {
-        if self.phase > Phase::Gathering || self.deadline.is_some() || self.absent.contains(&true) {
+        if self.phase > Phase::Gathering || self.deadline.is_some() || !self.fill_places() {
             return;
         }
         self.phase = Phase::Running;
         if self.recorder.is_some() {
-            return self.start_ranks(&Streams::default());
+            return self.start_ranks();
         }
         let reader = self.job.input_rank();
         let host = reader.and_then(|rank| self.host_of(rank));
@@ -112,7 +107,8 @@ impl Supervisor<'_> {
         };
         // The layout has checked the command.
         let debugger = debugger::command(self.job).unwrap_or_default();
-        self.start_ranks(&Streams { reader, input, window: WindowSize::of_output(), debugger });
+        self.streams = Streams { reader, input, window: WindowSize::of_output(), debugger };
+        self.start_ranks();
         if input != Input::Inherited {
             let commands = self.commands.clone();
             let send = move |chunk| {
@@ -131,32 +127,41 @@ impl Supervisor<'_> {
         }
     }
 
-    fn start_ranks(&self, streams: &Streams) {
-        let mut ranks = vec![Vec::new(); self.layout.hosts.len()];
-        for (rank, placement) in self.layout.placements.iter().enumerate() {
-            ranks[placement.host].push((rank, placement.program));
+    fn start_ranks(&mut self) {
+        self.torch = Some(TorchVariables::new(&self.id, &self.layout, &self.addresses));
+        let mut by_host = Map::<usize, Vec<usize>>::default();
+        for (number, rank) in self.ranks.iter() {
+            by_host.get_or_default(rank.host).push(number);
         }
+        let (addresses, description) = (self.addresses.for_hosts(), self.describe_to_pmi());
+        for (&host, ranks) in by_host.iter().filter(|(host, _)| self.hosts[**host].phase == HostPhase::Ready)
+        {
+            let address = addresses.get(host).cloned();
+            let address = address.unwrap_or_else(|| self.addresses.for_host(self.hosts[host].route));
+            self.send_start(host, ranks, address, &description);
+        }
+        self.give_up_missing();
+        self.take_in_nodes();
+    }
+
+    pub(super) fn describe_to_pmi(&self) -> JobDescription {
         let mapping = mapping(self.layout.placements.iter().map(|placement| placement.host));
-        let description =
-            JobDescription { name: self.id.clone(), size: self.layout.placements.len(), mapping };
-        let torch = TorchVariables::new(&self.id, &self.layout, &self.addresses);
-        for (host, (ranks, coordinator)) in ranks.into_iter().zip(self.addresses.for_hosts()).enumerate() {
-            let mut env = self.env.clone();
-            env.push(("RANKWISE_HOST".into(), self.name(host).into()));
-            if !ranks.is_empty() {
-                self.send(
-                    Some(host),
-                    Command::Start(Start {
-                        ranks,
-                        env,
-                        torch_env: torch.for_host(host, &coordinator),
-                        streams: streams.clone(),
-                        coordinator,
-                        pmi: description.clone(),
-                    }),
-                );
-            }
-        }
+        JobDescription { name: self.id.clone(), size: self.layout.placements.len(), mapping }
+    }
+
+    /// Has `host` start `ranks`, which reach the coordinator at `coordinator`.
+    pub(super) fn send_start(&self, host: usize, ranks: &[usize], coordinator: String, pmi: &JobDescription) {
+        let mut env = self.env.clone();
+        env.push(("RANKWISE_HOST".into(), self.name(host).into()));
+        let ranks = ranks.iter().map(|&rank| {
+            let Rank { program, slot, .. } = self.ranks[rank];
+            RankStart { rank, program, slot }
+        });
+        let (slots, streams) = (self.hosts[host].in_use, self.streams.clone());
+        let torch_env = self.torch.iter().flat_map(|torch| torch.for_host(host, &coordinator)).collect();
+        let start =
+            Start { ranks: ranks.collect(), slots, env, torch_env, streams, coordinator, pmi: pmi.clone() };
+        self.send(Some(host), Command::Start(start));
     }
 
     fn on_pmi(&mut self, rank: usize, request: PmiRequest) {
@@ -171,18 +176,36 @@ impl Supervisor<'_> {
     }
 
     fn on_loss(&mut self, hosts: std::ops::RangeInclusive<usize>, problem: &str) {
-        let mut message = format!("host {} {}", self.name(*hosts.start()), escape(problem));
-        let ranks =
-            (0..self.running.len()).filter(|&rank| hosts.contains(&self.layout.placements[rank].host));
-        let ranks = Vec::from_iter(ranks);
+        let first = *hosts.start();
+        if self.hosts.get(first).is_none_or(|host| host.phase == HostPhase::Gone) {
+            return;
+        }
+        let mut message = format!("host {} {}", self.name(first), escape(problem));
+        let is_tolerated = self.phase == Phase::Gathering && self.may_start_without(first);
+        let lost =
+            Vec::from_iter(self.hosts.iter().map(|(host, _)| host).filter(|host| hosts.contains(host)));
+        for &host in &lost {
+            self.hosts[host].phase = HostPhase::Gone;
+        }
+        if is_tolerated {
+            self.print(&message);
+            self.on_probed(first);
+            return self.start_if_ready();
+        }
+        let ranks = self.ranks.those(|rank| hosts.contains(&rank.host) && !rank.is_retired);
         let ending = Ending::HostLost(message.clone());
         if self.phase > Phase::Gathering && !ranks.is_empty() {
-            message +=
-                &format!("; it served {} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, list(&ranks));
+            message += &format!("; it served {}", name_ranks(&ranks));
         }
-        if self.phase == Phase::Running && self.job.min_ranks.is_some() {
+        if self.is_elastic()
+            && (self.phase == Phase::Running || self.phase > Phase::Running && ranks.is_empty())
+        {
             self.print(&message);
-        } else if self.phase == Phase::Gathering || ranks.iter().any(|&rank| self.running[rank]) {
+        } else if self.phase == Phase::Gathering
+            || ranks
+                .iter()
+                .any(|&rank| self.is_running(rank) && self.ranks[rank].standing != Standing::Waiting)
+        {
             self.outcome.set_cause(Cause::Fault { message, status: 1 });
         } else {
             self.print(&format!("{message}, whose last output may be missing"));
@@ -196,6 +219,11 @@ impl Supervisor<'_> {
             }
             self.on_end(rank, ending.clone());
         }
+        for host in lost {
+            self.on_probed(host);
+        }
+        self.replace_postponed();
+        self.forget_nodes();
     }
 
     pub(super) fn on_notice(&mut self, notice: Notice) {
@@ -208,14 +236,8 @@ impl Supervisor<'_> {
             Notice::Overdue { rank, pid } => {
                 self.send(self.host_of(rank), Command::CheckTraced { rank, pid })
             }
-            Notice::Shrunk(survivors) => {
-                self.print(&format!(
-                    "the job goes on with {} of its {} ranks",
-                    survivors.len(),
-                    self.pids.len()
-                ));
-                self.outcome.shrunk(survivors);
-            }
+            Notice::Shrunk(survivors) => self.on_shrunk(survivors),
+            Notice::Grown(newcomers) => self.on_grown(&newcomers),
             Notice::Silent(rank) => self.send(self.host_of(rank), Command::Kill(Some(rank))),
         }
     }
@@ -233,13 +255,13 @@ impl Supervisor<'_> {
                 self.status = self.status.max(1);
                 self.warn(&format!("the job's output is being lost: {cause}"));
             }
-            Feedback::LogFailed(rank, cause) => {
-                if !std::mem::replace(&mut self.log_failed, true) {
-                    self.warn(&format!(
-                        "cannot write the log of rank {rank}: {cause}; logs will be incomplete"
-                    ));
-                }
-            }
+            Feedback::LogFailed(rank, cause) => self.on_log_failure(rank, &cause),
+        }
+    }
+
+    pub(super) fn on_log_failure(&mut self, rank: usize, cause: &std::io::Error) {
+        if !std::mem::replace(&mut self.log_failed, true) {
+            self.warn(&format!("cannot write the log of rank {rank}: {cause}; logs will be incomplete"));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use libc::{SIGINT, SIGTERM, SIGTSTP};
 
-use super::state::{Phase, SHORT_WAIT, Supervisor};
+use super::state::{HostPhase, Phase, Rank, SHORT_WAIT, Standing, Supervisor};
 use crate::{
     job::fault::Ending,
     launch::{
@@ -31,8 +31,9 @@ impl Supervisor<'_> {
         match signal {
             SIGTSTP if self.phase >= Phase::Finishing => process::suspend(),
             SIGTSTP if self.suspending.is_none() => {
-                self.suspending =
-                    Some((self.absent.iter().filter(|absent| !**absent).count().max(1), after(SHORT_WAIT)));
+                let agents =
+                    self.hosts.those(|host| matches!(host.phase, HostPhase::Queued | HostPhase::Ready));
+                self.suspending = Some((agents.len().max(1), after(SHORT_WAIT)));
                 self.send(None, Command::Suspend);
             }
             SIGTSTP => {}
@@ -47,10 +48,19 @@ impl Supervisor<'_> {
     }
 
     pub(super) fn on_end(&mut self, rank: usize, ending: Ending) {
-        if self.phase >= Phase::Finishing || !self.running.get_mut(rank).is_some_and(std::mem::take) {
+        if self.phase >= Phase::Finishing || !self.is_running(rank) {
             return;
         }
+        self.ranks[rank].ending = Some(ending.clone());
+        let host = self.ranks[rank].host;
+        if self.ranks[rank].standing == Standing::Waiting {
+            self.on_end_of_waiting(rank, ending);
+            return self.let_go(host);
+        }
         self.left -= 1;
+        if self.left == 0 {
+            self.dismiss_waiting();
+        }
         if self.job.debug == Some(rank) {
             self.raw_input = None;
         }
@@ -67,8 +77,10 @@ impl Supervisor<'_> {
             self.enter(Phase::Failing, SHORT_WAIT.min(self.grace()));
         }
         if self.left == 0 {
-            self.finish();
+            return self.finish();
         }
+        self.let_go(host);
+        self.retire(rank);
     }
 
     /// Once a job is failing, ranks abort for that reason, and the first cause stands.
@@ -140,7 +152,7 @@ impl Supervisor<'_> {
                 self.enter(Phase::Killing, SHORT_WAIT);
             }
             _ => {
-                let stuck = Vec::from_iter((0..self.running.len()).filter(|&rank| self.running[rank]));
+                let stuck = self.ranks.those(Rank::is_running);
                 self.print(&format!(
                     "not yet gone after SIGKILL: {}",
                     list(stuck.iter().map(|&rank| self.describe(rank)))
@@ -154,7 +166,7 @@ impl Supervisor<'_> {
 
     fn rank_in_debugger(&self) -> Option<usize> {
         let traced = self.traced.filter(|(_, when)| when.elapsed() < TRACED_EVERY).map(|(rank, _)| rank);
-        self.job.debug.into_iter().chain(traced).find(|&rank| self.running.get(rank) == Some(&true))
+        self.job.debug.into_iter().chain(traced).find(|&rank| self.is_running(rank))
     }
 
     pub(super) fn finish(&mut self) {
