@@ -103,6 +103,11 @@ impl Collectives {
         }
     }
 
+    /// Where the latest collective was called.
+    pub fn site(&self) -> Option<String> {
+        describe_site(self.stats.site.get())
+    }
+
     pub fn stall(&self, endpoint: &Endpoint, awaited_by: AwaitedBy) -> Stall {
         let links = endpoint
             .links
@@ -116,7 +121,7 @@ impl Collectives {
         Stall {
             call: self.signature,
             note: self.note.clone(),
-            site: describe_site(self.stats.site.get()),
+            site: self.site(),
             all_arrived: self.all_arrived,
             on,
             awaited_by,

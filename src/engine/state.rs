@@ -25,7 +25,7 @@ use crate::{
         watchdog::Stall,
     },
     coordinator::protocol::{AwaitedBy, MessageCounts, Need, Peers, ToCoordinator},
-    job::fault::{Death, Fault},
+    job::fault::{Death, Fault, at_site},
     schedule::plan::Plan,
     signature::Signature,
     sys::Bell,
@@ -243,10 +243,13 @@ impl Engine {
             own = collectives.watchdog.check(&endpoint.comm, stall).err();
         }
         let call = collectives.signature;
-        match endpoint.comm.inbox.verdict(call.number).or(own) {
-            Some(fault) => Err(self.fail(Tell::Nobody, call.number, fault, &call.title())),
-            None => Ok(()),
+        let Some(mut fault) = endpoint.comm.inbox.verdict(call.number).or(own) else { return Ok(()) };
+        if let Fault::PairMismatch { ends: [from, _], collective, sent, .. } = &mut fault
+            && (*from, *collective) == (endpoint.comm.job_rank(), Some(call.number))
+        {
+            *sent += &at_site(&collectives.site());
         }
+        Err(self.fail(Tell::Nobody, call.number, fault, &call.title()))
     }
 
     fn check_messages(&mut self, exchange: Option<&Exchange<'_>>, absent: bool) -> Result<(), Failed> {

@@ -68,6 +68,8 @@ pub(crate) enum Fault {
     /// What the first of `ends` sends is not what the second expects.
     PairMismatch {
         ends: [usize; 2],
+        /// The number of the collective, unless it is a message. The receiver then does not know the sender's site.
+        collective: Option<u64>,
         what: String,
         sent: String,
         expected: String,
@@ -208,7 +210,7 @@ impl Fault {
                 }));
                 format!("ranks disagree on collective #{number}: {calls}")
             }
-            Self::PairMismatch { ends: [from, to], what, sent, expected } => {
+            Self::PairMismatch { ends: [from, to], what, sent, expected, .. } => {
                 let ([from, to], [what, sent, expected]) = (
                     [from, to].map(|&rank| names.name(rank)),
                     [what, sent, expected].map(|text| escape(text)),

@@ -21,6 +21,8 @@ impl Kind {
     pub const CREDIT: Self = Self(6);
     /// The sender's further frames come over the link that the receiver has opened.
     pub const SWITCH_LINK: Self = Self(7);
+    /// The text of the next place in the sender's program from which messages come.
+    pub const SITE: Self = Self(8);
 }
 
 #[derive(Clone, Copy, Debug, Eq)]

@@ -290,7 +290,8 @@ impl World {
         let expected = expected + &at_site(&describe_site(self.engine.site()));
         let ends = [self.comm.members[from], self.comm.job_rank()];
         let what = format!("collective #{}, {call}", self.engine.number());
-        self.engine.fail(Fault::PairMismatch { ends, what, sent, expected }, None)
+        let collective = Some(self.engine.number());
+        self.engine.fail(Fault::PairMismatch { ends, collective, what, sent, expected }, None)
     }
 
     /// Begins an alltoallv, and returns how much each rank will send here.

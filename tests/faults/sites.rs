@@ -88,21 +88,35 @@ fn mismatch_gives_the_line_of_each_side_s_call() {
 }
 
 #[test]
-fn mismatch_of_a_message_gives_the_line_of_the_receive() {
+fn mismatch_of_a_message_or_a_block_gives_both_lines() {
     let part = part(|me| {
         let mut world = World::init()?;
-        let outcome = match &me.variant[..] {
-            _ if me.rank == 0 => world.send(&[0u8; 2], 1, 0).and_then(|()| world.barrier()),
-            "started" => here!(me, world.start_recv([0u8; 3], 0, 0)).wait().map(drop),
-            _ => here!(me, world.recv(&mut [0u8; 3], 0, 0)),
+        // The message that does not fit is neither the first nor the last that its sender sends.
+        if me.rank == 0 {
+            world.send(&[0u8], 1, 1)?;
+        }
+        let outcome = match (me.rank, &me.variant[..]) {
+            (0, "block") => here!(me, world.alltoallv(&[0u8; 2], &[0, 2])).map(drop),
+            (0, "started") => here!(me, world.start_send([0u8; 2], 1, 0)).wait().map(drop),
+            (0, "long") => here!(me, world.send(&vec![0u8; 1 << 20], 1, 0)),
+            (0, _) => here!(me, world.send(&[0u8; 2], 1, 0)).and_then(|()| world.send(&[0u8], 1, 2)),
+            (_, "block") => here!(me, world.alltoallv_into::<u8>(&[], &[0, 0], &mut [0; 3], &[3, 0])),
+            (_, "started") => here!(me, world.start_recv([0u8; 3], 0, 0)).wait().map(drop),
+            _ => world.recv(&mut [0u8], 0, 1).and_then(|()| here!(me, world.recv(&mut [0u8; 3], 0, 0))),
         };
-        outcome.and(world.close())
+        outcome.and_then(|()| world.barrier()).and(world.close())
     });
-    each(["started", "ordinary"], |variant| {
-        let mut job = part.job(Setup::BY_HAND, 2).variant(variant).start();
-        let expects = format!("expects u8 × 3 at {}", site(&mut job, 1));
-        job.fails(&[], ErrorKind::Mismatch, &[0, 1], &[&expects]);
-    });
+    for transport in ["shm", "tcp"] {
+        each(["started", "ordinary", "long", "block"], |variant| {
+            let job = part.job(Setup::BY_HAND, 2).env("RANKWISE_TRANSPORT", transport);
+            let mut job = job.variant(variant).start();
+            let sends = format!(" at {}, but ", site(&mut job, 0));
+            let expects = format!("expects u8 × 3 at {}", site(&mut job, 1));
+            job.failure(0).is(ErrorKind::Mismatch, &[0, 1], &[&sends, &expects]);
+            let known = if variant == "block" { "sends u8 × 2, but " } else { &sends };
+            job.failure(1).is(ErrorKind::Mismatch, &[0, 1], &[known, &expects]);
+        });
+    }
 }
 
 #[test]

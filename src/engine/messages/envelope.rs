@@ -1,5 +1,6 @@
 //! What identifies a message, what a receive asks for, and the limits on both.
 
+use super::sites::{MAX_SITES, MAX_TEXT};
 use crate::{
     Element,
     reduce::{ElementType, type_of},
@@ -23,7 +24,11 @@ pub(super) const SEGMENT: usize = 512 << 10;
 pub(super) const SHARED_SEGMENT: usize = 64 << 10;
 
 // A link in shared memory holds a whole window: its payloads although one wraps around, and two frames a message.
-const _: () = assert!(2 * WINDOW <= RING && 2 * WINDOW / OVERHEAD <= OVERFLOW);
+const _: () = assert!(2 * WINDOW + MAX_SITES * (MAX_TEXT + OVERHEAD) <= RING);
+const _: () = assert!(2 * WINDOW / OVERHEAD + MAX_SITES <= OVERFLOW);
+
+/// A header has the number of a message's site above this many bits of its length.
+const LEN_BITS: u32 = 56;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
@@ -31,6 +36,8 @@ pub(crate) struct Envelope {
     pub element: ElementType,
     /// In bytes.
     pub len: usize,
+    /// The number of the place from which it was sent.
+    pub site: u8,
 }
 
 /// What a receive takes. It is matched by tag, and anything else that differs is a mismatch.
@@ -45,13 +52,14 @@ pub(crate) struct Pattern {
 impl Envelope {
     #[inline]
     pub fn of<T: Element>(data: &[T], tag: u32) -> Self {
-        Self { tag, element: type_of::<T>(), len: size_of_val(data) }
+        Self { tag, element: type_of::<T>(), len: size_of_val(data), site: 0 }
     }
 
     /// `serial` counts the messages from one rank to another.
     #[inline]
     pub(super) fn header(&self, kind: Kind, serial: u64, payload: usize) -> Header {
-        let label = [serial, u64::from(self.tag) | u64::from(self.element.code()) << 32, self.len as u64];
+        let len = self.len as u64 | u64::from(self.site) << LEN_BITS;
+        let label = [serial, u64::from(self.tag) | u64::from(self.element.code()) << 32, len];
         Header { len: payload as u32, kind, label }
     }
 
@@ -69,10 +77,20 @@ impl Envelope {
     }
 
     #[inline]
+    pub(super) fn site_in(header: &Header) -> u8 {
+        (header.label[2] >> LEN_BITS) as u8
+    }
+
+    #[inline]
+    pub(super) fn len_in(header: &Header) -> u64 {
+        header.label[2] & ((1 << LEN_BITS) - 1)
+    }
+
+    #[inline]
     pub(super) fn from_header(header: &Header) -> Option<Self> {
-        let [_, packed, len] = header.label;
+        let (packed, len, site) = (header.label[1], Self::len_in(header), Self::site_in(header));
         let (element, len) = (ElementType::from_code((packed >> 32) as u8)?, usize::try_from(len).ok()?);
-        (len & (element.size() - 1) == 0).then_some(Self { tag: packed as u32, element, len })
+        (len & (element.size() - 1) == 0).then_some(Self { tag: packed as u32, element, len, site })
     }
 
     /// What it counts against the eager limit.

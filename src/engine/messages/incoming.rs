@@ -10,6 +10,7 @@ use super::{
     envelope::{CREDIT, EAGER_LIMIT, Envelope, MAX_WAITING, OVERHEAD, Pattern, SEGMENT, WINDOW},
     outgoing::Outgoing,
     request::{CallerRecv, RecvBuffer, Unfinished},
+    sites::ReceivedSites,
 };
 use crate::{
     signature,
@@ -45,6 +46,7 @@ pub(super) struct Incoming {
     pub read: u64,
     /// Whether the peer has switched to the link that we opened.
     pub has_switched: bool,
+    pub sites: ReceivedSites,
 }
 
 struct Unexpected {
@@ -236,7 +238,8 @@ impl Incoming {
     ) -> Result<bool, ReceiveError> {
         let Context { caller: Some(caller), answers: Some(outgoing), .. } = context else { return Ok(false) };
         let Pattern { tag, element, len: Some(len) } = caller.pattern else { return Ok(false) };
-        let (envelope, credit) = (Envelope { tag, element, len }, Envelope::credit_in(header));
+        let envelope = Envelope { tag, element, len, site: Envelope::site_in(header) };
+        let credit = Envelope::credit_in(header);
         let is_first = caller.matched.is_none() && self.posted.0.is_empty();
         if !is_first
             || envelope.cost() > WINDOW - self.held
@@ -265,7 +268,7 @@ impl Incoming {
         let Some((header, target)) = &mut self.reading else { return Ok(false) };
         let (serial, len) = (header.label[0], header.len as usize);
         let is_segment = header.kind == Kind::DATA;
-        let is_long = is_segment && header.label[2] > BEYOND_CACHE;
+        let is_long = is_segment && Envelope::len_in(header) > BEYOND_CACHE;
         let is_callers = |receive: &Receive| receive.started.is_none();
         let into = match target {
             Target::Receive(receive) if is_callers(receive) && context.caller.is_none() => return Ok(false),
@@ -336,6 +339,7 @@ impl Incoming {
             (Kind::CLEAR_TO_SEND | Kind::CREDIT | Kind::SWITCH_LINK, _) if len == 0 => {
                 Ok(Target::Buffer(Vec::new()))
             }
+            (Kind::SITE, _) if self.sites.has_room_for(len) => Ok(Target::Buffer(vec![0; len])),
             (Kind::GOODBYE, _) => broken(LinkError::Unexpected(*header)),
             _ => malformed(),
         }
@@ -384,6 +388,7 @@ impl Incoming {
                     outgoing.clear_to_send(value)
                 }
             }
+            (Kind::SITE, Target::Buffer(text), _) => self.sites.add(text),
             (Kind::SWITCH_LINK, ..) => self.has_switched = true,
             (kind, Target::Buffer(data), _) => {
                 let envelope = Envelope::from_header(header).expect("`target` has checked it");

@@ -17,6 +17,7 @@ mod incoming;
 mod outgoing;
 mod peers;
 mod request;
+mod sites;
 mod stall;
 
 pub(crate) use envelope::{Envelope, Pattern};

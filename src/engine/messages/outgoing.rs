@@ -11,6 +11,7 @@ use std::{
 use super::{
     envelope::{Envelope, SEGMENT, SHARED_SEGMENT, WINDOW},
     request::{SendBuffer, Unfinished},
+    sites::SentSites,
 };
 use crate::{
     signature,
@@ -38,6 +39,7 @@ pub(super) struct Outgoing {
     pub has_callers: bool,
     /// How many announcements and answers have been queued.
     sent: Arc<AtomicU64>,
+    pub sites: SentSites,
 }
 
 pub(super) struct Message {
@@ -48,6 +50,7 @@ pub(super) struct Message {
 
 enum Frame {
     Bare(Header),
+    Site(Vec<u8>),
     Eager(Header, Message),
 }
 
@@ -65,6 +68,7 @@ impl Outgoing {
             mid_segment: false,
             has_callers: false,
             sent,
+            sites: SentSites::default(),
         }
     }
 
@@ -162,6 +166,10 @@ impl Outgoing {
         }
     }
 
+    pub fn announce_site(&mut self, text: Vec<u8>) {
+        self.frames.push_back(Frame::Site(text));
+    }
+
     pub fn answer(&mut self, kind: Kind, value: u64) {
         self.count_sent();
         self.frames.push_back(Frame::Bare(Header { len: 0, kind, label: [value, 0, 0] }));
@@ -226,6 +234,9 @@ impl Outgoing {
         };
         let (header, bytes) = match frame {
             Frame::Bare(header) => (*header, &[][..]),
+            Frame::Site(text) => {
+                (Header { len: text.len() as u32, kind: Kind::SITE, label: [0; 3] }, &text[..])
+            }
             Frame::Eager(header, message) => {
                 let Some(bytes) = message.bytes(callers) else { return Ok(false) };
                 (*header, bytes)

@@ -12,7 +12,7 @@ use crate::{
     client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
     engine::endpoint::Endpoint,
     job::fault::{Blocked, Fault, at_site},
-    sys::describe_site,
+    sys::{Site, describe_site},
     telemetry::stats::CallStats,
     transport::{
         LinkError, Progress,
@@ -121,12 +121,13 @@ impl Messages {
         self.watchdog.progress(comm);
         let Some((to, envelope, data)) = exchange.send else { return Ok(()) };
         if let Some(Some(peer)) = self.peers.get_mut(to)
-            && let link = peer.outgoing_link(endpoint, to)
+            && let Some(site) = peer.outgoing.sites.number(exchange.site)
+            && let (link, envelope) = (peer.outgoing_link(endpoint, to), Envelope { site, ..envelope })
             && peer.outgoing.try_send(&mut endpoint.links, link, envelope, data, &mut peer.incoming.owed)
         {
             return Ok(());
         }
-        self.send(endpoint, to, Message { envelope, started: None }, Some(data))?;
+        self.send(endpoint, to, Message { envelope, started: None }, exchange.site, Some(data))?;
         if to == endpoint.comm.rank {
             self.match_caller(&endpoint.comm, exchange)?;
             // No receive can come while this call waits.
@@ -169,7 +170,8 @@ impl Messages {
         envelope: Envelope,
         buffer: Box<dyn SendBuffer>,
     ) -> Result<(), Fault> {
-        self.send(endpoint, to, Message { envelope, started: Some(buffer) }, None)
+        let site = buffer.site();
+        self.send(endpoint, to, Message { envelope, started: Some(buffer) }, site, None)
     }
 
     pub fn start_recv(
@@ -190,9 +192,11 @@ impl Messages {
         endpoint: &mut Endpoint,
         to: usize,
         mut message: Message,
+        site: Site,
         callers: Option<&[u8]>,
     ) -> Result<(), Fault> {
         let peer = self.activate(&endpoint.comm, to);
+        message.envelope.site = peer.number_site(site, to == endpoint.comm.rank);
         if to == endpoint.comm.rank {
             let data = message.bytes(callers).unwrap_or_default().to_vec();
             if let Some(started) = &mut message.started {
@@ -307,8 +311,10 @@ impl Messages {
             ReceiveError::NoMemory(why) => Err(Fault::Unable { rank, why, errno: None }),
             ReceiveError::Mismatch(sent, expected, site) => Err(Fault::PairMismatch {
                 ends: [comm.members[peer], rank],
+                collective: None,
                 what: format!("a message with tag {}", sent.tag),
-                sent: sent.pattern().contents(),
+                sent: sent.pattern().contents()
+                    + &at_site(&self.activate(comm, peer).incoming.sites.text(sent.site)),
                 expected: expected.contents()
                     + &at_site(&describe_site(site).or_else(|| self.callers_site())),
             }),
@@ -331,6 +337,19 @@ impl Peer {
         let outgoing = Outgoing::new(comm.view.count_sent(comm.members[rank]));
         let (incoming, is_active, has_switched, has_ended, lost_answer) = Default::default();
         Box::new(Self { outgoing, incoming, is_active, has_switched, has_ended, lost_answer })
+    }
+
+    /// The number of `site`. If that is new, the peer is told its text first.
+    fn number_site(&mut self, site: Site, is_own: bool) -> u8 {
+        self.outgoing.sites.number(site).unwrap_or_else(|| {
+            let (number, text) = self.outgoing.sites.add(site);
+            if is_own {
+                self.incoming.sites.add(text)
+            } else {
+                self.outgoing.announce_site(text)
+            }
+            number
+        })
     }
 
     /// Whether any request needs a frame from it, apart from a caller's receive that has not matched.
