@@ -27,6 +27,7 @@ pub(crate) struct JobInfo {
     pub id: String,
     pub program: usize,
     pub parent: Option<String>,
+    pub call_sites: bool,
     pub store: Store,
 }
 
@@ -53,7 +54,7 @@ impl JobInfo {
             },
         );
         let (program, parent) = (config.program.unwrap_or(0), launched.and(config.parent.clone()));
-        Arc::new(Self { id, program, parent, store })
+        Arc::new(Self { id, program, parent, call_sites: config.call_sites, store })
     }
 }
 

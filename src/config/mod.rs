@@ -81,6 +81,7 @@ pub struct Config {
     pub(crate) window: Option<usize>,
     /// The size of sockets' send buffers. Only tests set it; otherwise the kernel chooses.
     pub(crate) send_buffer: Option<usize>,
+    pub(crate) call_sites: bool,
     /// Whether another launcher's variables may fill in the rank, the size and the address.
     pub(crate) detect_launcher: bool,
     /// By variable, the values that cannot be used and that no setter has overridden since.
@@ -149,6 +150,7 @@ impl Config {
             connections: None,
             window: None,
             send_buffer: None,
+            call_sites: true,
             detect_launcher: false,
             unreadable: Vec::new(),
         }
@@ -236,6 +238,12 @@ impl Config {
         let problem =
             (bytes > MAX_WINDOW).then(|| format!("window is {bytes}, but it must be at most {MAX_WINDOW}"));
         Self { window: Some(bytes), ..self.checking("RANKWISE_WINDOW", problem) }
+    }
+
+    /// Whether errors and `rankwise status` give the file and line of this rank's calls. They do by default. A
+    /// binding for another language turns it off, since its users did not write those lines.
+    pub fn call_sites(self, call_sites: bool) -> Self {
+        Self { call_sites, ..self }
     }
 
     /// The name of this rank's host (`RANKWISE_HOST`). Ranks with different names share no memory. An empty

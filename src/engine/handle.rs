@@ -81,6 +81,7 @@ impl Handle {
         }
         let (queue, cell) = (engine.queue.clone(), engine.cell.clone());
         let (callbacks, thread, suspended, span) = Default::default();
+        let holds_site = !comm.job.call_sites;
         let driver = SyncWrapper::new(Driver(Some(engine)));
         Ok(Self {
             mode,
@@ -95,7 +96,7 @@ impl Handle {
             span,
             calls: 0,
             site: None,
-            holds_site: false,
+            holds_site,
         })
     }
 
@@ -129,7 +130,8 @@ impl Handle {
 
     /// Has the calls that follow count as made at `site`, until it is `None`.
     pub fn hold_site(&mut self, site: Site) {
-        (self.site, self.holds_site) = (site, site.is_some());
+        (self.site, self.holds_site) =
+            if self.comm.job.call_sites { (site, site.is_some()) } else { (None, true) };
     }
 
     /// Where the call in progress was made.

@@ -93,4 +93,8 @@ impl<B: RecvBuffer + ?Sized> RecvBuffer for Lent<B> {
     fn bytes(&mut self) -> &mut [u8] {
         self.buffer.bytes()
     }
+
+    fn set_sender(&mut self, sender: usize) {
+        self.buffer.set_sender(sender);
+    }
 }

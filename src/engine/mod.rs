@@ -24,7 +24,7 @@ mod work;
 
 pub(crate) use handle::Handle;
 pub(crate) use loans::Loans;
-pub(crate) use messages::{Envelope, Exchange, Pattern, Typed};
+pub(crate) use messages::{Envelope, Exchange, FromAny, Pattern, Typed};
 pub use pending::Pending;
 pub(crate) use queue::Started;
 pub(crate) use wait::Mode;

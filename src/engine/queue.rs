@@ -19,7 +19,7 @@ use crate::sys::lock;
 pub(crate) enum Started<'a> {
     Collective(StartedCollective<'a>),
     Send { to: usize, envelope: Envelope, buffer: Box<dyn SendBuffer + 'a> },
-    Recv { from: usize, pattern: Pattern, buffer: Box<dyn RecvBuffer + 'a> },
+    Recv { from: Option<usize>, pattern: Pattern, buffer: Box<dyn RecvBuffer + 'a> },
 }
 
 pub(crate) struct StartedCollective<'a> {

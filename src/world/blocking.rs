@@ -396,6 +396,8 @@ impl World {
         fn start_allreduce_with[V: Serialize + DeserializeOwned + Send + 'static](value: V, combine: impl FnMut(V, V) -> V + Send + 'static) -> Pending<V>;
         /// Starts a [`recv`](Self::recv) into `buffer`, and returns at once. Receives match in the order called.
         fn start_recv[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, from: usize, tag: u32) -> Pending<B>;
+        /// Starts a [`recv_any`](Self::recv_any), whose `Pending` gives `buffer` back, with the sender.
+        fn start_recv_any[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, tag: u32) -> Pending<(B, usize)>;
         /// Starts a [`send`](Self::send) of `buffer`, and returns at once. No other call waits for it, except
         /// [`close`](Self::close).
         fn start_send[T: Element, B: AsRef<[T]> + Send + 'static](buffer: B, to: usize, tag: u32) -> Pending<B>;

@@ -3,7 +3,7 @@
 use super::{World, arguments};
 use crate::{
     Element, Pending, Result,
-    engine::{Envelope, Exchange, Pattern, Started, Typed},
+    engine::{Envelope, Exchange, FromAny, Pattern, Started, Typed},
     reduce::type_of,
     signature::{Kind, Signature},
 };
@@ -188,7 +188,47 @@ impl World {
         self.engine.note_caller();
         let (completer, pending) = self.engine.message_completer(buffer, call, from, envelope.len);
         let is_valid = self.check_message(&call, None, Some(from)).is_ok();
-        (is_valid.then(|| Started::Recv { from, pattern, buffer: Typed::<T, B>::new(completer) }), pending)
+        (
+            is_valid.then(|| Started::Recv {
+                from: Some(from),
+                pattern,
+                buffer: Typed::<T, B>::new(completer),
+            }),
+            pending,
+        )
+    }
+
+    /// Starts a [`recv_any`](Self::recv_any) into `buffer`, as [`start_recv`](Self::start_recv) does. The
+    /// [`Pending`] gives the buffer back, with the sender.
+    ///
+    /// A message goes to it only if no other kind of receive is waiting for that message when it comes.
+    #[track_caller]
+    pub fn start_recv_any<T: Element, B: AsMut<[T]> + Send + 'static>(
+        &mut self,
+        buffer: B,
+        tag: u32,
+    ) -> Pending<(B, usize)> {
+        let request = self.recv_any_request(buffer, tag);
+        self.submit(request)
+    }
+
+    #[track_caller]
+    pub(super) fn recv_any_request<'a, T: Element, B: AsMut<[T]> + Send + 'a>(
+        &mut self,
+        mut buffer: B,
+        tag: u32,
+    ) -> (Option<Started<'a>>, Pending<(B, usize)>) {
+        let envelope = Envelope::of(buffer.as_mut(), tag);
+        let pattern = envelope.pattern();
+        let call = pattern.signature(Kind::RecvAny);
+        self.engine.note_caller();
+        let (completer, pending) =
+            self.engine.message_completer((buffer, 0), call, self.rank(), envelope.len);
+        let is_valid = self.check_message(&call, None, None).is_ok();
+        (
+            is_valid.then(|| Started::Recv { from: None, pattern, buffer: FromAny::<T, B>::new(completer) }),
+            pending,
+        )
     }
 
     #[inline(always)]

@@ -188,6 +188,17 @@ impl<'env> Scope<'_, 'env> {
         self.submit(request)
     }
 
+    /// Starts a [`recv_any`](World::recv_any) into `buffer`, as [`World::start_recv_any`] does, but may borrow it.
+    #[track_caller]
+    pub fn start_recv_any<T: Element, B: AsMut<[T]> + Send + 'env>(
+        &mut self,
+        buffer: B,
+        tag: u32,
+    ) -> Pending<(B, usize)> {
+        let request = self.world.0.recv_any_request(buffer, tag);
+        self.submit(request)
+    }
+
     #[track_caller]
     fn start<B: Send + 'env>(
         &mut self,

@@ -1,4 +1,4 @@
-//! `start_recv`, `recv_any` and `recv_vec`.
+//! `start_recv`, `start_recv_any`, `recv_any` and `recv_vec`.
 
 use std::{thread::sleep, time::Duration};
 
@@ -61,12 +61,13 @@ fn a_posted_receive_takes_its_message_during_a_collective_and_during_close() {
 #[test]
 fn every_kind_of_receive_refuses_a_wrong_type_or_peer() {
     on_ranks(&[2], |mut world| {
-        for (len, call) in [4, LARGE].into_iter().flat_map(|len| [(len, 0), (len, 1), (len, 2)]) {
+        for (len, call) in [4, LARGE].into_iter().flat_map(|len| [(len, 0), (len, 1), (len, 2), (len, 3)]) {
             assert_fails(&mut world, (Mismatch, &[0, 1], &["tag 9", "u64 ×", "expects i64"]), |world| {
                 match call {
                     _ if world.rank() == 0 => world.send(&vec![0u64; len], 1, 9)?,
                     0 => drop(world.start_recv(vec![0i64; len], 0, 9).wait()?),
                     1 => drop(world.recv_any(&mut vec![0i64; len], 9)?),
+                    2 => drop(world.start_recv_any(vec![0i64; len], 9).wait()?),
                     _ => drop(world.recv_vec::<i64>(0, 9)?),
                 }
                 world.barrier()
@@ -102,6 +103,58 @@ fn close_reports_a_posted_receive_that_nobody_will_send_to() {
             let (pending, kind) = (world.start_recv([7u8], from, 0), [Deadlock, RankLeft][from]);
             assert_error(world.close().unwrap_err(), kind, &[from], &["recv"]);
             assert_error(pending.wait().unwrap_err(), kind, &[from], &["recv"]);
+        }
+    });
+}
+
+#[test]
+fn started_receives_from_any_rank_take_one_message_each_while_other_calls_go_on() {
+    on_ranks(&[1, 2, 4], |mut world| {
+        let (rank, size) = (world.rank(), world.size());
+        for (len, sent_first) in [(3, false), (LARGE, false), (3, true)] {
+            let send = |world: &mut rankwise::blocking::World| {
+                (0..size).for_each(|to| world.send(&data::<u64>(rank, len), to, 5).unwrap());
+            };
+            if sent_first {
+                send(&mut world);
+            }
+            let posted = Vec::from_iter((0..size).map(|_| world.start_recv_any(vec![0u64; len], 5)));
+            let mut other_tag = [0];
+            world.send_recv(&[rank], (rank + 1) % size, &mut other_tag, (rank + size - 1) % size, 6).unwrap();
+            assert_eq!(other_tag, [(rank + size - 1) % size]);
+            world.barrier().unwrap();
+            if !sent_first {
+                send(&mut world);
+            }
+            let mut senders = Vec::new();
+            for (message, sender) in posted.into_iter().map(|pending| pending.wait().unwrap()) {
+                assert_same(&message, &data(sender, len), sender);
+                senders.push(sender);
+            }
+            senders.sort();
+            assert_eq!(senders, Vec::from_iter(0..size));
+            world.barrier().unwrap();
+        }
+        world.close().unwrap();
+    });
+}
+
+#[test]
+fn a_started_receive_from_any_rank_fails_only_once_all_have_left() {
+    on_ranks(&[3], |mut world| match world.rank() {
+        0 => {
+            assert_eq!(world.start_recv_any([0u8], 0).wait().unwrap(), ([7], 2));
+            assert_error(
+                world.start_recv_any([0u8], 0).wait().unwrap_err(),
+                RankLeft,
+                &[1, 2],
+                &["recv_any"],
+            );
+        }
+        1 => {}
+        _ => {
+            sleep(REPORTED);
+            world.send(&[7u8], 0, 0).unwrap();
         }
     });
 }

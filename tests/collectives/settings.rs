@@ -122,3 +122,17 @@ fn the_source_of_an_error_is_what_the_system_said() {
     let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
     assert_eq!(cause.map(io::Error::kind), Some(io::ErrorKind::NotFound), "{error}");
 }
+
+#[test]
+fn errors_give_the_places_of_calls_unless_that_is_turned_off() {
+    for call_sites in [true, false] {
+        testing::run_with(2, Config::new().call_sites(call_sites), |mut world| {
+            world.allreduce_one(1, Op::Sum).unwrap();
+            let error = match world.rank() {
+                0 => world.barrier().unwrap_err(),
+                _ => world.start_allreduce([1u8], Op::Sum).wait().unwrap_err(),
+            };
+            assert_eq!(error.to_string().matches(".rs:").count(), if call_sites { 2 } else { 0 }, "{error}");
+        });
+    }
+}

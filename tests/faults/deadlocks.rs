@@ -64,6 +64,7 @@ fn any_mix_of_waits_in_two_worlds_is_a_deadlock() {
             "recv_any" => second.recv_any(&mut [0u8], 0).map(drop),
             "started allreduce" => second.start_allreduce([0u8], Op::Max).wait().map(drop),
             "started recv" => second.start_recv([0u8], 0, 0).wait().map(drop),
+            "started recv_any" => second.start_recv_any([0u8], 0).wait().map(drop),
             "same_world barrier" => first.start_barrier().wait(),
             "joined barrier" => thread::scope(|scope| scope.spawn(|| second.barrier()).join().unwrap()),
             "spawned barrier" => {
@@ -85,6 +86,7 @@ fn any_mix_of_waits_in_two_worlds_is_a_deadlock() {
         "recv_any",
         "started allreduce",
         "started recv",
+        "started recv_any",
         "same_world barrier",
         "joined barrier",
         "spawned barrier",

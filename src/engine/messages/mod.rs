@@ -22,5 +22,5 @@ mod stall;
 
 pub(crate) use envelope::{Envelope, Pattern};
 pub(super) use peers::Messages;
-pub(crate) use request::{Exchange, RecvBuffer, SendBuffer, StartedMessage, Typed};
+pub(crate) use request::{Exchange, FromAny, RecvBuffer, SendBuffer, StartedMessage, Typed};
 pub(super) use stall::Waiting;

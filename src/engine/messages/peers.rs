@@ -28,6 +28,9 @@ pub(crate) struct Messages {
     pub(super) peers: Vec<Option<Box<Peer>>>,
     /// The ranks with which there is anything to do.
     pub(super) active: Vec<usize>,
+    /// Started receives from any rank that no message has matched, oldest first. While there are any, this rank
+    /// itself counts as active.
+    pub(super) from_any: Vec<(Pattern, Box<dyn RecvBuffer>)>,
     pub watchdog: Watchdog,
     stats: Option<Arc<CallStats>>,
 }
@@ -52,7 +55,8 @@ impl Messages {
 
     /// Whether that work is more than answers.
     pub fn has_requests(&self) -> bool {
-        self.active().any(|(_, peer)| peer.incoming.has_receives() || peer.outgoing.has_messages())
+        !self.from_any.is_empty()
+            || self.active().any(|(_, peer)| peer.incoming.has_receives() || peer.outgoing.has_messages())
     }
 
     /// The messages that `rank`, which is ours, has sent to others, less those that it has received from them.
@@ -70,9 +74,10 @@ impl Messages {
     /// Whether somebody waits for the `Pending` of a started one.
     pub fn is_awaited(&self) -> bool {
         self.unfinished().any(|(_, request)| request.awaited == Some(true))
+            || self.from_any.iter().any(|(_, buffer)| buffer.is_awaited())
     }
 
-    /// Each with its peer. A caller's receive that has not matched is not among them.
+    /// Each with its peer. A receive of the caller's, or from any rank, is among them only once it has matched.
     pub(super) fn unfinished(&self) -> impl Iterator<Item = (usize, Unfinished)> {
         self.active().flat_map(|(rank, peer)| {
             peer.outgoing.unfinished().chain(peer.incoming.unfinished()).map(move |request| (rank, request))
@@ -130,6 +135,7 @@ impl Messages {
         self.send(endpoint, to, Message { envelope, started: None }, exchange.site, Some(data))?;
         if to == endpoint.comm.rank {
             self.match_caller(&endpoint.comm, exchange)?;
+            self.match_from_any(endpoint)?;
             // No receive can come while this call waits.
             let incoming = &self.activate(&endpoint.comm, to).incoming;
             if incoming.is_over_eager_limit() && incoming.arrival(envelope.tag).is_some() {
@@ -177,10 +183,15 @@ impl Messages {
     pub fn start_recv(
         &mut self,
         endpoint: &mut Endpoint,
-        from: usize,
+        from: Option<usize>,
         pattern: Pattern,
         buffer: Box<dyn RecvBuffer>,
     ) -> Result<(), Fault> {
+        let Some(from) = from else {
+            self.from_any.push((pattern, buffer));
+            self.activate(&endpoint.comm, endpoint.comm.rank);
+            return self.match_from_any(endpoint).map(drop);
+        };
         let (incoming, mut context) = self.activate(&endpoint.comm, from).split(&endpoint.comm, from, None);
         let posted = incoming.post(pattern, buffer, &mut context);
         posted.or_else(|error| self.on_error(&endpoint.comm, from, error))
@@ -233,15 +244,22 @@ impl Messages {
             Some(exchange) => self.listen(endpoint, exchange)?,
             None => false,
         };
+        let hears_all = !self.from_any.is_empty();
+        if hears_all {
+            self.activate_senders(endpoint);
+        }
         for at in 0..self.active.len() {
             let rank = self.active[at];
             let Some(peer) = self.peers[rank].as_mut().filter(|_| rank != endpoint.comm.rank) else {
                 continue;
             };
-            match peer.advance(endpoint, rank, exchange.as_deref_mut()) {
+            match peer.advance(endpoint, rank, exchange.as_deref_mut(), hears_all) {
                 Ok(peer_moved) => moved |= peer_moved,
                 Err(error) => self.on_error(&endpoint.comm, rank, error)?,
             }
+        }
+        if hears_all {
+            moved |= self.match_from_any(endpoint)?;
         }
         // A link that broke during an ordinary call keeps its peer here, so that the verdict is waited for.
         let (peers, is_broken) = (&mut self.peers, self.watchdog.is_broken());
@@ -252,6 +270,9 @@ impl Messages {
                 peer.is_active = false;
                 self.active.swap_remove(at);
             }
+        }
+        if !self.from_any.is_empty() {
+            self.activate(&endpoint.comm, endpoint.comm.rank);
         }
         if moved {
             self.watchdog.progress(&endpoint.comm);
@@ -265,18 +286,47 @@ impl Messages {
     fn listen(&mut self, endpoint: &mut Endpoint, exchange: &mut Exchange<'_>) -> Result<bool, Fault> {
         // Even if a message is here already: a rank that always has one must not keep the others unread.
         if exchange.takes_any() && exchange.sender().is_none() {
-            endpoint.install_links();
-            for rank in 0..endpoint.comm.size() {
-                if endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)) {
-                    self.activate(&endpoint.comm, rank);
-                }
-            }
+            self.activate_senders(endpoint);
         }
         let matched = self.match_caller(&endpoint.comm, exchange)?;
         if let Some(from) = exchange.sender().filter(|&from| exchange.listens_to(from)) {
             self.activate(&endpoint.comm, from);
         }
         Ok(matched)
+    }
+
+    /// Activates every peer that has a link to this rank.
+    #[inline(never)]
+    fn activate_senders(&mut self, endpoint: &mut Endpoint) {
+        endpoint.install_links();
+        for rank in 0..endpoint.comm.size() {
+            if endpoint.links.is_open(endpoint.link(Lane::Incoming, rank)) {
+                self.activate(&endpoint.comm, rank);
+            }
+        }
+    }
+
+    /// Posts each started receive from any rank for which a message is here, and returns whether there was one.
+    #[inline(never)]
+    fn match_from_any(&mut self, endpoint: &mut Endpoint) -> Result<bool, Fault> {
+        let (mut at, before) = (0, self.from_any.len());
+        while let Some((pattern, _)) = self.from_any.get(at) {
+            let Some(from) = self.first_sender(0..self.peers.len(), pattern.tag) else {
+                at += 1;
+                continue;
+            };
+            let (pattern, mut buffer) = self.from_any.remove(at);
+            buffer.set_sender(from);
+            self.start_recv(endpoint, Some(from), pattern, buffer)?;
+        }
+        Ok(self.from_any.len() < before)
+    }
+
+    /// Of `ranks`, the one whose unexpected message with `tag` came first.
+    #[inline(always)]
+    fn first_sender(&self, ranks: impl IntoIterator<Item = usize>, tag: u32) -> Option<usize> {
+        let arrival = |rank: usize| Some((self.peers.get(rank)?.as_ref()?.incoming.arrival(tag)?, rank));
+        ranks.into_iter().filter_map(arrival).min().map(|(_, rank)| rank)
     }
 
     /// Returns whether the caller's receive has just matched an unexpected message.
@@ -286,12 +336,11 @@ impl Messages {
             return Ok(false);
         };
         let tag = recv.pattern.tag;
-        let arrival = |rank: usize| Some((self.peers.get(rank)?.as_ref()?.incoming.arrival(tag)?, rank));
         let first = match recv.from {
-            Some(from) => arrival(from),
-            None => (0..self.peers.len()).filter_map(arrival).min(),
+            Some(from) => self.first_sender(Some(from), tag),
+            None => self.first_sender(0..self.peers.len(), tag),
         };
-        let Some((_, from)) = first else { return Ok(false) };
+        let Some(from) = first else { return Ok(false) };
         let (incoming, mut context) = self.activate(comm, from).split(comm, from, Some(exchange));
         let matched = incoming.match_unexpected(tag, &mut context);
         matched.or_else(|error| self.on_error(comm, from, error)).map(|()| true)
@@ -325,6 +374,7 @@ impl Messages {
     pub fn abandon(&mut self) {
         self.active.clear();
         self.peers.clear();
+        self.from_any.clear();
         if let Some(stats) = &self.stats {
             stats.abandon();
         }
@@ -379,6 +429,7 @@ impl Peer {
         endpoint: &mut Endpoint,
         rank: usize,
         exchange: Option<&mut Exchange<'_>>,
+        hears_all: bool,
     ) -> Result<bool, ReceiveError> {
         let callers = exchange.as_ref().and_then(|exchange| exchange.send).map(|(.., data)| data);
         let wrote = self.write(endpoint, rank, callers)?;
@@ -386,7 +437,8 @@ impl Peer {
             .as_ref()
             .is_some_and(|exchange| exchange.listens_to(rank) && exchange.sender().is_some());
         // `recv_any` reads a frame from every peer even after one has matched, so that none is passed over for ever.
-        let any = !self.has_ended && exchange.as_ref().is_some_and(|exchange| exchange.takes_any());
+        let any =
+            !self.has_ended && (hears_all || exchange.as_ref().is_some_and(|exchange| exchange.takes_any()));
         if !(named || any || self.listens()) {
             return Ok(wrote);
         }

@@ -110,6 +110,9 @@ pub(crate) trait SendBuffer: StartedMessage {
 
 pub(crate) trait RecvBuffer: StartedMessage {
     fn bytes(&mut self) -> &mut [u8];
+
+    /// Tells a receive from any rank whose message it has matched.
+    fn set_sender(&mut self, _: usize) {}
 }
 
 /// A started message's buffer, with the type of its elements.
@@ -154,6 +157,39 @@ impl<T: Element, B: AsRef<[T]> + Send> SendBuffer for Typed<T, B> {
 impl<T: Element, B: AsMut<[T]> + Send> RecvBuffer for Typed<T, B> {
     fn bytes(&mut self) -> &mut [u8] {
         bytes_of_mut(self.buffer().as_mut())
+    }
+}
+
+/// The buffer of a started receive from any rank, with the place for the sender.
+pub(crate) struct FromAny<T, B>(Typed<T, (B, usize)>);
+
+impl<T, B> FromAny<T, B> {
+    pub fn new(completer: Completer<(B, usize)>) -> Box<Self> {
+        Box::new(Self(Typed(completer, PhantomData)))
+    }
+}
+
+impl<T: Element, B: Send> StartedMessage for FromAny<T, B> {
+    fn succeed(&mut self) {
+        self.0.succeed();
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.0.is_awaited()
+    }
+
+    fn site(&self) -> Site {
+        self.0.site()
+    }
+}
+
+impl<T: Element, B: AsMut<[T]> + Send> RecvBuffer for FromAny<T, B> {
+    fn bytes(&mut self) -> &mut [u8] {
+        bytes_of_mut(self.0.0.buffer().0.as_mut())
+    }
+
+    fn set_sender(&mut self, sender: usize) {
+        self.0.0.buffer().1 = sender;
     }
 }
 

@@ -77,13 +77,22 @@ impl Messages {
         for request in self.unfinished() {
             requests.push(request);
         }
+        // A wait for particular ranks says more than one for any.
+        let is_awaited = |(_, request): &(usize, Unfinished)| request.awaited == Some(true);
+        let started_any = self.unfinished_from_any(comm);
+        let takes_any = !started_any.is_empty()
+            && !matches!(waiting, Waiting::Caller(_))
+            && (requests.is_empty()
+                || started_any.iter().any(is_awaited) && !requests.iter().any(is_awaited));
+        if takes_any {
+            requests = started_any;
+        }
         let awaited_by = match waiting {
             Waiting::Caller(exchange) => {
                 requests.retain(|(_, request)| request.awaited.is_none());
                 if let Some(recv) = exchange.recv.as_ref().filter(|recv| recv.matched.is_none()) {
-                    let is_sender = |&rank: &usize| {
-                        recv.from.map_or(rank != comm.rank || comm.size() == 1, |from| from == rank)
-                    };
+                    let is_sender =
+                        |&rank: &usize| recv.from.map_or(may_send(comm, rank), |from| from == rank);
                     let request = || Unfinished {
                         signature: exchange.signature,
                         tag: recv.pattern.tag,
@@ -96,8 +105,8 @@ impl Messages {
                 AwaitedBy::Caller
             }
             Waiting::ForAll => AwaitedBy::Caller,
-            Waiting::Pendings if requests.iter().any(|(_, request)| request.awaited == Some(true)) => {
-                requests.retain(|(_, request)| request.awaited == Some(true));
+            Waiting::Pendings if requests.iter().any(is_awaited) => {
+                requests.retain(is_awaited);
                 AwaitedBy::Pending
             }
             Waiting::Pendings => AwaitedBy::Nobody,
@@ -114,7 +123,7 @@ impl Messages {
             Waiting::Caller(exchange) => {
                 (exchange.signature, exchange.takes_any() && exchange.sender().is_none())
             }
-            _ => (first.map_or(Signature::new(Kind::Send), |(_, request)| request.signature), false),
+            _ => (first.map_or(Signature::new(Kind::Send), |(_, request)| request.signature), takes_any),
         };
         let needs_call = peers.iter().filter(|(_, needs_call)| **needs_call).map(|(&peer, _)| peer).collect();
         Stall {
@@ -129,6 +138,22 @@ impl Messages {
             awaited_by,
             messages: Some(MessageWait { collectives, needs_call, any }),
         }
+    }
+
+    /// One of the started receives from any rank, an awaited one if there is any, for each rank that may send.
+    fn unfinished_from_any(&self, comm: &Comm) -> Vec<(usize, Unfinished)> {
+        let Some((pattern, buffer)) = self.from_any.iter().min_by_key(|(_, buffer)| !buffer.is_awaited())
+        else {
+            return Vec::new();
+        };
+        let request = || Unfinished {
+            signature: pattern.signature(Kind::RecvAny),
+            tag: pattern.tag,
+            needs_call: true,
+            site: buffer.site(),
+            awaited: Some(buffer.is_awaited()),
+        };
+        (0..comm.size()).filter(|&rank| may_send(comm, rank)).map(|rank| (rank, request())).collect()
     }
 
     /// The waits for messages whose end would let the program go on.
@@ -146,6 +171,15 @@ impl Messages {
             site: describe_site(request.site),
             peers: Peers::All(Vec::from_iter(request.needs_call.then_some(comm.members[rank]))),
         }));
+        let started_any = self.unfinished_from_any(comm);
+        if let Some((_, request)) = started_any.first().filter(|(_, request)| request.awaited == Some(true)) {
+            needs.push(Need {
+                call: request.signature,
+                note: format!("tag {}", request.tag),
+                site: describe_site(request.site),
+                peers: Peers::Any(started_any.iter().map(|&(rank, _)| comm.members[rank]).collect()),
+            });
+        }
         if !matches!(waiting, Waiting::Pendings)
             && let Stall { call, note, site, messages: Some(MessageWait { needs_call, any, .. }), .. } =
                 self.stall(comm, waiting, 0)
@@ -187,13 +221,15 @@ impl Messages {
 
     pub fn counts(&self, comm: &Comm, exchange: Option<&Exchange<'_>>) -> MessageCounts {
         let mut counts = MessageCounts::default();
-        let known = if exchange.is_some() { comm.size() } else { self.peers.len() };
+        let hears_all = !self.from_any.is_empty();
+        let known = if exchange.is_some() || hears_all { comm.size() } else { self.peers.len() };
         for rank in 0..known {
             let (job_rank, peer) = (comm.members[rank], self.peers.get(rank).and_then(Option::as_ref));
             if let Some(peer) = peer.filter(|peer| peer.outgoing.sent() > 0) {
                 counts.sent.insert(job_rank, peer.outgoing.sent());
             }
-            if peer.is_some_and(|peer| peer.listens())
+            if hears_all
+                || peer.is_some_and(|peer| peer.listens())
                 || exchange.is_some_and(|exchange| exchange.listens_to(rank))
             {
                 counts.read.insert(job_rank, peer.map_or(0, |peer| peer.incoming.read));
@@ -201,4 +237,9 @@ impl Messages {
         }
         counts
     }
+}
+
+/// Whether a receive from any rank waits for `rank`.
+fn may_send(comm: &Comm, rank: usize) -> bool {
+    rank != comm.rank || comm.size() == 1
 }
