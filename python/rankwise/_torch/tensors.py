@@ -1,0 +1,96 @@
+"""PyTorch's tensors, operators and options, as the native module takes them."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import ReduceOp
+from torch.utils.dlpack import to_dlpack
+
+if TYPE_CHECKING:
+    from .._native import _Op
+
+# One tensor may come bare or in a list.
+Tensors = torch.Tensor | list[torch.Tensor]
+
+_OPS: "dict[object, _Op]" = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "mean",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+}
+_OPTIONS = {kind for name, kind in vars(c10d).items() if name.endswith("Options")}
+
+
+class Options(NamedTuple):
+    reduceOp: ReduceOp
+    rootRank: int
+    timeout: timedelta | None
+    asyncOp: bool = True
+
+
+def options(given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """A call's options, also from a process group's short forms, such as `reduce(tensor, root, op)`."""
+    if given and type(given[0]) in _OPTIONS:
+        return given[0]
+    if "opts" in named:
+        return named["opts"]
+    if unknown := named.keys() - {"op", "root", "timeout"}:
+        raise TypeError(f"unexpected arguments: {', '.join(sorted(unknown))}")
+    found = {"op": ReduceOp.SUM, "root": 0, "timeout": None}
+    for value in filter(lambda value: value is not None, given):
+        found["root" if isinstance(value, int) else "timeout" if isinstance(value, timedelta) else "op"] = value
+    found |= named
+    return Options(ReduceOp(found["op"]), found["root"], found["timeout"])  # type: ignore[arg-type]
+
+
+def op_name(opts: Any) -> "_Op":
+    op = opts.reduceOp.op
+    try:
+        return _OPS[op]
+    except KeyError:
+        raise ValueError(f"the rankwise backend does not support ReduceOp.{op.name}") from None
+
+
+def single(tensors: Tensors) -> torch.Tensor:
+    if not isinstance(tensors, (list, tuple)):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"the rankwise backend takes one tensor for each rank, not {len(tensors)}")
+    return tensors[0]
+
+
+def per_rank(lists: Any) -> list[torch.Tensor]:
+    """The list with a tensor for each rank, which may come bare or in a list."""
+    return list(single(lists) if lists and isinstance(lists[0], (list, tuple)) else lists)
+
+
+def export(tensor: torch.Tensor) -> object:
+    """A DLPack capsule that shares the tensor's memory."""
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrap(tensor)
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        raise ValueError(
+            f"the rankwise backend takes dense tensors on the CPU, but this one is {tensor.layout} on {tensor.device}"
+        )
+    return to_dlpack(tensor)
+
+
+def export_all(tensors: list[torch.Tensor]) -> list[object]:
+    return [export(tensor) for tensor in tensors]
+
+
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    # The result of a functional collective.
+    if hasattr(tensor, "trigger_wait"):
+        return _unwrap(tensor.trigger_wait())
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps")
+    return tensor

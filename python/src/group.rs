@@ -1,0 +1,330 @@
+//! A world that Python's threads share, and the choice of a call for their arguments.
+
+use std::time::Duration;
+
+use pyo3::{
+    exceptions::{PyRuntimeError, PyValueError},
+    prelude::*,
+};
+use rankwise::{AbortHandle, Config, World, blocking};
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::{
+    buffer::{Access, Arrays, Buffer},
+    call::{self, Call, Collective},
+    element::Dtype,
+    error::Failure,
+    fork::Owner,
+    request::{Request, Task},
+    store::Store,
+    wait,
+};
+
+type Capsules<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// What a collective returns: its request if it was started, and nothing if it has ended.
+type Reply = Result<Option<Request>, Failure>;
+
+#[pyclass(frozen, module = "rankwise._native")]
+pub struct Group {
+    /// `None` once closed. A collective that is not started holds the lock to its end.
+    state: Mutex<Option<State>>,
+    abort: AbortHandle,
+    owner: Owner,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    #[pyo3(get)]
+    local_rank: usize,
+    #[pyo3(get)]
+    local_size: usize,
+}
+
+struct State {
+    world: World,
+    /// The collective that was started last, and so ends last.
+    latest: Option<Request>,
+}
+
+#[pymethods]
+impl Group {
+    #[staticmethod]
+    fn init(py: Python<'_>, timeout: Option<f64>) -> Result<Self, Failure> {
+        Ok(Self::new(wait::block_on(py, World::init_with(config(timeout)))??))
+    }
+
+    #[staticmethod]
+    fn init_with_store(
+        py: Python<'_>,
+        store: Py<PyAny>,
+        rank: usize,
+        size: usize,
+        timeout: f64,
+        name: &str,
+    ) -> Result<Self, Failure> {
+        let mut store = Store::new(store);
+        let world =
+            wait::block_on(py, World::init_with_store(&mut store, rank, size, config(Some(timeout))))?;
+        let mut world =
+            world.map_err(|error| store.exception.map_or(Failure::Library(error), Failure::Python))?;
+        world.set_name(name);
+        Ok(Self::new(world))
+    }
+
+    fn set_timeout(&self, py: Python<'_>, timeout: f64) -> Result<(), Failure> {
+        wait::block_on(py, async {
+            self.lock().await?.world.set_timeout(wait::duration(timeout));
+            Ok(())
+        })?
+    }
+
+    fn barrier(&self, py: Python<'_>, start: bool) -> Reply {
+        self.collective(py, Collective::Barrier, Arrays::default(), Arrays::default(), start)
+    }
+
+    fn broadcast(&self, data: Capsules, root: i64, start: bool) -> Reply {
+        let collective = Collective::Broadcast { root: self.member("root", root)? };
+        self.collective(data.py(), collective, Arrays::default(), Arrays::new(data)?, start)
+    }
+
+    fn allreduce(&self, data: Capsules, op: &str, start: bool) -> Reply {
+        let (py, data) = (data.py(), Arrays::new(data)?);
+        self.collective(py, Collective::Allreduce(dtype(&data)?.op(op)?), Arrays::default(), data, start)
+    }
+
+    fn allreduce_many(&self, data: Capsules, op: &str) -> Result<Request, Failure> {
+        let (py, data) = (data.py(), Arrays::new(data)?);
+        let (scalar, op) = (dtype(&data)?.scalar(), dtype(&data)?.op(op)?);
+        wait::block_on(py, async {
+            let mut state = self.lock().await?;
+            let task = call::start_allreduce_many(&mut state.world, scalar, Buffer::each(data)?, op);
+            Ok(state.track(task))
+        })?
+    }
+
+    fn reduce(&self, input: Capsules, output: Capsules, op: &str, root: i64, start: bool) -> Reply {
+        let (py, input, root) = (input.py(), Arrays::new(input)?, self.member("root", root)?);
+        let output = if self.rank == root { Arrays::new(output)? } else { Arrays::default() };
+        self.collective(py, Collective::Reduce { op: dtype(&input)?.op(op)?, root }, input, output, start)
+    }
+
+    fn allgather(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
+        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
+        input.dtype_with(&output)?;
+        match self.uneven(&output)? {
+            Some(counts) => self.collective(py, Collective::Allgatherv(counts), input, output, start),
+            None if input.is_block_of(&output, self.rank, self.size) => {
+                self.collective(py, Collective::AllgatherInPlace, Arrays::default(), output, start)
+            }
+            None => self.collective(py, Collective::Allgather, input, output, start),
+        }
+    }
+
+    fn reduce_scatter(&self, input: Capsules, output: Capsules, op: &str, start: bool) -> Reply {
+        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
+        let op = input.dtype_with(&output)?.op(op)?;
+        match self.uneven(&input)? {
+            Some(counts) => self.collective(py, Collective::ReduceScatterv(counts, op), input, output, start),
+            None if output.is_block_of(&input, self.rank, self.size) => {
+                self.collective(py, Collective::ReduceScatterInPlace(op), Arrays::default(), input, start)
+            }
+            None => self.collective(py, Collective::ReduceScatter(op), input, output, start),
+        }
+    }
+
+    fn gather(&self, input: Capsules, output: Capsules, root: i64, start: bool) -> Reply {
+        let root = self.member("root", root)?;
+        let output = self.blocks_of_root(output, root)?;
+        self.collective(input.py(), Collective::Gather { root }, Arrays::new(input)?, output, start)
+    }
+
+    fn scatter(&self, input: Capsules, output: Capsules, root: i64, start: bool) -> Reply {
+        let root = self.member("root", root)?;
+        let input = self.blocks_of_root(input, root)?;
+        self.collective(output.py(), Collective::Scatter { root }, input, Arrays::new(output)?, start)
+    }
+
+    fn alltoall(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
+        self.collective(input.py(), Collective::Alltoall, Arrays::new(input)?, Arrays::new(output)?, start)
+    }
+
+    fn alltoallv(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
+        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
+        let collective = Collective::Alltoallv { sent: input.counts(), received: output.counts() };
+        self.collective(py, collective, input, output, start)
+    }
+
+    fn send(&self, data: Capsules, to: i64, tag: i64) -> Result<Request, Failure> {
+        let (py, data, to) = (data.py(), Arrays::new(data)?, self.member("receiver", to)?);
+        let (scalar, tag) = (dtype(&data)?.scalar(), wire_tag(tag)?);
+        wait::block_on(py, async {
+            let (input, _) = Buffer::pair(data, Arrays::default(), Access::Write)?;
+            Ok(Request::new(call::start_send(&mut self.lock().await?.world, scalar, input, to, tag)))
+        })?
+    }
+
+    fn recv(&self, data: Capsules, sender: Option<i64>, tag: i64) -> Result<Request, Failure> {
+        let from = sender.map(|sender| self.member("sender", sender)).transpose()?;
+        let (py, data) = (data.py(), Arrays::new(data)?);
+        let (scalar, tag) = (dtype(&data)?.scalar(), wire_tag(tag)?);
+        wait::block_on(py, async {
+            let mut state = self.lock().await?;
+            let (_, output) = Buffer::pair(Arrays::default(), data, Access::Write)?;
+            Ok(Request::new(call::start_recv(&mut state.world, scalar, output, from, tag)))
+        })?
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.abort.abort(reason));
+    }
+
+    fn close(&self, py: Python<'_>) -> Result<(), Failure> {
+        match wait::block_on(py, self.take())?? {
+            Some(State { world, .. }) => Ok(wait::block_on(py, world.close())??),
+            None => Ok(()),
+        }
+    }
+
+    fn leave(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        if self.owner.check().is_err() {
+            return Ok(());
+        }
+        let finish = async {
+            let latest = self.lock_state().await.ok()?.as_ref().and_then(|state| state.latest.clone());
+            if let Some(latest) = latest {
+                // The error goes to whoever waits for that call.
+                let _ = latest.outcome().await;
+            }
+            Some(())
+        };
+        let finished = wait::block_on_for(py, timeout.map(wait::duration), finish);
+        if !matches!(finished, Ok(Some(Some(())))) {
+            self.abort(py, "it left the group while a collective was in progress");
+        }
+        // In a signal handler the interrupted call still has the world, which then lasts as long as this object.
+        if let Ok(Some(Ok(Some(State { world, .. })))) =
+            wait::block_on_for(py, Some(AFTER_ABORT), self.take())
+        {
+            py.detach(|| drop(blocking::World::from(world)));
+        }
+        finished.map(drop)
+    }
+}
+
+/// How long a call of another thread gets to notice an abort.
+const AFTER_ABORT: Duration = Duration::from_secs(5);
+
+impl Group {
+    fn new(world: World) -> Self {
+        Self {
+            abort: world.abort_handle(),
+            owner: Owner::this_process(),
+            rank: world.rank(),
+            size: world.size(),
+            local_rank: world.local_rank(),
+            local_size: world.local_size(),
+            state: Mutex::new(Some(State { world, latest: None })),
+        }
+    }
+
+    fn collective(
+        &self,
+        py: Python<'_>,
+        collective: Collective,
+        input: Arrays,
+        output: Arrays,
+        start: bool,
+    ) -> Reply {
+        let scalar = input.dtype_with(&output)?.scalar();
+        wait::block_on(py, async {
+            let mut state = self.lock().await?;
+            let call = Call::new(collective, scalar, input, output)?;
+            if start {
+                let task = call.start(&mut state.world);
+                return Ok(Some(state.track(task)));
+            }
+            call.run(&mut state.world).await?;
+            Ok(None)
+        })?
+    }
+
+    async fn lock_state(&self) -> PyResult<MutexGuard<'_, Option<State>>> {
+        self.owner.check()?;
+        match self.state.try_lock() {
+            Ok(state) => Ok(state),
+            Err(_) if wait::in_signal_handler() => Err(PyRuntimeError::new_err(
+                "a signal handler cannot use a group whose call it has interrupted",
+            )),
+            Err(_) => Ok(self.state.lock().await),
+        }
+    }
+
+    async fn lock(&self) -> PyResult<MappedMutexGuard<'_, State>> {
+        MutexGuard::try_map(self.lock_state().await?, Option::as_mut)
+            .map_err(|_| PyRuntimeError::new_err("this group has been closed"))
+    }
+
+    async fn take(&self) -> PyResult<Option<State>> {
+        Ok(self.lock_state().await?.take())
+    }
+
+    fn member(&self, role: &str, rank: i64) -> PyResult<usize> {
+        usize::try_from(rank).ok().filter(|&rank| rank < self.size).ok_or_else(|| {
+            PyValueError::new_err(format!(
+                "the {role} is {rank}, but the group has ranks 0 to {}",
+                self.size - 1
+            ))
+        })
+    }
+
+    /// The counts of `blocks`, unless they are equal. They are one array for all ranks, or one for each.
+    fn uneven(&self, blocks: &Arrays) -> PyResult<Option<Vec<usize>>> {
+        let counts = blocks.counts();
+        if ![1, self.size].contains(&counts.len()) {
+            let why = format!("the list has {} arrays for {} ranks", counts.len(), self.size);
+            return Err(PyValueError::new_err(why));
+        }
+        Ok(counts.iter().any(|&count| count != counts[0]).then_some(counts))
+    }
+
+    /// The equal blocks that `root` gathers or scatters. Other ranks have none.
+    fn blocks_of_root(&self, blocks: Capsules, root: usize) -> PyResult<Arrays> {
+        if self.rank != root {
+            return Ok(Arrays::default());
+        }
+        let blocks = Arrays::new(blocks)?;
+        match self.uneven(&blocks)? {
+            Some(counts) => Err(PyValueError::new_err(format!("the arrays differ in length: {counts:?}"))),
+            None => Ok(blocks),
+        }
+    }
+}
+
+impl State {
+    fn track(&mut self, task: Task) -> Request {
+        let request = Request::new(task);
+        request.watch();
+        self.latest.insert(request).clone()
+    }
+}
+
+fn config(timeout: Option<f64>) -> Config {
+    // The places would all be in this crate.
+    let config = Config::new().call_sites(false);
+    match timeout {
+        Some(timeout) => config.timeout(wait::duration(timeout)),
+        None => config,
+    }
+}
+
+fn dtype(arrays: &Arrays) -> PyResult<Dtype> {
+    arrays.dtype_with(&Arrays::default())
+}
+
+/// PyTorch's tags are signed.
+fn wire_tag(tag: i64) -> PyResult<u32> {
+    let tag =
+        i32::try_from(tag).map_err(|_| PyValueError::new_err(format!("the tag {tag} needs over 32 bits")))?;
+    Ok(tag.cast_unsigned())
+}

@@ -1,0 +1,213 @@
+"""Mismatches, deaths, timeouts, signals, forks and exits."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import await_file, data, fails, meet, run, same, wait
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
+
+import rankwise
+
+SHORT = timedelta(seconds=0.3)
+
+
+def make_backward() -> Callable[[], object]:
+    model = DistributedDataParallel(torch.nn.Linear(3, 3))
+    loss = model(torch.ones(3)).sum()
+    return lambda: (loss.backward(), model)
+
+
+# Each prepares a wait that needs rank 1, and returns it.
+WAITS: dict[str, Callable[[], Callable[[], object]]] = {
+    "collective": lambda: lambda: dist.all_reduce(torch.ones(4)),
+    "work": lambda: lambda: wait(dist.all_reduce(torch.ones(4), async_op=True)),
+    "message": lambda: lambda: dist.recv(torch.ones(4), 1),
+    "backward": make_backward,
+}
+
+
+def signal_soon(number: int) -> None:
+    threading.Timer(0.3, os.kill, [os.getpid(), number]).start()
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_mismatch_shows_both_calls_on_every_rank(async_op: bool) -> None:
+    def body(rank: int, folder: Path) -> None:
+        with fails("Mismatch", [2], r"allreduce\(f32 × 4, Sum\).*rank 2 .*allreduce\(f32 × 5, Sum\)$"):
+            wait(dist.all_reduce(torch.ones(5 if rank == 2 else 4), async_op=async_op))
+        with fails("Mismatch", [2], "ranks disagree"):
+            dist.barrier()
+        meet(folder, "failed", rank, 3)
+
+    run(3, body)
+
+
+def test_a_subgroup_fails_alone_and_its_error_gives_its_members() -> None:
+    def body(rank: int, _folder: Path) -> None:
+        ends: Any = dist.new_group([0, 2])
+        if rank != 1:
+            with fails("Mismatch", [0, 1], r"global ranks \[0, 2\].*f32 × 1.*i64 × 1"):
+                dist.all_reduce(torch.ones(1, dtype=torch.int64 if rank else torch.float32), group=ends)
+        dist.barrier()
+
+    run(3, body)
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_killed_rank_is_named(name: str) -> None:
+    def body(rank: int, folder: Path) -> None:
+        call = WAITS[name]()
+        meet(folder, "ready", rank, 3)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with fails("RankLost", [1], "rank 1 "):
+            call()
+        meet(folder, "failed", rank // 2, 2)
+
+    run(3, body, {1: -signal.SIGKILL})
+
+
+def test_a_future_fails_when_rank_0_is_killed() -> None:
+    def body(rank: int, folder: Path) -> None:
+        if rank == 0:
+            await_file(folder / "started")
+            os.kill(os.getpid(), signal.SIGKILL)
+        work: Any = dist.all_reduce(torch.ones(4), async_op=True)
+        future = work.get_future()
+        (folder / "started").touch()
+        with pytest.raises(RuntimeError, match="rank 0 "):
+            future.wait()
+
+    run(2, body, {0: -signal.SIGKILL})
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_ctrl_c_interrupts_a_wait_during_which_other_threads_run(name: str) -> None:
+    def body(rank: int, folder: Path) -> None:
+        call = WAITS[name]()
+        if rank == 1:
+            return await_file(folder / "interrupted")
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal_soon(signal.SIGINT)
+            call()
+        (folder / "interrupted").touch()
+
+    run(2, body)
+
+
+def test_ctrl_c_interrupts_the_forming_of_a_group() -> None:
+    def body(rank: int, folder: Path) -> None:
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                signal_soon(signal.SIGINT)
+                dist.new_group([0, 1])
+        dist.barrier()
+
+    run(2, body)
+
+
+def test_a_signal_handler_may_return_or_destroy_the_group() -> None:
+    def body(rank: int, folder: Path) -> None:
+        def destroy(*_: object) -> None:
+            dist.destroy_process_group()
+            sys.exit(7)
+
+        if rank == 0:
+            signal.signal(signal.SIGUSR1, lambda *_: (folder / "handled").touch())
+            signal.signal(signal.SIGTERM, destroy)
+            signal_soon(signal.SIGUSR1)
+            dist.barrier()
+            signal_soon(signal.SIGTERM)
+            dist.barrier()
+        await_file(folder / "handled")
+        dist.barrier()
+        with fails("Aborted", [0], "left the group"):
+            dist.recv(torch.ones(1), 0)
+
+    run(2, body, {0: 7})
+
+
+def test_timeouts_name_the_late_rank() -> None:
+    def body(rank: int, folder: Path) -> None:
+        hasty: Any = dist.new_group()
+        other: Any = dist.new_group()
+        if rank == 0:
+            hasty.set_timeout(SHORT)
+            with fails("Timeout", [1], "rank 1 "):
+                dist.all_reduce(torch.ones(1), group=hasty)
+            with fails("Timeout", [1], "rank 1 "):
+                dist.barrier(other, timeout=SHORT)
+            work: Any = dist.all_reduce(tensor := data(0, 3), async_op=True)
+            with fails("Timeout", [], "goes on"):
+                work.wait(SHORT)
+            (folder / "waited").touch()
+            work.wait()
+        else:
+            await_file(folder / "waited")
+            dist.all_reduce(tensor := data(1, 3))
+        same(tensor, data(0, 3) + data(1, 3))
+
+    run(2, body)
+
+
+def test_another_thread_aborts_a_wait() -> None:
+    def body(rank: int, _folder: Path) -> None:
+        if rank == 0:
+            threading.Timer(0.3, dist.distributed_c10d._get_default_group().abort).start()
+        with fails("Aborted", [0], "aborted"):
+            dist.barrier() if rank == 0 else dist.recv(torch.ones(1), 0)
+
+    run(2, body)
+
+
+class Refusals(Dataset[str]):
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: int) -> str:
+        with pytest.raises(RuntimeError) as caught:
+            dist.barrier()
+        return str(caught.value)
+
+
+def test_forked_workers_cannot_use_the_group_and_do_not_harm_it() -> None:
+    def body(rank: int, _folder: Path) -> None:
+        receive = dist.irecv(tensor := torch.zeros(3), 1 - rank)
+        for _ in range(2):
+            for (refusal,) in DataLoader(Refusals(), num_workers=2, multiprocessing_context="fork"):
+                assert "a forked child cannot use it" in refusal
+                dist.barrier()
+        dist.send(data(rank, 3), 1 - rank)
+        wait(receive)
+        same(tensor, data(1 - rank, 3))
+
+    run(2, body)
+
+
+def test_a_message_outlives_its_sender_which_then_counts_as_left() -> None:
+    def body(rank: int, folder: Path) -> None:
+        dist.broadcast(pid := torch.tensor([os.getpid()]), 0)
+        if rank == 0:
+            return dist.send(data(0, 100), 1)
+        while Path(f"/proc/{pid.item()}/fd/0").exists():
+            time.sleep(0.01)
+        dist.recv(tensor := torch.zeros(100), 0)
+        same(tensor, data(0, 100))
+        with pytest.raises(rankwise.Error, match="rank 0 ") as caught:
+            dist.barrier()
+        assert caught.value.kind == "RankLeft"
+
+    run(2, body)
