@@ -1,12 +1,6 @@
 //! A world's way to its engine: it runs the loop during a call, and hands it to the progress thread afterwards.
 
-use std::{
-    future::poll_fn,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-    task::Poll,
-    time::Duration,
-};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
 use sync_wrapper::SyncWrapper;
 use tracing::Span;
@@ -398,8 +392,7 @@ impl Handle {
         }
         if self.check().is_err() {
             self.acquire();
-            // A buffer's `Drop` may panic, and the rest must still be dropped.
-            while catch_unwind(AssertUnwindSafe(|| self.engine().abandon())).is_err() {}
+            self.engine().abandon();
         } else if self.driver.get_mut().0.is_some() {
             self.leave();
         }

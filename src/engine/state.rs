@@ -344,9 +344,13 @@ impl Engine {
     pub fn abandon(&mut self) -> Failed {
         self.endpoint.links.hang_up(None);
         self.collectives.abandon();
-        self.messages.abandon();
-        self.started.clear();
-        while self.queue.pop().is_some() {}
+        let mut drop_requests = || {
+            self.messages.abandon();
+            self.started.clear();
+            while self.queue.pop().is_some() {}
+        };
+        // A buffer's `Drop` may panic, and the rest must still be dropped.
+        while catch_unwind(AssertUnwindSafe(&mut drop_requests)).is_err() {}
         Failed
     }
 }

@@ -97,6 +97,46 @@ fn killed_rank_ends_the_scope() {
 }
 
 #[test]
+fn buffer_that_panics_as_a_failed_call_drops_it_holds_up_no_other_call() {
+    struct PanicsOnDrop<'a>(&'a mut [u8]);
+
+    impl AsMut<[u8]> for PanicsOnDrop<'_> {
+        fn as_mut(&mut self) -> &mut [u8] {
+            self.0
+        }
+    }
+
+    impl Drop for PanicsOnDrop<'_> {
+        fn drop(&mut self) {
+            panic!("a buffer's own panic")
+        }
+    }
+
+    let part = part(|me| {
+        let mut world = World::from(me.init()?.into_async());
+        let (mut message, mut sum) = ([0u8], [0u8]);
+        world.barrier()?;
+        if me.rank == 1 {
+            me.say("ready", "");
+            me.wait_for("never");
+        }
+        world.scope(|scope| {
+            drop(scope.start_recv(PanicsOnDrop(&mut message), 1, 0));
+            let sum = scope.start_allreduce(&mut sum, Op::Sum);
+            me.say("ready", "");
+            sum.wait().map(drop)
+        })
+    });
+    each(Setup::by_hand(), |setup| {
+        let mut job = part.job(setup, 2).start();
+        job.heard(0, "ready");
+        job.heard(1, "ready");
+        job.signal(1, Signal::KILL);
+        job.fails(&[1], RankLost, &[1], &[]);
+    });
+}
+
+#[test]
 fn message_that_only_the_scope_waits_for_times_out() {
     let part = part(|me| {
         let mut world = World::init()?;
