@@ -151,6 +151,7 @@ impl World {
     /// It is no collective. When the timeout of any rank that waits runs out, the call fails on all, so a longer one
     /// must be set on every rank that will wait. Started calls that are still waiting take it up within half a second.
     /// It holds for `shrink` and outlasts it, and a subgroup begins with what its parent had at the `split`.
+    /// A rank reports its wait after 0.1 s, so no call times out sooner, and a timeout that short may blame a rank that has arrived.
     ///
     /// ```
     /// # use std::time::Duration;
