@@ -1,4 +1,4 @@
-//! Trains the digits model while ranks are killed.
+//! Trains the digits model while ranks are killed and replaced.
 //!
 //! ```text
 //! cargo run --release --example elastic -- -n 6 --kills 3
@@ -8,11 +8,16 @@
 
 mod digits;
 
-use std::{env, process::ExitCode};
+use std::{
+    env,
+    process::ExitCode,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use clap::Parser;
 use rankwise::{
-    ErrorKind, Op,
+    Op, StepStart,
     blocking::World,
     launch::{Job, Program},
 };
@@ -23,11 +28,13 @@ use digits::{Random, Sample, model};
 const BATCH: usize = 64;
 const STEPS: u64 = 460;
 const LEARNING_RATE: f32 = 0.2;
+/// Training takes about as long as a process takes to start, so its last step waits this long for replacements.
+const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Trains the digits model while ranks are killed.
+/// Trains the digits model while ranks are killed and replaced.
 #[derive(Parser)]
 struct Args {
-    /// Ranks to start. Under `rankwise run --min-ranks M`, the launcher decides.
+    /// Ranks to start. Under `rankwise run --respawn K`, the launcher decides.
     #[arg(short = 'n', long, default_value_t = 6)]
     ranks: usize,
     /// How many ranks get SIGKILL along the way, starting with rank 0.
@@ -36,14 +43,14 @@ struct Args {
 }
 
 /// The weights and their velocities: all that a step changes.
-type State = (Vec<f32>, Vec<f32>);
+type State = [Vec<f32>; 2];
 
 /// Changes `state` only if it succeeds.
 fn take_step(
     world: &mut World,
     train: &[Sample],
     step: u64,
-    (weights, velocity): &mut State,
+    [weights, velocity]: &mut State,
 ) -> rankwise::Result<()> {
     // The batch depends on the step alone, so a rank that catches up needs no other state.
     let start = (Random(step).fraction() * (train.len() - BATCH) as f64) as usize;
@@ -59,37 +66,56 @@ fn take_step(
     Ok(())
 }
 
+/// Pauses, and returns whether to look for newcomers again. All ranks get the same answer.
+fn wait_for_replacements(world: &mut World, since: Instant) -> rankwise::Result<bool> {
+    let launched = env::var("RANKWISE_SIZE").ok().and_then(|size| size.parse().ok());
+    if world.size() >= launched.unwrap_or(1) {
+        return Ok(false);
+    }
+    sleep(Duration::from_millis(10));
+    Ok(world.allreduce_one(u8::from(since.elapsed() < PATIENCE), Op::Min)? == 1)
+}
+
 fn train(args: &Args) -> rankwise::Result<()> {
-    let mut world = World::init()?;
     let (mut train, test) = digits::load();
     Random(2).shuffle(&mut train);
-    let job_rank = world.job_rank(world.rank());
-    let last_step =
-        if job_rank < args.kills { STEPS * (job_rank as u64 + 1) / (args.kills as u64 + 1) } else { STEPS };
+    let (mut step, mut state) = (0, [model::initial_weights(&mut Random(1)), vec![0.0; model::WEIGHTS]]);
 
-    let (mut step, mut state) = (0, (model::initial_weights(&mut Random(1)), vec![0.0; model::WEIGHTS]));
-    while step < STEPS {
-        if step >= last_step {
+    let mut world = World::init()?;
+    world.leave_on_sigterm()?;
+    let job_rank = world.job_rank(world.rank());
+    let is_doomed = job_rank < args.kills && !world.is_newcomer();
+    let fatal_step = is_doomed.then(|| STEPS * (job_rank as u64 + 1) / (args.kills as u64 + 1));
+    let mut trained_at = None;
+    loop {
+        match world.begin_step(&mut step, &mut state)? {
+            StepStart::NewWorld if world.rank() == 0 => println!("step {step}: {} ranks go on", world.size()),
+            StepStart::NewWorld | StepStart::SameWorld => {}
+            StepStart::Left => return world.close(),
+        }
+        if fatal_step.is_some_and(|fatal| step >= fatal) {
             kill_process(getpid(), Signal::KILL).expect("a process can kill itself");
         }
-        match take_step(&mut world, &train, step, &mut state) {
-            Ok(()) => step += 1,
-            Err(error) if error.kind() == ErrorKind::RankLost => {
-                world.recover(&mut step, &mut state)?;
-                if world.rank() == 0 {
-                    println!("step {step}: {} ranks go on", world.size());
-                }
-            }
-            Err(error) => return Err(error),
+        let outcome = match step {
+            ..STEPS => take_step(&mut world, &train, step, &mut state).map(|()| step += 1),
+            _ => match wait_for_replacements(&mut world, *trained_at.get_or_insert_with(Instant::now)) {
+                Ok(false) => break,
+                outcome => outcome.map(drop),
+            },
+        };
+        if let Err(error) = outcome
+            && !error.is_recoverable()
+        {
+            return Err(error);
         }
     }
 
-    // No rank is killed this late. Where one may be, end the loop with a barrier, as `docs/elastic.md` does.
-    let (weights, _) = state;
-    let checksums = world.allgather(&[model::checksum(&weights)])?;
-    assert!(checksums.iter().all(|&checksum| checksum == checksums[0]), "the weights differ: {checksums:x?}");
+    // No rank is killed this late. Where one may be, leave out this call: it is no part of the loop.
+    world.check_same(&state)?;
     if world.rank() == 0 {
-        let predictions = Vec::from_iter(test.iter().map(|sample| model::predict(&weights, sample)));
+        let predictions = Vec::from_iter(test.iter().map(|sample| model::predict(&state[0], sample)));
+        println!("ranks at the end: {}", world.size());
+        println!("weights checksum: {:016x}", model::checksum(&state[0]));
         println!("test accuracy: {:.3}", model::accuracy(&predictions, &test));
     }
     world.close()
@@ -102,5 +128,6 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         return Ok(ExitCode::SUCCESS);
     }
     let program = Program::new(env::current_exe()?).args(env::args_os().skip(1)).ranks(args.ranks);
-    Ok(ExitCode::from(Job::new().program(program).min_ranks(1).run()? as u8))
+    let job = Job::new().program(program).min_ranks(1).respawn(args.kills.try_into()?);
+    Ok(ExitCode::from(job.run()? as u8))
 }

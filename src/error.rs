@@ -67,6 +67,12 @@ pub enum ErrorKind {
     Io,
 }
 
+impl ErrorKind {
+    pub(crate) fn is_recoverable(self) -> bool {
+        matches!(self, Self::RankLost | Self::RankLeft | Self::Timeout)
+    }
+}
+
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::blaming(kind, Vec::new(), message.into())
@@ -96,6 +102,14 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.0.details.kind
+    }
+
+    /// Whether this is of a kind that [`shrink`](crate::World::shrink) can mend: [`RankLost`](ErrorKind::RankLost),
+    /// [`RankLeft`](ErrorKind::RankLeft) or [`Timeout`](ErrorKind::Timeout).
+    ///
+    /// It goes by the kind alone. `shrink` still fails if too few ranks are left, or if the launcher is gone.
+    pub fn is_recoverable(&self) -> bool {
+        self.kind().is_recoverable()
     }
 
     /// The ranks at fault, ascending, in the numbers of the world that returned the error.

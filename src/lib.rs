@@ -62,7 +62,7 @@ pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use reduce::{Element, HalfFloat, Op};
-pub use world::{AbortHandle, Buckets, Gathered, Scope, TensorId, World, blocking};
+pub use world::{AbortHandle, Buckets, Gathered, Scope, StepStart, TensorId, World, blocking};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -90,9 +90,9 @@ fn the_weights_are_the_same_whatever_the_run_the_launcher_or_the_transport() {
 }
 
 #[test]
-fn elastic_training_outlives_half_its_ranks() {
+fn elastic_training_outlives_half_its_ranks_and_ends_at_full_size() {
     let output = succeed(Command::new(example("elastic")).args(["-n", "6", "--kills", "3"]));
-    assert!(output.contains("3 ranks go on"), "{output}");
+    assert!(output.contains("5 ranks go on") && output.contains("ranks at the end: 6\n"), "{output}");
     assert!(values(&output, "test accuracy: ")[0].parse::<f64>().unwrap() >= 0.95, "{output}");
 }
 

@@ -288,6 +288,7 @@ impl Comm {
 
     /// The error for `fault` in the call titled `during`.
     pub fn error(&self, fault: &Fault, during: &str) -> Error {
+        self.job.recovery.note(self.key.id.generation, fault);
         let mut details = fault.details(self.names(), during);
         details.message = self.name().prefix(details.message);
         details.caused_by(fault.cause_at(self.job_rank()))

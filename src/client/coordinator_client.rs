@@ -327,6 +327,7 @@ impl Client {
                 let snapshot = self.process.views.snapshot(&self.process.registry, is_anyone_waiting);
                 self.send(ToCoordinator::Snapshot(snapshot));
             }
+            ToRank::Probe(peers) => sys::spawn(dialling::report_unreachable(self.process.clone(), peers)),
             ToRank::Failed(fault) => self.process.fail(&fault),
             ToRank::Warning(warning) => tracing::warn!(target: "rankwise", "{}", escape(&warning)),
             ToRank::Echo => {

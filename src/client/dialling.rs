@@ -19,8 +19,9 @@ use super::{
 use crate::{
     Transport,
     config::Secret,
+    coordinator::protocol::ToCoordinator,
     job::{WorldId, fault::Fault, peers::PeerInfo},
-    net::retry::{dial_local, retry},
+    net::retry::{dial_local, retry, within},
     net::{
         handshake::{self, LinkId, Purpose, Refusal},
         socket,
@@ -38,6 +39,9 @@ use crate::{
 /// The bytes a second that a link's connections should be able to carry, and what one can have in flight by default.
 const FAST_LINK: f64 = 1.25e9;
 const SOCKET_BUFFER: f64 = (4 << 20) as f64;
+
+/// How long a rank that is probed has to answer. It covers two lost packets.
+const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
 /// The most connections of a link in a job of `size` ranks. All of a rank's links together take at most 24 more than one each.
 pub(super) fn most_connections(size: usize) -> usize {
@@ -90,15 +94,47 @@ async fn open(
             || process.info.host_id == peer.host_id;
         if is_local { why } else { format!("{why}; {}", socket::ROUTE_ADVICE) }
     };
-    // The peer drops a link that is for no rank.
-    let probe = |addr| {
-        let connecting = connect(addr, secret.clone(), limit, move |_| LinkId { to: u32::MAX, ..id });
-        async { connecting.await.map(drop) }
-    };
+    let probe = |addr| probe(addr, secret.clone(), limit, id);
     let candidates = routes::candidates(&process.info, process.coordinator, peer);
     let addr = process.routes.choose(peer.host_id, &candidates, probe).await;
     let addr = addr.map_err(|cause| failed(&candidates, cause))?;
     open_tcp(process, id, addr, secret, limit).await.map_err(|cause| failed(&[addr], cause))
+}
+
+/// Dials each of `peers` as a new link would, and tells the coordinator which do not answer.
+pub(super) async fn report_unreachable(process: Arc<Process>, peers: Vec<(usize, PeerInfo)>) {
+    process.routes.forget();
+    let mut unreachable = Vec::from_iter(peers.iter().map(|(rank, _)| *rank));
+    let mut probes = sys::Tasks::new();
+    for (rank, peer) in peers {
+        let process = process.clone();
+        probes.spawn(within(PROBE_LIMIT, async move {
+            let (secret, from) = (process.secret.of_rank(peer.nonce), process.rank as u32);
+            let id = LinkId {
+                world: 0,
+                generation: 0,
+                from,
+                to: 0,
+                messages: false,
+                connection: 0,
+                connections: 1,
+            };
+            let probe = |addr| probe(addr, secret.clone(), PROBE_LIMIT, id);
+            let candidates = routes::candidates(&process.info, process.coordinator, &peer);
+            probe(process.routes.choose(peer.host_id, &candidates, probe).await?).await.map(|()| rank)
+        }));
+    }
+    while let Some(outcome) = probes.join_next().await {
+        if let Ok(Ok(reached)) = outcome {
+            unreachable.retain(|&rank| rank != reached);
+        }
+    }
+    process.report(ToCoordinator::Unreachable(unreachable));
+}
+
+/// Opens a connection that the peer drops, since it is for no rank.
+async fn probe(addr: SocketAddr, secret: Secret, limit: Duration, id: LinkId) -> Result<(), Refusal> {
+    connect(addr, secret, limit, move |_| LinkId { to: u32::MAX, ..id }).await.map(drop)
 }
 
 /// The first connection's round trip decides how many there are.

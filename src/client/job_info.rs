@@ -3,7 +3,7 @@
 use std::{
     future::Future,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
@@ -11,10 +11,10 @@ use std::{
 
 use tokio::{runtime::Handle, time::sleep};
 
-use super::process::Process;
+use super::{process::Process, recovery::Recovery};
 use crate::{
     Config,
-    job::peers::PeerTable,
+    job::{fault::Fault, peers::PeerTable},
     net::socket::host_and_port,
     store::{Failure, Store, link::Uplink},
     sys::{self, Tasks},
@@ -23,12 +23,18 @@ use crate::{
 /// How often a wait checks whether it should give up.
 const TICK: Duration = Duration::from_millis(100);
 
+/// Runs on the caller's thread, at each call. It is given a way to fail the call's world, and may unwind.
+pub(crate) type CallHook = Box<dyn Fn(&dyn Fn(Fault)) + Send + Sync>;
+
 pub(crate) struct JobInfo {
     pub id: String,
     pub program: usize,
     pub parent: Option<String>,
     pub call_sites: bool,
     pub store: Store,
+    pub recovery: Recovery,
+    /// Only the test kit sets one.
+    pub call_hook: OnceLock<CallHook>,
 }
 
 impl JobInfo {
@@ -54,7 +60,15 @@ impl JobInfo {
             },
         );
         let (program, parent) = (config.program.unwrap_or(0), launched.and(config.parent.clone()));
-        Arc::new(Self { id, program, parent, call_sites: config.call_sites, store })
+        Arc::new(Self {
+            id,
+            program,
+            parent,
+            call_sites: config.call_sites,
+            store,
+            recovery: Recovery::default(),
+            call_hook: OnceLock::new(),
+        })
     }
 }
 

@@ -11,6 +11,7 @@ pub(crate) mod inbox;
 pub(crate) mod job_info;
 mod joining;
 pub(crate) mod process;
+pub(crate) mod recovery;
 mod routes;
 pub(crate) mod snapshot;
 pub(crate) mod watchdog;

@@ -46,6 +46,11 @@ impl Routes {
         lock(&self.0).retain(|host_id, _| hosts.contains(host_id));
     }
 
+    /// Has the next link to each host try all addresses again.
+    pub fn forget(&self) {
+        lock(&self.0).clear();
+    }
+
     /// One of the `candidates` of a rank on the host `host_id`, at which `probe` has found a rank of that host.
     /// If it finds none, this returns why the first failed.
     pub async fn choose<F: Future<Output = Result<(), Refusal>> + Send + 'static>(

@@ -48,6 +48,7 @@ impl Coordinator {
             self.send(vec![rank], ToRank::Newcomers(true));
         }
         self.announce_newcomers();
+        self.notify(Notice::Waiting(rank));
     }
 
     /// One that has missed a heartbeat would hold the members up, and can wait for a later call.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     group::Group,
-    presence::Liveness,
+    presence::{Lateness, Liveness},
     protocol::{AwaitedBy, Join, ToCoordinator, ToRank},
     stall::Finding,
     state::{Coordinator, Notice},
@@ -39,6 +39,7 @@ impl Coordinator {
         self.ranks[rank].silence = Duration::ZERO;
         if !matches!(report, ToCoordinator::Beat | ToCoordinator::Stats(..) | ToCoordinator::Snapshot(_)) {
             self.snapshots.forget(rank);
+            self.ranks[rank].lateness = Lateness::OnTime;
         }
         match report {
             ToCoordinator::Beat | ToCoordinator::Stats(..) => {}
@@ -78,6 +79,8 @@ impl Coordinator {
                 self.shrink(rank);
                 self.rank_changed(rank);
             }
+            ToCoordinator::Interrupted { generation, fault } => self.interrupt(generation, fault),
+            ToCoordinator::Unreachable(peers) => self.set_unreachable(rank, peers),
             ToCoordinator::Goodbye => {
                 self.ranks[rank].said_goodbye = true;
                 self.rank_changed(rank);
@@ -120,6 +123,7 @@ impl Coordinator {
         for group in self.groups.values_mut() {
             group.age(elapsed);
         }
+        self.age_link_check(elapsed);
         self.wait_for_late_joiners(elapsed);
         self.wait_for_admission(elapsed);
         self.review();
@@ -192,7 +196,10 @@ impl Coordinator {
         for rank in self.ranks.those(|presence| !presence.lost) {
             self.check_rank(rank);
         }
-        self.try_new_membership();
+        self.check_only_stuck_are_left();
+        if self.conclude_link_check() {
+            self.try_new_membership();
+        }
         for world in Vec::from_iter(self.groups.keys().copied()) {
             self.judge(world);
         }

@@ -197,6 +197,9 @@ impl Coordinator {
         if self.absent.is_empty() {
             return;
         }
+        if self.evict_absent(call, waited, timeout) {
+            return;
+        }
         let late = Fault::late(self.absent.iter().copied().collect(), false, waited);
         if waited >= timeout {
             self.refuse(self.describe(&late, call));

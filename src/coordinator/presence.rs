@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::work::step;
+use super::{link_check::LinkFailures, work::step};
 use crate::job::{fault::Ending, numbered::Numbered};
 
 /// A process's last messages and the launcher's news of its end race each other. Whichever comes
@@ -29,6 +29,19 @@ pub(super) struct Presence {
     pub silence: Duration,
     /// The time since the first sign of its end.
     pub since_end: Duration,
+    pub lateness: Lateness,
+    pub link_failures: LinkFailures,
+}
+
+/// Whether a rank has kept others waiting, and has reported no call since.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Lateness {
+    #[default]
+    OnTime,
+    /// A timeout has blamed it, while it was in no call.
+    TimedOut,
+    /// And a rank has called `shrink` for that reason.
+    GivenUp,
 }
 
 /// Every rank's, by its number in the job. A newcomer that has been forgotten counts as lost.
@@ -112,6 +125,7 @@ impl Presence {
     }
 
     pub fn age(&mut self, elapsed: Duration) {
+        self.link_failures.age(elapsed);
         if self.ending.is_some() || self.has_hung_up() {
             self.since_end += elapsed;
         }

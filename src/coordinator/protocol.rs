@@ -62,6 +62,10 @@ pub(crate) enum ToCoordinator {
     Shrink(Duration),
     /// The same for a world with the newcomers. The answer is a welcome, or [`ToRank::NobodyAdmitted`].
     Admit(Duration),
+    /// Comes before a request to shrink: the timeout or the departure that this rank has met in that generation.
+    Interrupted { generation: u32, fault: Fault },
+    /// The answer to [`ToRank::Probe`].
+    Unreachable(Vec<usize>),
     /// The answer to [`ToRank::Poll`], with the poll's time and the rank's own; or the last statistics, with neither.
     Stats(Option<[u64; 2]>, ProcessStats),
     /// This rank has closed its last world.
@@ -223,6 +227,8 @@ pub(crate) enum ToRank {
     },
     /// Asks for a [`ToCoordinator::Snapshot`].
     Inquire,
+    /// Asks which of these ranks cannot be dialled.
+    Probe(Vec<(usize, PeerInfo)>),
     /// Rank 0, which hosts the coordinator, is leaving in good order.
     Closing,
     Echo,

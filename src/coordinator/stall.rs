@@ -15,6 +15,10 @@ use crate::job::fault::Fault;
 /// How long news of a rank's end gets to explain a broken link, before the link itself is blamed.
 pub(super) const LINK_GRACE: Duration = Duration::from_millis(1500);
 
+/// A link is blamed only once both its ends have been heard from this long after it broke. A host that has gone
+/// silent can break links well before its heartbeats are missed.
+const OUTLIVED_BY: Duration = Duration::from_millis(400);
+
 pub(super) enum Finding {
     /// A rank that vanished is needed.
     Lost(usize),
@@ -110,7 +114,10 @@ pub(super) fn diagnose(stall: &impl Stall, members: &Members<'_>, from: u64) -> 
     let link_down = |rank: usize, wait: &Wait| {
         let (peer, cause) = wait.broken.as_ref()?;
         let ends = [rank.min(*peer), rank.max(*peer)];
-        (wait.waited >= LINK_GRACE && stall.needs_link(rank, *peer))
+        let has_outlived = |&end: &usize| {
+            members.presence.get(end).is_some_and(|presence| presence.silence + OUTLIVED_BY <= wait.waited)
+        };
+        (wait.waited >= LINK_GRACE && ends.iter().all(has_outlived) && stall.needs_link(rank, *peer))
             .then(|| Fault::LinkDown { ends, cause: cause.clone() })
     };
     let (_, some_wait) = stall.waits().next()?;

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     group::Group,
+    link_check::LinkCheck,
     presence::{Liveness, Presence, Presences},
     protocol::ToRank,
     snapshots::Snapshots,
@@ -66,8 +67,12 @@ pub(crate) enum Notice {
     },
     /// This rank has been declared lost while its process may live, and should be ended.
     Silent(usize),
+    /// Follows a verdict: the ranks that are left have timed out, so they will not end by themselves.
+    OnlyStuckLeft,
     /// The job goes on with these ranks.
     Shrunk(Vec<usize>),
+    /// This newcomer has come to wait in `init`.
+    Waiting(usize),
     /// These newcomers have been admitted.
     Grown(Vec<usize>),
 }
@@ -114,6 +119,9 @@ pub(crate) struct Coordinator {
     /// By rank, oldest first: the worlds that it has failed to join, and that no other member has formed yet.
     pub(super) not_formed: Map<usize, VecDeque<(WorldId, Fault)>>,
     pub(super) snapshots: Snapshots,
+    pub(super) link_check: Option<LinkCheck>,
+    /// The latest that an elastic job may survive.
+    pub(super) last_timeout: Option<Details>,
     pub(super) since_beat: Duration,
     pub(super) throttle: Throttle,
     actions: Vec<Action>,
@@ -137,6 +145,8 @@ impl Coordinator {
             groups: Map::default(),
             not_formed: Map::default(),
             snapshots: Snapshots::default(),
+            link_check: None,
+            last_timeout: None,
             since_beat: Duration::ZERO,
             throttle: Throttle::default(),
             actions: Vec::new(),
@@ -178,7 +188,7 @@ impl Coordinator {
 
     /// Whether the job can go on after `fault`, if the survivors shrink.
     pub(super) fn may_survive(&self, fault: &Fault) -> bool {
-        self.rules.min_ranks.is_some() && matches!(fault.kind(), ErrorKind::RankLost | ErrorKind::RankLeft)
+        self.rules.min_ranks.is_some() && fault.kind().is_recoverable()
     }
 
     pub(super) fn send(&mut self, ranks: Vec<usize>, message: ToRank) {
@@ -215,13 +225,13 @@ impl Coordinator {
             return;
         }
         let members = group.members().to_vec();
-        if let Fault::LinkDown { ends: [_, higher], .. } = fault
-            && self.rules.min_ranks.is_some()
-            && self.members.contains(&higher)
-        {
-            // Two ranks that cannot reach each other cannot be in one world, and either may be the cause.
-            self.lose(higher, fault);
-            return self.notify(Notice::Silent(higher));
+        if self.may_survive(&fault) {
+            match fault {
+                Fault::LinkDown { ends, .. } if ends.iter().all(|end| members.contains(end)) => {
+                    return self.check_link(ends, fault);
+                }
+                _ => self.note_timeout(&fault, during),
+            }
         }
         if let Fault::Left { ranks, .. } = &fault {
             self.notify(Notice::Left(ranks.clone()));

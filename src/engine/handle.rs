@@ -77,7 +77,7 @@ impl Handle {
         let (callbacks, thread, suspended, span) = Default::default();
         let holds_site = !comm.job.call_sites;
         let driver = SyncWrapper::new(Driver(Some(engine)));
-        Ok(Self {
+        let mut handle = Self {
             mode,
             comm,
             driver,
@@ -91,7 +91,9 @@ impl Handle {
             calls: 0,
             site: None,
             holds_site,
-        })
+        };
+        handle.expect_call_hook();
+        Ok(handle)
     }
 
     /// The handle on which a started collective makes its call.
@@ -209,6 +211,11 @@ impl Handle {
         }
     }
 
+    /// Ends it where the plan that has run turns out to be the last.
+    pub fn finish_without_plan(&mut self) {
+        self.end(0);
+    }
+
     /// The number of the collective that has begun.
     pub fn number(&mut self) -> u64 {
         self.engine().collectives.signature.number
@@ -318,6 +325,7 @@ impl Handle {
 
     /// The two ends of a request that is about to be started.
     pub fn completer<B>(&self, buffer: B) -> (Completer<B>, Pending<B>) {
+        self.run_call_hook();
         Completer::new(buffer, self.comm.clone(), self.callbacks.clone(), self.site, None)
     }
 
@@ -460,9 +468,30 @@ impl Handle {
         }
     }
 
+    /// It runs the call hook too, which thereby costs the other calls nothing.
     #[inline]
-    fn yield_if_due(&self) -> Option<Halt> {
-        (self.mode == Mode::Async && self.calls.is_multiple_of(CALLS_PER_YIELD)).then_some(Halt::Yield)
+    fn yield_if_due(&mut self) -> Option<Halt> {
+        if !self.calls.is_multiple_of(CALLS_PER_YIELD) {
+            return None;
+        }
+        self.expect_call_hook();
+        self.run_call_hook();
+        (self.mode == Mode::Async).then_some(Halt::Yield)
+    }
+
+    /// If there is a call hook, makes the next call one that yields.
+    #[cold]
+    pub fn expect_call_hook(&mut self) {
+        if self.comm.job.call_hook.get().is_some() {
+            self.calls = CALLS_PER_YIELD - 1;
+        }
+    }
+
+    #[inline(never)]
+    pub fn run_call_hook(&self) {
+        if let Some(hook) = self.comm.job.call_hook.get() {
+            hook(&|fault| drop(self.comm.fail(Tell::Job, 0, fault, "")));
+        }
     }
 
     #[inline(never)]

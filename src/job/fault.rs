@@ -27,6 +27,8 @@ pub(crate) enum Death {
     /// Its connections closed without a goodbye, and no launcher knows why.
     Vanished,
     Silent(Duration),
+    /// At the hands of the test kit.
+    Simulated,
 }
 
 /// Ranks that made the same call.
@@ -63,6 +65,10 @@ pub(crate) enum Fault {
     Left {
         ranks: Vec<usize>,
         after: u64,
+    },
+    /// Ranks go between two steps, and all know it.
+    Leaving {
+        ranks: Vec<usize>,
     },
     Mismatch(Vec<Callers>),
     /// What the first of `ends` sends is not what the second expects.
@@ -141,7 +147,7 @@ impl Fault {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Died { .. } | Self::LinkDown { .. } | Self::LauncherLost(_) => ErrorKind::RankLost,
-            Self::Left { .. } => ErrorKind::RankLeft,
+            Self::Left { .. } | Self::Leaving { .. } => ErrorKind::RankLeft,
             Self::Mismatch(_) | Self::PairMismatch { .. } => ErrorKind::Mismatch,
             Self::Deadlock(_) => ErrorKind::Deadlock,
             Self::Late { .. } => ErrorKind::Timeout,
@@ -159,7 +165,7 @@ impl Fault {
             | Self::Invalid { rank, .. }
             | Self::Aborted { rank, .. }
             | Self::Unable { rank, .. } => vec![*rank],
-            Self::Left { ranks, .. } | Self::Late { ranks, .. } => ranks.clone(),
+            Self::Left { ranks, .. } | Self::Leaving { ranks } | Self::Late { ranks, .. } => ranks.clone(),
             Self::LinkDown { ends, .. } | Self::PairMismatch { ends, .. } => ends.to_vec(),
             Self::Deadlock(cycle) => {
                 let mut ranks = Vec::from_iter(cycle.iter().map(|blocked| blocked.rank));
@@ -201,6 +207,7 @@ impl Fault {
                 let (who, needed) = (names.list(ranks), at("and did not take part in"));
                 format!("{who} left {when}{needed}; every rank must make the same number of calls")
             }
+            Self::Leaving { ranks } => format!("{} left on request, between two steps", names.list(ranks)),
             Self::Mismatch(sides) => {
                 let number = sides.first().map_or(0, |side| side.call.number);
                 let calls = list(sides.iter().map(|side| {
@@ -314,6 +321,7 @@ impl Death {
             }
             Self::Ended(ending) => ending.describe(context),
             Self::Panicked => format!("panicked{context}"),
+            Self::Simulated => format!("was killed by the test{context}"),
             Self::Vanished => {
                 format!("hung up without a goodbye{context}; it was killed, crashed or exited abruptly")
             }

@@ -11,7 +11,7 @@ use bincode::{
     },
     enc::write::Writer,
     error::{DecodeError, EncodeError},
-    serde::{BorrowCompat, encode_into_writer},
+    serde::{BorrowCompat, BorrowedSerdeDecoder, encode_into_writer},
 };
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -144,7 +144,7 @@ pub(crate) fn encode_value(value: &impl Serialize) -> Result<Vec<u8>, String> {
 }
 
 pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let failed = |cause| format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>());
+    let failed = undecodable::<T>;
     check_memory(bytes).map_err(failed)?;
     let bound = [SMALL, MAX_MESSAGE].into_iter().find(|&bound| bytes.len() <= bound).unwrap_or(MAX_VALUE);
     // An integer is charged up to 16 bytes.
@@ -152,6 +152,31 @@ pub(crate) fn decode_value<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Strin
         Ok((value, false)) => Ok(value),
         Ok((_, true)) => Err(failed("bytes are left over".into())),
         Err(cause) => Err(failed(cause.to_string())),
+    }
+}
+
+fn undecodable<T>(cause: String) -> String {
+    format!("a value cannot be decoded as {}: {cause}", std::any::type_name::<T>())
+}
+
+/// [`encode_value`], with no limit but memory.
+pub(crate) fn encode_state(state: &impl Serialize) -> Result<Vec<u8>, String> {
+    encode_within(Vec::new(), &encoder(state), usize::MAX).map_err(|problem| format!("the state {problem}"))
+}
+
+/// Replaces `state`. A large one keeps its storage as far as its type allows, and so is unspecified after an error.
+pub(crate) fn decode_state<T: DeserializeOwned>(bytes: &[u8], state: &mut T) -> Result<(), String> {
+    if bytes.len() <= MAX_MESSAGE {
+        *state = decode_value(bytes)?;
+        return Ok(());
+    }
+    check_memory(bytes).map_err(undecodable::<T>)?;
+    let mut decoder = BorrowedSerdeDecoder::from_slice(bytes, standard(), ());
+    T::deserialize_in_place(decoder.as_deserializer(), state)
+        .map_err(|cause| undecodable::<T>(cause.to_string()))?;
+    match <u8 as serde::Deserialize>::deserialize(decoder.as_deserializer()) {
+        Ok(_) => Err(undecodable::<T>("bytes are left over".into())),
+        Err(_) => Ok(()),
     }
 }
 

@@ -18,6 +18,11 @@ pub(crate) enum Collective<'a> {
         blocks: Blocks<'a>,
         in_place: bool,
     },
+    /// The output of the first of `ranks` reaches the outputs of the rest of them, of which there must be some.
+    Multicast {
+        ranks: &'a [usize],
+        len: usize,
+    },
     /// Each block of the input is combined into its rank's output.
     ReduceScatter {
         blocks: Blocks<'a>,

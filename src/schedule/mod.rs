@@ -14,6 +14,7 @@ mod direct_scan;
 mod doubling_scan;
 mod hierarchical;
 mod hosts;
+mod multicast;
 mod piggyback;
 pub(crate) mod plan;
 mod radix;

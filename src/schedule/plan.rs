@@ -16,6 +16,7 @@ use super::{
     direct_scan::DirectScan,
     doubling_scan::DoublingScan,
     hierarchical::Hierarchical,
+    multicast::Multicast,
     piggyback::Piggybacked,
     radix::RadixK,
     reduce_scatter::ReduceScatter,
@@ -46,6 +47,7 @@ pub(super) enum Body<'a> {
     Alltoall(Alltoall<'a>),
     Bruck(Bruck),
     Chain(Chain<'a>),
+    Multicast(Multicast<'a>),
     ScatterAllgather(ScatterAllgather<'a>),
     Hierarchical(Hierarchical<'a>),
     /// Its first steps are the signature exchange.
@@ -66,6 +68,7 @@ impl Body<'_> {
             Self::Alltoall(body) => body,
             Self::Bruck(body) => body,
             Self::Chain(body) => body,
+            Self::Multicast(body) => body,
             Self::ScatterAllgather(body) => body,
             Self::Hierarchical(body) => body,
             Self::Piggybacked(body) => body,

@@ -14,6 +14,7 @@ use super::{
     doubling_scan::DoublingScan,
     hierarchical::Hierarchical,
     hosts::Hosts,
+    multicast::Multicast,
     piggyback::{Cargo, Piggybacked},
     plan::{Body, Plan},
     radix::{Ends, RadixK},
@@ -201,6 +202,7 @@ impl Selector {
             Collective::Alltoall { sends, receives } => {
                 self.alltoall(sends, receives, sends.longest().max(receives.longest()), 0)
             }
+            Collective::Multicast { ranks, len } => self.multicast(ranks, len),
             Collective::Gather { blocks, root } if self.root_is_direct(blocks) => {
                 let (at_root, ours) = self.sides(blocks, root);
                 self.alltoall(ours, at_root, blocks.longest(), self.total(blocks))
@@ -300,6 +302,14 @@ impl Selector {
 
     fn piggybacked<'a>(&'a self, cargo: Cargo<'a>) -> Plan<'a> {
         self.with(Body::Piggybacked(Piggybacked { exchange: self.exchange(Piggyback::Nothing), cargo }), 0, 0)
+    }
+
+    fn multicast<'a>(&'a self, ranks: &'a [usize], len: usize) -> Plan<'a> {
+        let segment = self.tuning.segment.min(self.tuning.broadcast_segment);
+        let lag = (self.tuning.in_flight.min(len) / segment).max(1);
+        let place = ranks.iter().position(|&rank| rank == self.rank);
+        let unread = if ranks.last() == Some(&self.rank) { len } else { 0 };
+        self.with(Body::Multicast(Multicast { ranks, place, len, segment, lag }), len, unread)
     }
 
     /// An allgather or a broadcast in which ranks pass on each other's data.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, ErrorKind,
-    job::fault::{Death, describe_late},
+    job::fault::{Death, Fault, describe_late},
     text::{escape, list},
 };
 
@@ -24,6 +24,16 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    /// The same as a fault of the job, if ranks are to blame.
+    pub fn fault(&self) -> Option<Fault> {
+        match self {
+            Self::Left(rank) => Some(Fault::Left { ranks: vec![*rank], after: 0 }),
+            Self::Died(rank, how) => Some(Fault::Died { rank: *rank, how: how.clone() }),
+            Self::Late(ranks, waited) => Some(Fault::late(ranks.clone(), false, *waited)),
+            Self::Refused(_) | Self::HostLeft | Self::Closed(_) => None,
+        }
+    }
+
     /// `action` is what a rank was to do, as it follows "has not". `name` gives a rank in words, and its
     /// number in the caller's world.
     pub fn into_error(self, action: &str, name: impl Fn(usize) -> (String, Option<usize>)) -> Error {

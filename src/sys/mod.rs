@@ -28,6 +28,7 @@ mod exit;
 mod inherited;
 mod mapping;
 pub(crate) mod process;
+mod sigterm;
 mod site;
 mod task;
 pub(crate) mod terminal;
@@ -43,6 +44,7 @@ pub(crate) use os::{
     is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
     stop_pacing, unanswered_for,
 };
+pub(crate) use sigterm::{catch_sigterm, has_had_sigterm};
 pub(crate) use site::{AtomicSite, Site, describe_site};
 pub(crate) use splice::{MORE, Splicer};
 pub(crate) use task::{RUNTIME_DESCRIPTORS, Runtime, Tasks, runtime, spawn, spawn_on, spawn_thread};

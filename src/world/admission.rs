@@ -2,7 +2,7 @@
 
 use super::World;
 use crate::{
-    Error, ErrorKind, Op, Result,
+    Op, Result,
     client::{
         comm::{Comm, Tell},
         handle::ProcessHandle,
@@ -34,10 +34,7 @@ impl World {
     pub fn admit(&mut self) -> impl Future<Output = Result<Vec<usize>>> {
         self.engine.note_caller();
         async move {
-            if self.comm.key.id.number != 0 {
-                let why = "only the world from init can admit, not a subgroup";
-                return Err(Error::new(ErrorKind::InvalidArgument, why));
-            }
+            self.check_from_init("admit")?;
             match (self.agree_to_admit().await?, &self.comm.process) {
                 (Some(call), Some(process)) => Box::pin(self.grow(process.clone(), call)).await,
                 _ => Ok(Vec::new()),

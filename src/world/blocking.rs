@@ -16,7 +16,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::groups::Division;
 use crate::{
-    AbortHandle, Buckets, Config, Element, Gathered, HalfFloat, KeyValueStore, Op, Pending, Result, TensorId,
+    AbortHandle, Buckets, Config, Element, Gathered, HalfFloat, KeyValueStore, Op, Pending, Result,
+    StepStart, TensorId,
     engine::Mode,
     launch::{self, Job},
     sys::block_on,
@@ -101,6 +102,10 @@ impl World {
         /// Fails the whole job: every rank's current or next call returns [`Aborted`](crate::ErrorKind::Aborted) with
         /// `reason`.
         fn abort(reason: impl fmt::Display);
+        /// Has this rank leave the job at its next [`begin_step`](Self::begin_step). The others repeat no work.
+        fn request_leave();
+        /// Makes SIGTERM a [`request_leave`](Self::request_leave), for the rest of this process's life.
+        fn leave_on_sigterm() -> Result<()>;
         /// A handle with which another thread can [`abort`](Self::abort) the job.
         fn abort_handle() -> AbortHandle;
 
@@ -259,12 +264,19 @@ impl World {
         /// Lets in the processes that wait to join the job, and returns their ranks, which follow the present ones.
         /// With nobody waiting it costs about a barrier.
         fn admit() -> Result<Vec<usize>>;
-        /// After a rank is lost or has left, makes this the world of the survivors, and returns the old numbers of
-        /// those that are gone. The job must run under `rankwise run --min-ranks M`, and every survivor must call it.
+        /// After a [recoverable](crate::Error::is_recoverable) error, makes this the world of the survivors, and
+        /// returns the old numbers of those that are gone. The job must run under `rankwise run --min-ranks M`. Every
+        /// survivor must call it, and one that does not within the timeout is evicted.
         fn shrink() -> Result<Vec<usize>>;
-        /// [Shrinks](Self::shrink), then gives every survivor the `step` and the `state` of the one that has come
-        /// furthest. Returns the old numbers of the ranks that are gone.
+        /// [Shrinks](Self::shrink), then gives the survivors that are behind the `step` and the `state` of the one that
+        /// has come furthest. Returns the old numbers of the ranks that are gone.
         fn recover[V: Serialize + DeserializeOwned](step: &mut u64, state: &mut V) -> Result<Vec<usize>>;
+        /// Copies the `step` and the slices of the rank that has come furthest to the ranks that are behind, newcomers
+        /// among them, in place. If all are level it costs one small collective.
+        fn sync_state[T: Element](step: &mut u64, state: &mut [impl AsMut<[T]>]) -> Result<()>;
+        /// Gets the world from `init` ready for a step of training: shrinks after a recoverable error, admits newcomers,
+        /// brings all to one step and state, and lets go of the ranks that want to leave. Any error is final.
+        fn begin_step[T: Element](step: &mut u64, state: &mut [impl AsMut<[T]>]) -> Result<StepStart>;
 
         /// Sends `data` to rank `to`, whose [`recv`](Self::recv) with this `tag` gets it. Once 256 KiB are unreceived,
         /// it waits for that `recv`.

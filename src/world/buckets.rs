@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fmt,
     ops::Range,
-    sync::mpsc,
+    sync::{Arc, Weak, mpsc},
 };
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Element, Error, ErrorKind, Op, Pending, Result,
+    client::comm::Comm,
     engine::{Note, Work},
     net::codec,
     ordered::{Map, sort, sort_by_key},
@@ -27,6 +28,9 @@ use crate::{
 ///
 /// In each step, write every tensor through [`get_mut`](Self::get_mut) and pass it to [`World::mark_ready`].
 /// After [`World::finish_buckets`], [`get`](Self::get) gives the results, with the bits of [`World::allreduce`].
+///
+/// Buckets outlast an error, and serve the world that a [`shrink`](World::shrink) makes. The next write or mark
+/// then begins a new step, with no marks, and with unspecified values in the tensors.
 ///
 /// ```
 /// # rankwise::testing::run(2, |mut world| -> rankwise::Result<()> {
@@ -47,6 +51,8 @@ pub struct Buckets<T> {
     buckets: Vec<Bucket<T>>,
     /// How many buckets have started in this step. They start in order, so that all ranks agree.
     started: usize,
+    /// The world of this step's marks, if there are any.
+    marked_in: Option<Weak<Comm>>,
     op: Op,
     /// A digest of the layout, which every bucket's call carries.
     layout: u64,
@@ -54,7 +60,7 @@ pub struct Buckets<T> {
 
 /// A handle to one tensor of [`Buckets`], which spares each step the look-up of its name.
 ///
-/// It is valid for any buckets with the same tensors in the same order, such as those registered anew after an error.
+/// It is valid for any buckets with the same tensors in the same order, such as those registered anew for newcomers.
 /// Others refuse it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorId {
@@ -99,7 +105,15 @@ impl Layout {
 
 impl<T: Element> Buckets<T> {
     fn empty(op: Op) -> Self {
-        Self { tensors: Vec::new(), indices: HashMap::new(), buckets: Vec::new(), started: 0, op, layout: 0 }
+        Self {
+            tensors: Vec::new(),
+            indices: HashMap::new(),
+            buckets: Vec::new(),
+            started: 0,
+            marked_in: None,
+            op,
+            layout: 0,
+        }
     }
 
     /// Fills buckets with the layout's tensors, in their order.
@@ -218,6 +232,7 @@ impl<T: Element> Buckets<T> {
     pub fn iter_mut(
         &mut self,
     ) -> Result<impl DoubleEndedIterator<Item = (&str, &mut [T])> + ExactSizeIterator> {
+        self.drop_failed_step();
         self.check_none_marked().map_err(invalid)?;
         let names = self.tensors.iter().map(|tensor| &tensor.name[..]);
         Ok(names.zip(lend(&mut self.buckets, self.tensors.iter())))
@@ -241,12 +256,14 @@ impl<T: Element> Buckets<T> {
     }
 
     fn tensor_mut(&mut self, index: Checked<usize>) -> Result<&mut [T]> {
+        self.drop_failed_step();
         let Tensor { bucket, range, .. } = index.and_then(|index| self.unmarked(index)).map_err(invalid)?;
         let (bucket, range) = (*bucket, range.clone());
         Ok(&mut self.buckets[bucket].data[range])
     }
 
     fn disjoint<const N: usize>(&mut self, indices: [Checked<usize>; N]) -> Checked<[&mut [T]; N]> {
+        self.drop_failed_step();
         // Each tensor's index, and its place in the result.
         let mut wanted = [(0, 0); N];
         for (place, index) in indices.into_iter().enumerate() {
@@ -267,6 +284,9 @@ impl<T: Element> Buckets<T> {
 
     fn unmarked(&self, index: usize) -> Checked<&Tensor> {
         match &self.tensors[index] {
+            Tensor { name, ready: true, .. } if self.step_has_failed() => Err(format!(
+                "\"{name}\" has no result, since its step has failed; write it before reading it"
+            )),
             Tensor { name, ready: true, .. } => {
                 Err(format!("\"{name}\" is already marked ready in this step"))
             }
@@ -279,6 +299,40 @@ impl<T: Element> Buckets<T> {
         self.buckets[bucket].ready += 1;
         self.tensors[index].ready = true;
         Ok(())
+    }
+
+    /// Whether there are marks in a world that can never finish their step. A verdict alone is not enough: the
+    /// program goes on marking until a call has returned it.
+    fn step_has_failed(&self) -> bool {
+        self.marked_in.as_ref().is_some_and(|world| {
+            world.upgrade().is_none_or(|comm| {
+                !comm.fork.in_child()
+                    && (comm.error.get().is_some()
+                        || comm.job.recovery.has_shrunk_since(comm.key.id.generation))
+            })
+        })
+    }
+
+    /// Takes back the storage of a step that has failed, whose calls have ended or are about to.
+    fn drop_failed_step(&mut self) {
+        if self.step_has_failed() {
+            for bucket in &mut self.buckets {
+                if let Some(pending) = bucket.pending.take() {
+                    bucket.data = pending.wait_with_buffer().0;
+                }
+            }
+            self.clear_marks();
+        }
+    }
+
+    fn clear_marks(&mut self) {
+        for bucket in &mut self.buckets {
+            bucket.ready = 0;
+        }
+        for tensor in &mut self.tensors {
+            tensor.ready = false;
+        }
+        (self.started, self.marked_in) = (0, None);
     }
 
     fn check_none_marked(&self) -> Checked {
@@ -432,6 +486,8 @@ impl World {
     #[track_caller]
     fn mark<T: Element>(&mut self, buckets: &mut Buckets<T>, index: Checked<usize>) -> Result<()> {
         self.engine.check()?;
+        buckets.drop_failed_step();
+        buckets.marked_in.get_or_insert_with(|| Arc::downgrade(&self.comm));
         index
             .and_then(|index| buckets.mark(index))
             .map_err(|why| self.refuse(Signature::new(Kind::MarkReady), why))?;
@@ -450,7 +506,7 @@ impl World {
 
     /// Waits until all buckets are reduced, and clears the marks for the next step.
     ///
-    /// A tensor that has not been marked is an invalid argument. After any error, register anew.
+    /// A tensor that has not been marked is an invalid argument.
     #[inline]
     #[track_caller]
     pub fn finish_buckets<T: Element>(
@@ -460,20 +516,22 @@ impl World {
         self.engine.note_caller();
         async move {
             self.engine.check()?;
+            buckets.drop_failed_step();
             buckets
                 .check_all_marked()
                 .map_err(|why| self.refuse(Signature::new(Kind::FinishBuckets), why))?;
             self.engine.finish_started().await?;
+            let mut outcome = Ok(());
+            buckets.marked_in = None;
             for bucket in &mut buckets.buckets {
-                // If a bucket has failed, the marks stay for good, and keep its lost storage out of reach.
+                // If this future is dropped, the marks stay for good, and keep the lost storage out of reach.
                 let lost =
-                    || invalid("these buckets were part of a step that failed; register them anew".into());
-                bucket.data = bucket.pending.take().ok_or_else(lost)?.await?;
+                    || invalid("a finish of these buckets was dropped midway; register them anew".into());
+                let (data, result) = bucket.pending.take().ok_or_else(lost)?.with_buffer().await;
+                (bucket.data, outcome) = (data, outcome.and(result));
             }
-            buckets.buckets.iter_mut().for_each(|bucket| bucket.ready = 0);
-            buckets.tensors.iter_mut().for_each(|tensor| tensor.ready = false);
-            buckets.started = 0;
-            Ok(())
+            buckets.clear_marks();
+            outcome
         }
     }
 

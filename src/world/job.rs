@@ -212,6 +212,9 @@ impl World {
     }
 
     fn blame(&self, failure: Failure, deed: &str, site: Site) -> Error {
+        if let Some(fault) = failure.fault() {
+            self.comm.job.recovery.note(self.comm.key.id.generation, &fault);
+        }
         let names = self.comm.names();
         self.locate(failure.into_error(deed, |rank| (names.name(rank), names.rank_of(rank))), site)
     }

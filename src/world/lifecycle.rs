@@ -6,7 +6,7 @@ use super::arguments;
 use crate::{
     Config, Element, Error, ErrorKind, Result,
     bootstrap::caller_store::{CallerStore, KeyValueStore},
-    client::comm::Comm,
+    client::{comm::Comm, job_info::CallHook, process::Process},
     config::MAX_RANKS,
     engine::{Handle, Mode},
     job::fault::Fault,
@@ -34,6 +34,8 @@ pub struct World {
     pub(super) engine: Handle,
     /// Where blocks start, kept between calls so that they allocate nothing.
     pub(super) starts: Vec<usize>,
+    /// Whether `begin_step` has brought these ranks to one step and state.
+    pub(super) is_in_step: bool,
 }
 
 impl World {
@@ -107,7 +109,12 @@ impl World {
 
     pub(super) fn new(comm: Comm, tuning: Option<Tuning>, mode: Mode) -> Result<Self> {
         let comm = Arc::new(comm);
-        Ok(Self { engine: Handle::new(comm.clone(), tuning, mode)?, comm, starts: Vec::new() })
+        Ok(Self {
+            engine: Handle::new(comm.clone(), tuning, mode)?,
+            comm,
+            starts: Vec::new(),
+            is_in_step: false,
+        })
     }
 
     /// This rank's number, from 0.
@@ -192,6 +199,28 @@ impl World {
 
 /// What the calls share.
 impl World {
+    /// For the test kit: has the hook that `make` returns run at each call on this process's worlds.
+    pub(crate) fn set_call_hook(&mut self, make: impl FnOnce(Arc<Process>) -> CallHook) {
+        if let Some(process) = &self.comm.process {
+            self.comm.job.call_hook.get_or_init(|| make(process.share()));
+            self.engine.expect_call_hook();
+        }
+    }
+
+    /// Fails unless this is this process's world from `init`, the only one that can do `deed`.
+    pub(super) fn check_from_init(&self, deed: &str) -> Result<()> {
+        if self.comm.fork.in_child() {
+            self.comm.check()?;
+        }
+        if self.comm.key.id.number == 0 {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!("only the world from init can {deed}, not a subgroup"),
+        ))
+    }
+
     /// Fails the world for an argument of this rank's to `call`, which is no collective.
     #[cold]
     pub(super) fn refuse(&mut self, call: Signature, why: String) -> Error {

@@ -20,6 +20,8 @@ mod scan;
 mod scope;
 mod spawn;
 mod started;
+mod state;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -30,4 +32,5 @@ pub use self::{
     gathered::Gathered,
     lifecycle::World,
     scope::Scope,
+    steps::StepStart,
 };

@@ -78,8 +78,12 @@ impl World {
         call: impl for<'a> FnOnce(&'a mut World, &'a mut B) -> BoxedCall<'a> + Send + 'env,
     ) -> (Option<Started<'env>>, Pending<B>) {
         self.engine.note_caller();
-        let mut world =
-            Self { comm: self.comm.clone(), engine: self.engine.for_started(), starts: Vec::new() };
+        let mut world = Self {
+            comm: self.comm.clone(),
+            engine: self.engine.for_started(),
+            starts: Vec::new(),
+            is_in_step: false,
+        };
         self.engine.collective_request(buffers, |mut completer| async move {
             let result = call(&mut world, completer.buffer()).await;
             completer.finish(result);

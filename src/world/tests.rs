@@ -75,6 +75,11 @@ fn exercise(mut world: World, lengths: &[usize]) {
         world.broadcast(&mut copy, len % size).unwrap();
         assert!(copy == data(len % size, len), "broadcast of {len}");
 
+        let (step_of, source) = (|rank| u64::from(rank == len % size || rank % 3 == 2), (len % size).min(2));
+        let (mut step, mut state) = (step_of(rank), data(rank, len));
+        world.sync_state(&mut step, &mut [&mut state]).unwrap();
+        assert!(state == data(if step_of(rank) == 1 { rank } else { source }, len), "sync_state of {len}");
+
         let count = |rank: usize| len * (rank % 3) / 2;
         let all = world.allgatherv(&data(rank, count(rank))).unwrap();
         assert!((0..size).all(|rank| all.part(rank) == data(rank, count(rank))), "allgatherv of {len}");

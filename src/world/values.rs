@@ -108,7 +108,7 @@ impl World {
     ) -> Result<Vec<V>> {
         self.engine.wait_for_started().await?;
         let note = Note::Text(type_name::<V>());
-        let ours = self.engine.begin(call.digest(bare_name(type_name::<V>()).map(u64::from)), encoded)?;
+        let ours = self.engine.begin(with_type::<V>(call), encoded)?;
         let all = self.gather_bytes(&ours, note).await?;
         let values: Result<Vec<V>, String> = from.map(|rank| codec::decode_value(all.part(rank))).collect();
         let values = values.map_err(|why| self.engine.refuse(why))?;
@@ -124,6 +124,11 @@ impl World {
         self.engine.run(&mut gather(Some(ours), &mut all, Blocks::Starts(&self.starts))).await?;
         Ok(Gathered::new(all, counts))
     }
+}
+
+/// `call`, with the name of `V` for ranks to agree on.
+pub(super) fn with_type<V>(call: Signature) -> Signature {
+    call.digest(bare_name(type_name::<V>()).map(u64::from))
 }
 
 /// A type's name without its modules, which differ between the programs of one job.

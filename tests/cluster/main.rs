@@ -7,6 +7,7 @@ mod churn;
 mod churn_across_hosts;
 #[path = "../common/mod.rs"]
 pub mod common;
+mod elastic;
 mod endings;
 mod harness;
 mod mpich;

@@ -69,6 +69,10 @@ async fn every_call() -> Result<()> {
     world.start_register_buckets::<f32>(&[("a", 1)], Op::Sum, 0).await?;
     world.start_split(0, 0).await?.unwrap().start_allreduce_one(1, Op::Sum).await?;
 
+    world.sync_state(&mut 0, &mut [&mut output[..]]).await?;
+
+    let _ = world.begin_step(&mut 0, &mut [&mut output[..]]).await?;
+
     // A job of one process cannot shrink.
     assert!(world.shrink().await.is_err() && world.recover(&mut 0, &mut Cell::new(1)).await.is_err());
 

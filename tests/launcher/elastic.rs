@@ -7,7 +7,7 @@ use rankwise::{ErrorKind, Op, blocking::World};
 
 use crate::harness::{Ended, Sandbox, assert_gone, eventually, in_rank, signal, status_field, this_test};
 
-fn run_this_test(options: &str) -> Ended {
+pub fn run_this_test(options: &str) -> Ended {
     let sandbox = Sandbox::new();
     sandbox.start(sandbox.run(options).args(this_test())).wait()
 }

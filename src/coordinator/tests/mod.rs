@@ -2,6 +2,7 @@
 
 mod admission;
 mod collectives;
+mod elastic;
 mod messages;
 mod scale;
 mod sim;

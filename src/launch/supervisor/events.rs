@@ -232,6 +232,8 @@ impl Supervisor<'_> {
             Notice::Verdict { message, culprits, kind } => {
                 self.outcome.verdict(Verdict { message, culprits, kind })
             }
+            Notice::OnlyStuckLeft if self.phase == Phase::Running => self.stop(SIGTERM),
+            Notice::OnlyStuckLeft | Notice::Waiting(_) => {}
             Notice::Left(ranks) => self.outcome.left(ranks),
             Notice::Overdue { rank, pid } => {
                 self.send(self.host_of(rank), Command::CheckTraced { rank, pid })

@@ -45,7 +45,7 @@ pub(crate) const NARROW: Tuning = Tuning {
 };
 pub(crate) const WIDE: Tuning = Tuning { fan: 4, radix: 4, host_fan: 4, ..NARROW };
 
-const ALGORITHMS: [&str; 35] = [
+const ALGORITHMS: [&str; 36] = [
     "the signature exchange alone",
     "piggybacked allreduce",
     "piggybacked blocks",
@@ -57,6 +57,7 @@ const ALGORITHMS: [&str; 35] = [
     "direct allgather",
     "ring allgather",
     "chain broadcast",
+    "chain multicast",
     "direct reduce-scatter",
     "direct alltoall",
     "Bruck's alltoall",
@@ -100,6 +101,7 @@ fn algorithm(selector: &Selector, plan: &Plan<'_>) -> &'static str {
         Some(Body::DirectGather(_)) => "direct allgather",
         Some(Body::Chain(_)) => "chain broadcast",
         Some(Body::ScatterAllgather(_)) => "scatter and allgather broadcast",
+        Some(Body::Multicast(_)) => "chain multicast",
         Some(Body::Bruck(_)) => "Bruck's alltoall",
         Some(Body::Hierarchical(body)) => match body.destinations {
             None => "hierarchical allreduce",

@@ -92,6 +92,17 @@ fn check_allgather(selectors: &[Selector], blocks: Blocks<'_>, in_place: bool) {
     (0..size).for_each(|rank| assert_eq!(prover.output(rank), all, "rank {rank} of {size}"));
 }
 
+fn check_multicast(selectors: &[Selector], ranks: &[usize], len: usize) {
+    let size = selectors.len();
+    let mut prover = Prover::new(size, PLAIN, |_| Vec::new(), |rank| Term::buffer(rank, len));
+    prover.run(selectors, |_| Collective::Multicast { ranks, len });
+    for rank in 0..size {
+        let origin = if ranks.contains(&rank) { ranks[0] } else { rank };
+        assert_eq!(prover.output(rank), Term::buffer(origin, len), "rank {rank} of {size}");
+    }
+    assert_eq!(prover.traffic(|_, _| true), len * (ranks.len() - 1));
+}
+
 fn check_reduce_scatter(selectors: &[Selector], blocks: Blocks<'_>, widths: Widths) {
     let size = selectors.len();
     let input = |rank| Term::buffer(rank, blocks.of_all(0..size).len());
@@ -223,6 +234,7 @@ fn check_all(selectors: &[Selector], len: usize) {
     check_allreduce(selectors, len, HALF);
     check_allreduce_with(selectors, len, HALF, |_| false);
     scans::check(selectors, len, HALF);
+    check_multicast(selectors, &[last, 0], len);
     for blocks in [Blocks::Equal(len / 8), Blocks::Only { rank: last, len }] {
         check_allgather(selectors, blocks, matches!(blocks, Blocks::Only { .. }));
         check_reduce_scatter(selectors, blocks, HALF);
@@ -403,5 +415,15 @@ fn any_counts_are_gathered() {
         let (root, starts) = (counts[0] % counts.len(), starts(counts));
         check_allgather(&selectors, Blocks::Starts(&starts), rng.bool());
         check_rooted(&selectors, Blocks::Starts(&starts), root);
+    });
+}
+
+#[test]
+fn a_multicast_reaches_any_ranks_and_sends_nothing_to_the_others() {
+    for_each_seed(|rng| {
+        let selectors = placement(rng.usize(2..20), rng.usize(0..3));
+        let mut ranks = Vec::from_iter(0..selectors.len());
+        rng.shuffle(&mut ranks);
+        check_multicast(&selectors, &ranks[..rng.usize(2..=ranks.len())], rng.usize(1..90));
     });
 }
