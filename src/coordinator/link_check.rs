@@ -5,43 +5,19 @@
 
 use std::time::Duration;
 
-use super::{presence::Liveness, protocol::ToRank, state::Coordinator};
+use super::{
+    presence::Liveness,
+    protocol::ToRank,
+    state::{Coordinator, LinkCheck},
+};
 use crate::job::{fault::Fault, peers::RankNames};
 
 /// How many other members each end dials.
 const SAMPLE: usize = 16;
 /// The longest wait for the results. Only a rank that is frozen with heartbeats turned off takes it.
 const LIMIT: Duration = Duration::from_secs(60);
-/// A link may pass a handshake and still lose data. So a rank goes once this many of its links have failed with no
-/// [`CALM`] time between them.
+/// A link may pass a handshake and still lose data. So a rank goes once this many of its links have failed lately.
 const MOST_FAILURES: u32 = 3;
-const CALM: Duration = Duration::from_secs(600);
-
-pub(super) struct LinkCheck {
-    /// The lower first.
-    ends: [usize; 2],
-    /// The ranks that each cannot reach, once it has said.
-    unreachable: [Option<Vec<usize>>; 2],
-    waited: Duration,
-}
-
-/// How many links of one rank have failed lately.
-#[derive(Clone, Debug, Default)]
-pub(super) struct LinkFailures {
-    count: u32,
-    since_last: Duration,
-}
-
-impl LinkFailures {
-    pub fn age(&mut self, elapsed: Duration) {
-        self.since_last = self.since_last.saturating_add(elapsed);
-    }
-
-    fn add(&mut self) {
-        let earlier = if self.since_last < CALM { self.count } else { 0 };
-        *self = Self { count: earlier + 1, since_last: Duration::ZERO };
-    }
-}
 
 impl Coordinator {
     /// Breaks every world with `fault`, and has the link's `ends` find out whom they can reach.

@@ -5,13 +5,15 @@ use std::{
     time::Duration,
 };
 
-use super::{link_check::LinkFailures, work::step};
+use super::work::step;
 use crate::job::{fault::Ending, numbered::Numbered};
 
 /// A process's last messages and the launcher's news of its end race each other. Whichever comes
 /// first waits this long for the other, which may never come: a forked child keeps the connection
 /// open, and a wrapper script outlives the rank.
 const RACE: Duration = Duration::from_millis(300);
+/// A rank's failed links are forgotten after this long with none.
+const CALM: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Presence {
@@ -31,6 +33,24 @@ pub(super) struct Presence {
     pub since_end: Duration,
     pub lateness: Lateness,
     pub link_failures: LinkFailures,
+}
+
+/// How many links of one rank have failed lately.
+#[derive(Clone, Debug, Default)]
+pub(super) struct LinkFailures {
+    pub count: u32,
+    since_last: Duration,
+}
+
+impl LinkFailures {
+    fn age(&mut self, elapsed: Duration) {
+        self.since_last = self.since_last.saturating_add(elapsed);
+    }
+
+    pub fn add(&mut self) {
+        let earlier = if self.since_last < CALM { self.count } else { 0 };
+        *self = Self { count: earlier + 1, since_last: Duration::ZERO };
+    }
 }
 
 /// Whether a rank has kept others waiting, and has reported no call since.

@@ -7,7 +7,6 @@ use std::{
 
 use super::{
     group::Group,
-    link_check::LinkCheck,
     presence::{Liveness, Presence, Presences},
     protocol::ToRank,
     snapshots::Snapshots,
@@ -92,6 +91,15 @@ pub(super) struct Admission {
     /// The members that wait in `admit`, and how long the first has.
     pub asked: BTreeSet<usize>,
     pub asked_for: Duration,
+}
+
+/// Where the two ends of a failed link are in finding out whom they can reach.
+pub(super) struct LinkCheck {
+    /// The lower first.
+    pub ends: [usize; 2],
+    /// The ranks that each cannot reach, once it has said.
+    pub unreachable: [Option<Vec<usize>>; 2],
+    pub waited: Duration,
 }
 
 pub(crate) struct Coordinator {

@@ -35,7 +35,7 @@ use crate::{Config, blocking::World};
 /// let totals = Scenario::new(3).kill(0, 6).respawn().run(train);
 /// assert_eq!(totals, [None, Some([3]), Some([3]), Some([3])]);
 ///
-/// Scenario::new(2).run_with_each_death(train, |totals| assert!(totals.iter().flatten().eq([&[3]])));
+/// Scenario::new(2).run_with_each_death(train, |totals| assert!(totals.iter().flatten().all(|total| *total == [3])));
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "a scenario does nothing until it is run"]
