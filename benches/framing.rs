@@ -19,6 +19,13 @@ mod transport {
     pub(crate) use progress::{LinkError, Progress};
 }
 
+#[path = "../src/net"]
+#[expect(unused, reason = "these modules are private to the library, and only a part of them is timed")]
+mod net {
+    pub mod noise;
+    pub mod record;
+}
+
 #[expect(unused, reason = "frames are timed as copies")]
 #[path = "../src/sys/splice/portable.rs"]
 mod splice;
@@ -40,6 +47,7 @@ mod sys {
     }
 }
 
+use net::noise::KeyExchange;
 use transport::{Progress, frame::Header, tcp::TcpLink};
 
 fn header() {
@@ -49,22 +57,29 @@ fn header() {
     }
 }
 
-fn linked() -> std::io::Result<[TcpLink; 2]> {
+fn linked(encrypt: bool) -> std::io::Result<[TcpLink; 2]> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let ends = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
     for end in &ends {
         end.set_nodelay(true)?;
         end.set_nonblocking(true)?;
     }
-    Ok(ends.map(TcpLink::new))
+    let [near, far] = ends.map(TcpLink::new);
+    if !encrypt {
+        return Ok([near, far]);
+    }
+    let (mut dialler, mut answerer) = (KeyExchange::new(true, "", &[])?, KeyExchange::new(false, "", &[])?);
+    answerer.read(&dialler.write()?)?;
+    dialler.read(&answerer.write()?)?;
+    Ok([near.with_keys(Some(dialler.finish()?)), far.with_keys(Some(answerer.finish()?))])
 }
 
-fn frames() {
-    let [mut near, mut far] = linked().expect("loopback works");
+fn frames(name: &str, encrypt: bool) {
+    let [mut near, mut far] = linked(encrypt).expect("loopback works");
     // Several small frames share one read.
     for (burst, len) in [(1, 8), (16, 8), (1, 1 << 10), (1, 32 << 10), (1, 256 << 10)] {
         let (header, payload, mut arrived) = (Header::data([1, 2, 3], len), vec![1; len], vec![0; len]);
-        let Some(case) = timing::Case::new(format!("tcp/{burst} frames/{len}")) else { continue };
+        let Some(case) = timing::Case::new(format!("{name}/{burst} frames/{len}")) else { continue };
         case.time(burst * len, || {
             let (mut sent, mut received) = (0, 0);
             while received < burst {
@@ -83,5 +98,6 @@ fn frames() {
 
 fn main() {
     header();
-    frames();
+    frames("tcp", false);
+    frames("encrypted", true);
 }

@@ -1,7 +1,7 @@
 //! Entry points for the targets in `fuzz/`. Each panics if the input makes us do something wrong.
 
 use std::{
-    io::Write,
+    io::{ErrorKind, Read, Write},
     net::Shutdown,
     os::{fd::OwnedFd, unix::net::UnixStream},
     time::Duration,
@@ -22,12 +22,27 @@ use crate::{
     net::{
         codec,
         handshake::{self, Purpose},
+        noise::Keys,
+        policy::Policy,
+        record::{RecordReader, RecordWriter, is_damage},
         socket,
     },
     signature::Signature,
     sys::block_on,
     transport::{LinkError, Progress, frame::Header, tcp::TcpLink},
 };
+
+pub use crate::{
+    engine::fuzz_messages as messages, launch::fuzz_pmi as pmi, service::fuzz::service, store::fuzz::store,
+};
+
+/// Cuts `bytes` into events, each a byte and a body whose length precedes it.
+pub fn events(mut bytes: &[u8]) -> Vec<(u8, &[u8])> {
+    Vec::from_iter(std::iter::from_fn(|| {
+        let (&what, &len) = (bytes.split_off_first()?, bytes.split_off_first()?);
+        Some((what, bytes.split_off(..bytes.len().min(len.into()))?))
+    }))
+}
 
 /// Fails unless `message` is one line without control characters.
 pub fn assert_harmless(message: &str) {
@@ -93,12 +108,63 @@ pub fn frames(lens: &[u16], damage: &[(u32, u8)], missing: u16, pieces: &[u16]) 
     }
 }
 
+/// Writes parts of lengths `lens` as records, applies `damage`, and makes `reads`: each says how many bytes arrive
+/// and how many it has room for. The reader must give what was written, up to the first damaged record and no further.
+pub fn records(lens: &[u16], damage: &[(u8, u16, u16)], reads: &[(u16, u16)]) {
+    let [near, far] = Keys::pair();
+    let (mut writer, mut sent, mut wire) = (RecordWriter::new(near), Vec::<u8>::new(), Vec::new());
+    // Where each record ends, on the wire and in what was sent.
+    let mut ends = vec![(0, 0)];
+    for (number, &len) in lens.iter().take(8).enumerate() {
+        let part = vec![number as u8; len.into()];
+        sent.extend(&part[..writer.push([&part[..]])]);
+        writer.flush(|bytes| wire.write(bytes)).unwrap();
+        ends.push((wire.len(), sent.len()));
+    }
+    let mut damaged = wire.clone();
+    for &(what, at, other) in damage.iter().take(4) {
+        let record = |number: u16| ends[usize::from(number) % ends.len()].0;
+        let place = |at: u16| if what & 4 == 0 { usize::from(at) } else { record(at) }.min(damaged.len());
+        let range = place(at).min(place(other))..place(at).max(place(other));
+        match what & 3 {
+            0 => damaged[range].iter_mut().take(1).for_each(|byte| *byte ^= 1 << (what >> 5)),
+            1 => _ = damaged.drain(range),
+            2 => _ = damaged.splice(range.end..range.end, damaged[range].to_vec()),
+            _ => damaged[range.start..].rotate_left(range.len()),
+        }
+    }
+    let intact = damaged.iter().zip(&wire).take_while(|(ours, theirs)| ours == theirs).count();
+    let &(last_end, expected) = ends.iter().rfind(|(end, _)| *end <= intact).unwrap();
+
+    let (mut reader, mut rest, mut received) = (RecordReader::new(far), &damaged[..], Vec::<u8>::new());
+    let mut reads = reads.iter().copied().chain(std::iter::repeat((u16::MAX, u16::MAX)));
+    let end = loop {
+        let (mut piece, room) = reads.next().unwrap();
+        let mut into = vec![0; usize::from(room) + 1];
+        let source = |room: &mut [u8]| match std::mem::take(&mut piece) {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            piece => (&mut rest).take(piece.into()).read(room),
+        };
+        match reader.read(&mut into, source) {
+            Ok(count @ 1..) => received.extend(&into[..count]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => reader.shrink(),
+            end => break end,
+        }
+    };
+    assert!(received == sent[..expected]);
+    assert_eq!(end.is_ok(), damaged.len() == last_end);
+    assert!(end.err().is_none_or(|error| is_damage(&error) || error.kind() == ErrorKind::UnexpectedEof));
+}
+
 /// `bytes` come from somebody who lacks the secret, to either end.
 pub fn handshake(bytes: &[u8]) {
     let (secret, peer) = (Secret::new("unknown".into()), || tokio::io::join(bytes, Vec::new()));
-    assert!(block_on(handshake::answer(&mut peer(), &secret)).is_err());
+    assert!(block_on(handshake::answer(&mut peer(), &secret, Policy::tcp(true))).is_err());
     assert_harmless(
-        &block_on(handshake::dial(&mut peer(), &secret, Purpose::Coordinator)).unwrap_err().to_string(),
+        &block_on(handshake::dial(peer(), &secret, Purpose::Service, Policy::tcp(bytes.len() % 16 == 1)))
+            .err()
+            .unwrap()
+            .to_string(),
     );
     if let Some(purpose) = bytes.first_chunk().and_then(Purpose::decode) {
         assert_eq!(Purpose::decode(&purpose.encode()), Some(purpose));

@@ -64,6 +64,10 @@ pub(crate) fn signal_name(signal: i32) -> String {
         SIGALRM SIGTERM SIGXCPU SIGXFSZ SIGSYS)
 }
 
+pub(crate) fn on_or_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

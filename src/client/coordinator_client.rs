@@ -346,6 +346,7 @@ impl Client {
         self.outgoing = None;
         let limit = *self.dead_after.borrow();
         let fault = match (self.launched, lost) {
+            _ if lost.is_damage() => Fault::Died { rank: self.process.rank, how: Death::Damaged },
             (true, Lost::Silent) => {
                 Fault::LauncherLost(format!("it sent no heartbeat for {}", seconds(limit)))
             }

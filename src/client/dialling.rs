@@ -23,7 +23,8 @@ use crate::{
     job::{WorldId, fault::Fault, peers::PeerInfo},
     net::retry::{dial_local, retry, within},
     net::{
-        handshake::{self, LinkId, Purpose, Refusal},
+        handshake::{self, Established, LinkId, Purpose, Refusal},
+        policy::Policy,
         socket,
     },
     sys,
@@ -94,7 +95,7 @@ async fn open(
             || process.info.host_id == peer.host_id;
         if is_local { why } else { format!("{why}; {}", socket::ROUTE_ADVICE) }
     };
-    let probe = |addr| probe(addr, secret.clone(), limit, id);
+    let probe = |addr| probe(addr, secret.clone(), process.config.encrypt, limit, id);
     let candidates = routes::candidates(&process.info, process.coordinator, peer);
     let addr = process.routes.choose(peer.host_id, &candidates, probe).await;
     let addr = addr.map_err(|cause| failed(&candidates, cause))?;
@@ -119,7 +120,7 @@ pub(super) async fn report_unreachable(process: Arc<Process>, peers: Vec<(usize,
                 connection: 0,
                 connections: 1,
             };
-            let probe = |addr| probe(addr, secret.clone(), PROBE_LIMIT, id);
+            let probe = |addr| probe(addr, secret.clone(), process.config.encrypt, PROBE_LIMIT, id);
             let candidates = routes::candidates(&process.info, process.coordinator, &peer);
             probe(process.routes.choose(peer.host_id, &candidates, probe).await?).await.map(|()| rank)
         }));
@@ -133,8 +134,14 @@ pub(super) async fn report_unreachable(process: Arc<Process>, peers: Vec<(usize,
 }
 
 /// Opens a connection that the peer drops, since it is for no rank.
-async fn probe(addr: SocketAddr, secret: Secret, limit: Duration, id: LinkId) -> Result<(), Refusal> {
-    connect(addr, secret, limit, move |_| LinkId { to: u32::MAX, ..id }).await.map(drop)
+async fn probe(
+    addr: SocketAddr,
+    secret: Secret,
+    encrypt: bool,
+    limit: Duration,
+    id: LinkId,
+) -> Result<(), Refusal> {
+    connect(addr, secret, encrypt, limit, move |_| LinkId { to: u32::MAX, ..id }).await.map(drop)
 }
 
 /// The first connection's round trip decides how many there are.
@@ -153,14 +160,17 @@ async fn open_tcp(
             .connections
             .unwrap_or_else(|| needed(round_trip).clamp(1, most_connections(process.job_size.load(Relaxed))))
     };
-    let (first, id) = connect(addr, secret.clone(), limit, |round_trip| LinkId {
+    let (first, id) = connect(addr, secret.clone(), config.encrypt, limit, |round_trip| LinkId {
         connections: choose(round_trip) as u8,
         ..id
     })
     .await?;
     let mut others = sys::Tasks::new();
     for connection in 1..id.connections {
-        others.spawn(connect(addr, secret.clone(), limit, move |_| LinkId { connection, ..id }));
+        others.spawn(connect(addr, secret.clone(), config.encrypt, limit, move |_| LinkId {
+            connection,
+            ..id
+        }));
     }
     let mut streams = Vec::from_iter((0..id.connections).map(|_| None));
     streams[0] = Some(first);
@@ -177,9 +187,10 @@ async fn open_tcp(
 async fn connect(
     addr: SocketAddr,
     secret: Secret,
+    encrypt: bool,
     limit: Duration,
     name: impl Fn(Duration) -> LinkId,
-) -> Result<(TcpStream, LinkId), Refusal> {
+) -> Result<(Established<TcpStream>, LinkId), Refusal> {
     retry(|| async {
         // Only the connecting has a deadline. The peer's kernel answers it, however busy the peer is.
         let silent = || {
@@ -188,9 +199,11 @@ async fn connect(
                 format!("no answer in {}; is a firewall in the way?", seconds(limit)),
             )
         };
-        let mut stream = tokio::time::timeout(limit, socket::connect(addr)).await.map_err(|_| silent())??;
+        let stream = tokio::time::timeout(limit, socket::connect(addr)).await.map_err(|_| silent())??;
         let id = name(sys::round_trip(stream.as_fd()));
-        handshake::dial(&mut stream, &secret, Purpose::Link(id)).await.map(|()| (stream, id))
+        handshake::dial(stream, &secret, Purpose::Link(id), Policy::tcp(encrypt))
+            .await
+            .map(|stream| (stream, id))
     })
     .await
 }
@@ -205,13 +218,13 @@ fn failure(process: &Process, inbox: &Inbox, attempt: &str, cause: &Refusal) -> 
     format!("cannot {attempt}: {cause}")
 }
 
-fn tcp_link(process: &Process, stream: TcpStream) -> io::Result<TcpLink> {
+fn tcp_link(process: &Process, Established { stream, keys }: Established<TcpStream>) -> io::Result<TcpLink> {
     socket::tune(&stream, process.config.dead_after, process.config.send_buffer)?;
-    Ok(TcpLink::new(stream.into_std()?))
+    Ok(TcpLink::new(stream.into_std()?).with_keys(keys))
 }
 
 pub(super) enum Caller {
-    Tcp(TcpStream),
+    Tcp(Established<TcpStream>),
     Local(UnixStream),
 }
 

@@ -31,6 +31,7 @@ pub(crate) struct JobInfo {
     pub program: usize,
     pub parent: Option<String>,
     pub call_sites: bool,
+    pub encrypt: bool,
     pub store: Store,
     pub recovery: Recovery,
     /// Only the test kit sets one.
@@ -65,6 +66,7 @@ impl JobInfo {
             program,
             parent,
             call_sites: config.call_sites,
+            encrypt: config.encrypt,
             store,
             recovery: Recovery::default(),
             call_hook: OnceLock::new(),

@@ -64,7 +64,7 @@ impl Acceptors {
         tokio::select! {
             accepted = self.tcp.try_next() => accepted.map(|(stream, purpose)| (Caller::Tcp(stream), purpose)),
             Some(accepted) = async { Some(self.local.as_mut()?.try_next().await) } => {
-                accepted.map(|(socket, purpose)| (Caller::Local(socket), purpose))
+                accepted.map(|(socket, purpose)| (Caller::Local(socket.stream), purpose))
             }
         }
     }
@@ -78,6 +78,9 @@ fn deadline(config: &Config) -> Instant {
 pub(super) async fn prepare(config: &Config, identity: &mut Identity) -> Result<(Secret, Option<Server>)> {
     let (hosting, deadline) = (identity.hosts_coordinator(), deadline(config));
     let (secret, listener);
+    if hosting {
+        warn_of_secret(config, identity);
+    }
     if let Some(bootstrap) = &mut identity.bootstrap {
         listener = if hosting { Some(bootstrap.publish(config, deadline).await?) } else { None };
         (identity.addresses, secret) = bootstrap.look_up(config, deadline).await?;
@@ -90,6 +93,16 @@ pub(super) async fn prepare(config: &Config, identity: &mut Identity) -> Result<
     identity.hosted_at = Some(socket::own_address(bound));
     let rules = Rules { supervised: false, ..Rules::supervised(identity.size, config.dead_after) };
     Ok((secret.clone(), Some(Server::start(vec![listener], secret, rules)?.0)))
+}
+
+/// Rank 0 warns if others could come by the secret. Under a launcher of ours, that does.
+fn warn_of_secret(config: &Config, identity: &Identity) {
+    let is_sent = config.encrypt && !identity.is_on_one_host(config) && identity.bootstrap.is_some();
+    let sent = "the job's secret passes through its launcher or store, which may not encrypt it; \
+                set RANKWISE_SECRET on every host";
+    if let Some(warning) = config.secret.as_ref().map_or(is_sent.then_some(sent), Secret::warning) {
+        tracing::warn!(target: "rankwise", "{warning}");
+    }
 }
 
 fn given_secret(config: &Config, identity: &Identity) -> Result<Secret> {
@@ -259,5 +272,6 @@ fn listen_for_ranks(
     }
     let is_marked = identity.hosts_coordinator() && uses_marker(identity);
     let marker = if is_marked { Marker::set(&identity.addresses) } else { None };
-    Ok(Acceptors { tcp: Acceptor::new(listener, secret.of_rank(info.nonce)), local, _marker: marker })
+    let tcp = Acceptor::new(listener, secret.of_rank(info.nonce)).encrypting_data(config.encrypt);
+    Ok(Acceptors { tcp, local, _marker: marker })
 }

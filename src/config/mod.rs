@@ -60,6 +60,8 @@ pub struct Config {
     pub(crate) size: Option<usize>,
     pub(crate) addr: Option<String>,
     pub(crate) secret: Option<Secret>,
+    /// Whether links over TCP and services are encrypted.
+    pub(crate) encrypt: bool,
     pub(crate) transport: Transport,
     pub(crate) timeout: Duration,
     pub(crate) dead_after: Option<Duration>,
@@ -99,6 +101,7 @@ impl Config {
         config.size = config.read("RANKWISE_SIZE", whole, |text| text.parse().ok());
         config.addr = config.read("RANKWISE_ADDR", "host:port", |text| Some(text.into()));
         config.secret = config.read("RANKWISE_SECRET", "text", |text| Some(Secret::new(text.into())));
+        config.encrypt = config.read("RANKWISE_ENCRYPT", "1 or 0", parse_switch).unwrap_or(false);
         config.job = config.read("RANKWISE_JOB", "text", |text| Some(text.into()));
         config.parent = config.read("RANKWISE_PARENT", "text", |text| Some(text.into()));
         config.program = config.read("RANKWISE_PROGRAM", whole, |text| text.parse().ok());
@@ -136,6 +139,7 @@ impl Config {
             size: None,
             addr: None,
             secret: None,
+            encrypt: false,
             transport: Transport::Auto,
             timeout: Duration::from_secs(1800),
             dead_after: Some(Duration::from_secs(30)),
@@ -192,6 +196,12 @@ impl Config {
     pub fn secret(self, secret: impl Into<String>) -> Self {
         let secret = non_empty(secret.into()).map(Secret::new);
         Self { secret, ..self.overriding("RANKWISE_SECRET") }
+    }
+
+    /// Whether data that travels over TCP is encrypted too, as control messages always are (`RANKWISE_ENCRYPT`, off).
+    /// All ranks must agree.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self { encrypt, ..self.overriding("RANKWISE_ENCRYPT") }
     }
 
     /// How to reach other ranks (`RANKWISE_TRANSPORT`).
@@ -323,6 +333,14 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     }
 }
 
+fn parse_switch(text: &str) -> Option<bool> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 /// Reads `5000-5100`.
 pub(crate) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -354,6 +372,14 @@ impl Secret {
     /// another host, to another rank of the job, which must not pass for it.
     pub fn of_rank(&self, nonce: u128) -> Self {
         Self(format!("{}/{nonce:x}", self.0))
+    }
+
+    /// What to tell a user whose secret is short enough to guess.
+    pub fn warning(&self) -> Option<&'static str> {
+        (self.0.chars().count() < 16).then_some(
+            "RANKWISE_SECRET is short enough to guess from one recorded connection; \
+             use at least 16 random characters, as from `openssl rand -hex 16`",
+        )
     }
 
     pub fn expose(&self) -> &str {

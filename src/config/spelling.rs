@@ -13,6 +13,7 @@ const NAMES: &[&str] = &[
     "CACHE",
     "CONNECTIONS",
     "DEAD_AFTER",
+    "ENCRYPT",
     "GUARDS",
     "HOST",
     "INTERFACE",

@@ -16,7 +16,7 @@ use crate::{
     ErrorKind,
     error::Details,
     job::{WARN_AFTER, WorldId, WorldKey, fault::Fault, numbered::Numbered, peers::PeerTable},
-    text::{escape, list},
+    text::{escape, list, on_or_off},
 };
 
 pub(crate) const NOT_ELASTIC: &str = "only a job under `rankwise run --min-ranks M` can shrink";
@@ -56,7 +56,15 @@ impl Coordinator {
             )
         } else if is_late && self.liveness(rank) != Liveness::Alive || !is_late && self.generation > 0 {
             format!("the job has started without rank {rank}, which was declared lost")
+        } else if let Some((first, theirs)) = self.encryption.filter(|&(_, theirs)| theirs != info.encrypt) {
+            format!(
+                "ranks disagree on encryption: it is {} for rank {rank} ({process}), but {} for rank {first}; \
+                 give all the same RANKWISE_ENCRYPT or --encrypt",
+                on_or_off(info.encrypt),
+                on_or_off(theirs),
+            )
         } else {
+            self.encryption.get_or_insert((rank, info.encrypt));
             self.peer_table.0.insert(rank, info);
             self.ranks[rank].join(timeout);
             self.beat(vec![rank]);

@@ -17,7 +17,7 @@ use crate::{
     Error, Result,
     config::Secret,
     error::Details,
-    job::fault::Ending,
+    job::fault::{Death, Ending, Fault},
     net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
     store::{Store, link},
     sys::{Tasks, process},
@@ -90,7 +90,7 @@ impl Server {
             let listener =
                 TcpListener::from_std(listener).map_err(|cause| Error::io("host the coordinator", cause))?;
             tasks.spawn(accept(
-                Acceptor::new(listener, secret.clone()),
+                Acceptor::new(listener, secret.clone()).sparing_direct(),
                 store.clone(),
                 observers.clone(),
                 events.clone(),
@@ -338,6 +338,9 @@ async fn serve_rank(mut connection: Connection, events: mpsc::UnboundedSender<Ev
         if delivered && !last { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
     // The coordinator sends the heartbeats and judges silence itself, so that tests can do both in virtual time.
-    let _ = connection.run(&mut outgoing, None, deliver).await;
+    if connection.run(&mut outgoing, None, deliver).await.is_err_and(|lost| lost.is_damage()) {
+        let fault = Fault::Died { rank, how: Death::Damaged };
+        events.send(Event::Received(rank, ToCoordinator::Failed(fault))).ok()?;
+    }
     events.send(Event::Disconnected(rank)).ok()
 }

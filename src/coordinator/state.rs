@@ -119,6 +119,8 @@ pub(crate) struct Coordinator {
     pub(super) joining_for: Duration,
     /// Whether any rank has called `init`.
     pub(super) anyone_joined: bool,
+    /// The first rank to join, and whether it encrypts its links.
+    pub(super) encryption: Option<(usize, bool)>,
     /// Why there will be no further membership.
     pub(super) refusal: Option<Details>,
     /// Whether every world is broken.
@@ -148,6 +150,7 @@ impl Coordinator {
             admission: Admission::default(),
             joining_for: Duration::ZERO,
             anyone_joined: false,
+            encryption: None,
             refusal: None,
             failed: false,
             groups: Map::default(),

@@ -24,6 +24,8 @@ mod work;
 
 pub(crate) use handle::Handle;
 pub(crate) use loans::Loans;
+#[cfg(fuzzing)]
+pub use messages::fuzz::messages as fuzz_messages;
 pub(crate) use messages::{Envelope, Exchange, FromAny, Pattern, Typed};
 pub use pending::Pending;
 pub(crate) use queue::Started;

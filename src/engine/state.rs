@@ -158,6 +158,11 @@ impl Engine {
             return Err(self.fail_for_lack_of("get shared memory", cause));
         }
         let peer = self.endpoint.job_rank(link);
+        if let LinkError::Damaged = *error {
+            let (fault, call) =
+                (Fault::damaged_link(self.endpoint.comm.job_rank(), peer), self.collectives.signature);
+            return Err(self.fail(Tell::World, call.number, fault, &call.title()));
+        }
         match self.endpoint.is_for_collectives(link) {
             true => self.collectives.watchdog.link_broke(peer, *error),
             false => self.messages.watchdog.link_broke(peer, *error),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{WorldName, peers::RankNames};
 use crate::{
     error::{Details, Error, ErrorKind, explain},
+    net::record::DAMAGED,
     signature::Signature,
     text::{MAX_LISTED, escape, list, seconds, signal_name},
 };
@@ -29,6 +30,8 @@ pub(crate) enum Death {
     Silent(Duration),
     /// At the hands of the test kit.
     Simulated,
+    /// A record between it and the coordinator was damaged.
+    Damaged,
 }
 
 /// Ranks that made the same call.
@@ -137,6 +140,11 @@ impl Fault {
             Self::Unable { rank, errno, .. } if rank == job_rank => errno.map(io::Error::from_raw_os_error),
             _ => None,
         }
+    }
+
+    /// The link between two ranks has carried a damaged record.
+    pub fn damaged_link(rank: usize, peer: usize) -> Self {
+        Self::LinkDown { ends: [rank.min(peer), rank.max(peer)], cause: DAMAGED.into() }
     }
 
     /// [`Late`](Self::Late), with no places.
@@ -325,6 +333,7 @@ impl Death {
             Self::Vanished => {
                 format!("hung up without a goodbye{context}; it was killed, crashed or exited abruptly")
             }
+            Self::Damaged => format!("lost its connection to the coordinator{context}: {DAMAGED}"),
             Self::Silent(limit) => format!(
                 "sent no heartbeat for {}{context}; it is frozen or out of reach \
                  (under a debugger, set RANKWISE_DEAD_AFTER=0)",

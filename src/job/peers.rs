@@ -31,6 +31,8 @@ pub(crate) struct PeerInfo {
     /// Its round trip to the coordinator, and its `RANKWISE_WINDOW`. Every rank derives the same window from all of them.
     pub round_trip: Duration,
     pub window: Option<usize>,
+    /// Its `RANKWISE_ENCRYPT`, on which all ranks must agree.
+    pub encrypt: bool,
     /// The CPUs that it may run on, as a bit mask.
     cpus: Vec<u8>,
     /// How many of them a cgroup lets it keep busy, if not all.
@@ -59,6 +61,7 @@ impl PeerInfo {
             local: None,
             round_trip: Duration::ZERO,
             window: config.window,
+            encrypt: config.encrypt,
             cpus,
             quota: (usable < allowed.len()).then_some(usable),
         }

@@ -127,6 +127,7 @@ pub struct Job {
     pub(super) agent: Option<String>,
     pub(super) interface: Option<String>,
     pub(super) ports: Option<RangeInclusive<u16>>,
+    pub(super) encrypt: bool,
     pub(super) bind: Bind,
     pub(super) timeout: Option<Duration>,
     pub(super) grace: Option<Duration>,
@@ -200,6 +201,12 @@ impl Job {
     /// The only ports that the job listens on.
     pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
         Self { ports: Some(ports), ..self }
+    }
+
+    /// Whether the ranks encrypt their data too, as `RANKWISE_ENCRYPT=1` has them do.
+    /// A job that an encrypting rank [spawns](crate::World::spawn) always does.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self { encrypt, ..self }
     }
 
     /// Gives each rank its own share of its host's CPUs.

@@ -39,6 +39,9 @@ mod warnings;
 use std::{env, io::Write, process};
 
 pub use job::{Bind, Job, Program};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use pmi::fuzz::pmi as fuzz_pmi;
 #[doc(hidden)]
 pub use remote::serve_as_agent;
 pub use spawn::child::Child;

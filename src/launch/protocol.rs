@@ -90,10 +90,11 @@ impl LaunchSpec {
         });
         let ours =
             |name: &OsString| name.as_encoded_bytes().starts_with(b"RANKWISE_") && name != "RANKWISE_SECRET";
+        let encrypt = job.encrypt.then(|| ("RANKWISE_ENCRYPT".into(), "1".into()));
         Self {
             programs: programs.collect(),
             bind: job.bind,
-            settings: std::env::vars_os().filter(|(name, _)| ours(name)).collect(),
+            settings: std::env::vars_os().filter(|(name, _)| ours(name)).chain(encrypt).collect(),
             dirs: directory::paths().into_iter().map(Into::into).collect(),
         }
     }
@@ -105,7 +106,7 @@ pub(super) struct Start {
     pub ranks: Vec<RankStart>,
     /// Among how many slots the host's CPUs are shared out.
     pub slots: usize,
-    /// The variables that tell them of their job. The secret is not among them: the link is not encrypted.
+    /// The variables that tell them of their job. The secret is not among them: each host has it already.
     pub env: Vec<(String, String)>,
     /// Those that torchrun would set. The user's own take their place.
     pub torch_env: Vec<(String, String)>,

@@ -181,7 +181,7 @@ async fn accept(
         let (mut connection, index) = tokio::select! {
             (stream, purpose) = acceptor.next() => {
                 if let Purpose::Agent { index } = purpose
-                    && socket::tune(&stream, dead_after, None).is_ok()
+                    && socket::tune(&*stream, dead_after, None).is_ok()
                 {
                     let mut connection = Connection::from(stream);
                     dialled.spawn(async move { connection.receive().await.map(|Hello| (connection, index)) });

@@ -2,14 +2,20 @@
 
 use std::{env, io::Write};
 
-use super::job::Job;
-use crate::config::misspelt;
+use super::job::{Hosts, Job};
+use crate::{Config, config::misspelt};
 
 /// Warns of the environment of `job`, which has `size` ranks.
 pub(super) fn check_environment(job: &Job, size: usize) {
     let given = job.programs.iter().flat_map(|program| &program.env).map(|(name, _)| name.clone());
     for warning in misspelt(env::vars_os().map(|(name, _)| name).chain(given)) {
         warn(&warning);
+    }
+    // Any other job has a secret of the launcher's making.
+    if let Hosts::Nodes { .. } = job.hosts
+        && let Some(warning) = Config::new().secret.and_then(|secret| secret.warning())
+    {
+        warn(warning);
     }
     if let Some(asked) = env::var("WORLD_SIZE").ok().and_then(|text| text.parse::<usize>().ok())
         && asked > size

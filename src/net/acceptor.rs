@@ -9,7 +9,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::handshake::{self, Purpose};
+use super::{
+    handshake::{self, Established, Purpose},
+    policy::Policy,
+};
 use crate::{
     config::Secret,
     sys::{self, Tasks},
@@ -21,10 +24,19 @@ const MAX_HANDSHAKES: usize = 128;
 const GRACE: Duration = Duration::from_millis(50);
 const DEADLINE: Duration = Duration::from_secs(10);
 
+/// What decides whether a TCP connection is encrypted.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    encrypts_data: bool,
+    spares_direct: bool,
+}
+
 pub(crate) trait Listener {
     type Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static;
 
     fn take(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+
+    fn policy(stream: &Self::Stream, options: Options) -> Policy;
 }
 
 impl Listener for TcpListener {
@@ -35,6 +47,11 @@ impl Listener for TcpListener {
         stream.set_nodelay(true)?;
         Ok(stream)
     }
+
+    fn policy(stream: &TcpStream, options: Options) -> Policy {
+        let policy = Policy::tcp(options.encrypts_data);
+        if options.spares_direct { policy.sparing(stream) } else { policy }
+    }
 }
 
 impl Listener for UnixListener {
@@ -43,12 +60,19 @@ impl Listener for UnixListener {
     async fn take(&self) -> io::Result<UnixStream> {
         Ok(self.accept().await?.0)
     }
+
+    fn policy(_: &UnixStream, _: Options) -> Policy {
+        Policy::UNIX
+    }
 }
+
+type Accepted<L> = (Established<<L as Listener>::Stream>, Purpose);
 
 pub(crate) struct Acceptor<L: Listener = TcpListener> {
     listener: L,
     secret: Secret,
-    handshakes: Tasks<Option<(L::Stream, Purpose)>>,
+    options: Options,
+    handshakes: Tasks<Option<Accepted<L>>>,
     /// When each unfinished handshake began, oldest first. Dropping its sender ends it.
     waiting: VecDeque<(Instant, oneshot::Sender<()>)>,
     /// After a failed `accept`, when to try again.
@@ -62,6 +86,7 @@ impl<L: Listener> Acceptor<L> {
         Self {
             listener,
             secret,
+            options: Options::default(),
             handshakes: Tasks::new(),
             waiting: VecDeque::new(),
             resume: None,
@@ -74,8 +99,18 @@ impl<L: Listener> Acceptor<L> {
         Self { grace_in_shortage: grace, ..self }
     }
 
+    /// Whether links and services must be encrypted, or must not.
+    pub fn encrypting_data(self, encrypts_data: bool) -> Self {
+        Self { options: Options { encrypts_data, ..self.options }, ..self }
+    }
+
+    /// For a coordinator: a rank's connection may stay plain if it does not leave the kernel.
+    pub fn sparing_direct(self) -> Self {
+        Self { options: Options { spares_direct: true, ..self.options }, ..self }
+    }
+
     /// The next authenticated connection. Cancel safe.
-    pub async fn next(&mut self) -> (L::Stream, Purpose) {
+    pub async fn next(&mut self) -> Accepted<L> {
         loop {
             if let Ok(authenticated) = self.try_next().await {
                 return authenticated;
@@ -84,7 +119,7 @@ impl<L: Listener> Acceptor<L> {
     }
 
     /// Like [`next`](Self::next), but fails when descriptors have run out and no unfinished handshake holds any.
-    pub async fn try_next(&mut self) -> io::Result<(L::Stream, Purpose)> {
+    pub async fn try_next(&mut self) -> io::Result<Accepted<L>> {
         loop {
             self.waiting.retain(|(_, handshake)| !handshake.is_closed());
             let full = self
@@ -117,15 +152,14 @@ impl<L: Listener> Acceptor<L> {
     fn start_handshake(&mut self, mut stream: L::Stream) {
         let (keep, evicted) = oneshot::channel();
         self.waiting.push_back((Instant::now(), keep));
-        let secret = self.secret.clone();
+        let (secret, policy) = (self.secret.clone(), L::policy(&stream, self.options));
         self.handshakes.spawn(async move {
             let authenticated = tokio::select! {
                 biased;
-                outcome = tokio::time::timeout(DEADLINE, handshake::answer(&mut stream, &secret)) => outcome.ok()?.ok()?,
+                outcome = tokio::time::timeout(DEADLINE, handshake::answer(&mut stream, &secret, policy)) => outcome.ok()?.ok()?,
                 _ = evicted => return None,
             };
-            let purpose = authenticated.confirm(&mut stream).await.ok()?;
-            Some((stream, purpose))
+            authenticated.confirm(stream).await.ok()
         });
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A short exchange calls [`Connection::send`] and [`Connection::receive`] in turn. A long one hands
 //! the connection to [`Connection::run`], which moves messages both ways at once. Services take the
-//! two halves, so that tensors go between the socket and the caller's memory with no copy.
+//! two halves, so that tensors go between the socket and the caller's memory with no copy, unless they
+//! are encrypted.
 
 use std::{
     future::poll_fn,
@@ -20,7 +21,7 @@ use tokio::{
     sync::mpsc::UnboundedReceiver,
 };
 
-use super::{codec, heartbeat::Heartbeat};
+use super::{codec, encrypted, handshake::Established, heartbeat::Heartbeat, record::is_damage};
 
 /// Small, since a coordinator has one for each rank. Longer reads go straight to their destination.
 const READ_BUFFER: usize = 4 << 10;
@@ -40,6 +41,13 @@ pub(crate) enum Lost {
     Io(io::Error),
     /// The [`Heartbeat`]'s limit passed with no message.
     Silent,
+}
+
+impl Lost {
+    /// Whether either end has received a damaged record.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Io(cause) if is_damage(cause))
+    }
 }
 
 /// What [`Connection::run`] can send. It is dropped once it has been written, or never can be.
@@ -84,7 +92,7 @@ impl<T: Outgoing + Send + 'static> Queue for UnboundedReceiver<T> {
 }
 
 impl Connection {
-    fn new(
+    pub fn new(
         reader: impl AsyncRead + Send + Sync + Unpin + 'static,
         writer: impl AsyncWrite + Send + Sync + Unpin + 'static,
     ) -> Self {
@@ -151,9 +159,13 @@ async fn if_some<F: Future>(future: Option<F>) -> Option<F::Output> {
     Some(pin!(future?).await)
 }
 
-impl From<TcpStream> for Connection {
-    fn from(stream: TcpStream) -> Self {
-        let (reader, writer) = stream.into_split();
+impl From<Established<TcpStream>> for Connection {
+    fn from(Established { stream, keys }: Established<TcpStream>) -> Self {
+        let Some(keys) = keys else {
+            let (reader, writer) = stream.into_split();
+            return Self::new(reader, writer);
+        };
+        let (reader, writer) = encrypted::split(stream, keys);
         Self::new(reader, writer)
     }
 }
@@ -200,7 +212,7 @@ impl Writer {
             progress.begun = written.is_ok();
             IoSlice::advance_slices(&mut progress.rest, written?);
         }
-        Ok(())
+        self.stream.flush().await
     }
 
     pub async fn close(&mut self) {

@@ -2,60 +2,43 @@
 //!
 //! ```text
 //! dialler → greeting: "rankwise", version (u32), nonce (16 bytes)
-//!         ← greeting
-//! dialler → purpose (24 bytes), proof
-//!         ← 1 and a proof, or 0
+//!         ← greeting, socket id (16 bytes)
+//! dialler → purpose (24 bytes), whether it encrypts (1 byte), proof, [key share]
+//!         ← 1, proof, [key share]; or 0 if the secrets differ, or 2 if the ends disagree on encrypting
 //! ```
 //!
-//! A proof is the HMAC-SHA256, keyed with the secret, of the prover's role, both greetings and the
-//! purpose. Fresh nonces make a recorded one useless. Integers are little-endian.
+//! A proof is the HMAC-SHA256, keyed with the secret, of the prover's role and all that precedes
+//! the first proof. Fresh nonces make a recorded one useless. Integers are little-endian.
+//!
+//! The [`Policy`] says whether to encrypt. The key shares are the two messages of a [Noise handshake](super::noise),
+//! whose prologue is what the proofs cover. Proofs are far cheaper, so strangers and plain links cost no key exchange.
 
-use std::io;
+use std::{io, ops::Deref};
 
-use bytes::{Buf, BufMut};
+use bytes::Buf;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::{config::Secret, sys};
+pub(crate) use super::purpose::{LinkId, Purpose};
+use super::{
+    noise::{KeyExchange, KeyShare, Keys},
+    policy::{Policy, SocketId},
+};
+use crate::{config::Secret, sys, text::on_or_off};
 
 /// Changes with any change to frames, control messages, shared memory or plans.
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 const MAGIC: [u8; 8] = *b"rankwise";
 
 type Greeting = [u8; 28];
 type Proof = [u8; 32];
+/// A purpose, and 1 if the connection is encrypted.
+type Request = [u8; 25];
 
-/// What a connection is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// A rank, to the coordinator.
-    Coordinator,
-    /// A host's agent, to the launcher.
-    Agent { index: u32 },
-    /// A rank, to another rank.
-    Link(LinkId),
-    /// A cache of the job's store, to the next one up.
-    Store,
-    /// `rankwise status` or `profile`, to a coordinator or a service.
-    Observer,
-    /// A client, to a service.
-    Service,
-}
-
-/// Which link a connection is. Ranks have their numbers in the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LinkId {
-    pub world: u64,
-    pub generation: u32,
-    pub from: u32,
-    pub to: u32,
-    /// Whether it carries messages from `from` to `to`, rather than collectives.
-    pub messages: bool,
-    /// Which of the link's connections this is, and how many it has: at most 16.
-    pub connection: u8,
-    pub connections: u8,
-}
+const OTHER_SECRET: u8 = 0;
+const ACCEPTED: u8 = 1;
+const OTHER_ENCRYPTION: u8 = 2;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -69,6 +52,11 @@ pub(crate) enum Refusal {
     Version(u32),
     #[error("the secrets differ: it belongs to another job, or RANKWISE_SECRET is wrong")]
     Secret,
+    #[error(
+        "encryption is {} here and {} there; give both the same RANKWISE_ENCRYPT",
+        on_or_off(*.ours), on_or_off(!*.ours)
+    )]
+    Encryption { ours: bool },
 }
 
 impl Refusal {
@@ -79,54 +67,116 @@ impl Refusal {
     }
 }
 
-pub(crate) async fn dial<S>(stream: &mut S, secret: &Secret, purpose: Purpose) -> Result<(), Refusal>
+/// A stream that has passed the handshake. It lends the stream, for its addresses and options.
+pub(crate) struct Established<S> {
+    pub stream: S,
+    /// With keys, the stream carries [records](super::record).
+    pub keys: Option<Keys>,
+}
+
+impl<S> Deref for Established<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.stream
+    }
+}
+
+pub(crate) async fn dial<S>(
+    mut stream: S,
+    secret: &Secret,
+    purpose: Purpose,
+    policy: Policy,
+) -> Result<Established<S>, Refusal>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     let ours = greeting()?;
     stream.write_all(&ours).await?;
-    let theirs = read_greeting(stream).await?;
+    let theirs = read_greeting(&mut stream).await?;
     check_version(&theirs)?;
-    let purpose = purpose.encode();
-    let mac = |role| mac(secret, role, [&ours, &theirs, &purpose]);
-    stream.write_all(&[&purpose[..], &mac(b'd').finalize().into_bytes()].concat()).await?;
-    if stream.read_u8().await? != 1 {
-        return Err(Refusal::Secret);
+    let socket_id: SocketId = read(&mut stream).await?;
+    let encrypt = policy.encrypts(purpose, socket_id);
+    let request = [&purpose.encode()[..], &[encrypt.into()]].concat();
+    let transcript = [&ours[..], &theirs, &socket_id, &request].concat();
+    let mut message = [&request[..], &mac(secret, b'd', &transcript).finalize().into_bytes()].concat();
+    let mut exchange = encrypt.then(|| KeyExchange::new(true, secret.expose(), &transcript)).transpose()?;
+    if let Some(exchange) = &mut exchange {
+        message.extend_from_slice(&exchange.write()?);
     }
-    let proof: Proof = read(stream).await?;
-    mac(b'a').verify_slice(&proof).map_err(|_| Refusal::Secret)
+    stream.write_all(&message).await?;
+    match stream.read_u8().await? {
+        ACCEPTED => {}
+        OTHER_ENCRYPTION => return Err(Refusal::Encryption { ours: encrypt }),
+        _ => return Err(Refusal::Secret),
+    }
+    let proof: Proof = read(&mut stream).await?;
+    mac(secret, b'a', &transcript).verify_slice(&proof).map_err(|_| Refusal::Secret)?;
+    if let Some(exchange) = &mut exchange {
+        exchange.read(&read(&mut stream).await?)?;
+    }
+    Ok(Established { stream, keys: exchange.map(KeyExchange::finish).transpose()? })
 }
 
 /// A dialler that is authenticated, and waits for [`Authenticated::confirm`].
 pub(crate) struct Authenticated {
     purpose: Purpose,
     proof: Proof,
+    exchange: Option<KeyExchange>,
 }
 
-pub(crate) async fn answer<S>(stream: &mut S, secret: &Secret) -> Result<Authenticated, Refusal>
+pub(crate) async fn answer<S>(
+    stream: &mut S,
+    secret: &Secret,
+    policy: Policy,
+) -> Result<Authenticated, Refusal>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     let theirs = read_greeting(stream).await?;
-    let ours = greeting()?;
+    let ours = [&greeting()?[..], &policy.socket_id].concat();
     stream.write_all(&ours).await?;
     check_version(&theirs)?;
-    let purpose: [u8; 24] = read(stream).await?;
+    let request: Request = read(stream).await?;
     let proof: Proof = read(stream).await?;
-    let mac = |role| mac(secret, role, [&theirs, &ours, &purpose]);
-    if mac(b'd').verify_slice(&proof).is_err() {
-        stream.write_u8(0).await?;
+    let [purpose @ .., encrypt] = request;
+    // Closing with it unread could discard a refusal.
+    let share: Option<KeyShare> = if encrypt == 1 { Some(read(stream).await?) } else { None };
+    let transcript = [&theirs[..], &ours, &request].concat();
+    if mac(secret, b'd', &transcript).verify_slice(&proof).is_err() {
+        stream.write_u8(OTHER_SECRET).await?;
         return Err(Refusal::Secret);
     }
     let purpose = Purpose::decode(&purpose).ok_or(Refusal::NotRankwise)?;
-    Ok(Authenticated { purpose, proof: mac(b'a').finalize().into_bytes().into() })
+    if !policy.allows(purpose, share.is_some()) {
+        stream.write_u8(OTHER_ENCRYPTION).await?;
+        return Err(Refusal::Encryption { ours: share.is_none() });
+    }
+    let mut exchange = None;
+    if let Some(share) = share {
+        exchange.insert(KeyExchange::new(false, secret.expose(), &transcript)?).read(&share)?;
+    }
+    Ok(Authenticated {
+        purpose,
+        proof: mac(secret, b'a', &transcript).finalize().into_bytes().into(),
+        exchange,
+    })
 }
 
 impl Authenticated {
     /// From here on the dialler counts on the connection, so no deadline may drop it.
-    pub async fn confirm(self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<Purpose> {
-        stream.write_all(&[&[1], &self.proof[..]].concat()).await?;
-        Ok(self.purpose)
+    pub async fn confirm<S: AsyncWrite + Unpin>(
+        self,
+        mut stream: S,
+    ) -> io::Result<(Established<S>, Purpose)> {
+        let Self { purpose, proof, mut exchange } = self;
+        let mut message = [&[ACCEPTED], &proof[..]].concat();
+        if let Some(exchange) = &mut exchange {
+            message.extend_from_slice(&exchange.write()?);
+        }
+        let keys = exchange.map(KeyExchange::finish).transpose()?;
+        stream.write_all(&message).await?;
+        Ok((Established { stream, keys }, purpose))
     }
 }
 
@@ -160,58 +210,10 @@ async fn read<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Resu
     Ok(bytes)
 }
 
-fn mac(secret: &Secret, role: u8, transcript: [&[u8]; 3]) -> Hmac<Sha256> {
+fn mac(secret: &Secret, role: u8, transcript: &[u8]) -> Hmac<Sha256> {
     let mac =
         Hmac::<Sha256>::new_from_slice(secret.expose().as_bytes()).expect("HMAC takes a key of any length");
-    transcript.into_iter().fold(mac.chain_update([role]), Mac::chain_update)
-}
-
-impl Purpose {
-    pub fn encode(self) -> [u8; 24] {
-        let mut bytes = [0; 24];
-        let mut out = &mut bytes[..];
-        match self {
-            Self::Coordinator => out.put_u16_le(1),
-            Self::Store => out.put_u16_le(4),
-            Self::Observer => out.put_u16_le(5),
-            Self::Service => out.put_u16_le(6),
-            Self::Agent { index } => {
-                out.put_u16_le(2);
-                out.put_u32_le(index);
-            }
-            Self::Link(id) => {
-                out.put_u16_le(3);
-                out.put_u64_le(id.world);
-                out.put_u32_le(id.generation);
-                out.put_u32_le(id.from);
-                out.put_u32_le(id.to);
-                out.put_u8(id.connection << 1 | u8::from(id.messages));
-                out.put_u8(id.connections);
-            }
-        }
-        bytes
-    }
-
-    pub fn decode(bytes: &[u8; 24]) -> Option<Self> {
-        let mut bytes = &bytes[..];
-        Some(match bytes.get_u16_le() {
-            1 => Self::Coordinator,
-            2 => Self::Agent { index: bytes.get_u32_le() },
-            3 => Self::Link(LinkId {
-                world: bytes.get_u64_le(),
-                generation: bytes.get_u32_le(),
-                from: bytes.get_u32_le(),
-                to: bytes.get_u32_le(),
-                messages: bytes[0] & 1 == 1,
-                connection: bytes.get_u8() >> 1,
-                connections: bytes.get_u8(),
-            }),
-            4 => Self::Store,
-            5 => Self::Observer,
-            6 => Self::Service,
-            _ => return None,
-        })
-    }
+    mac.chain_update([role]).chain_update(transcript)
 }
 
 #[cfg(test)]
@@ -244,15 +246,18 @@ mod tests {
     fn handshake(
         secrets: [&str; 2],
         purpose: Purpose,
+        encrypts: [bool; 2],
         [there, back]: [Option<usize>; 2],
     ) -> (Result<(), Refusal>, Result<Purpose, Refusal>) {
+        let policies = encrypts.map(Policy::tcp);
         let [dialler, answerer] = secrets.map(|secret| Secret::new(secret.into()));
         let ((near, near_wire), (far, far_wire)) = (duplex(256), duplex(256));
         let ((near_out, near_in), (far_out, far_in)) =
             (tokio::io::split(near_wire), tokio::io::split(far_wire));
-        let dialling = async |mut stream: DuplexStream| dial(&mut stream, &dialler, purpose).await;
+        let dialling =
+            async |stream: DuplexStream| dial(stream, &dialler, purpose, policies[0]).await.map(drop);
         let answering = async |mut stream: DuplexStream| {
-            Ok(answer(&mut stream, &answerer).await?.confirm(&mut stream).await?)
+            Ok(answer(&mut stream, &answerer, policies[1]).await?.confirm(stream).await?.1)
         };
         let (dialled, answered, (), ()) = block_on(async {
             tokio::join!(
@@ -268,19 +273,30 @@ mod tests {
     #[test]
     fn equal_secrets_carry_every_purpose() {
         for purpose in [Purpose::Coordinator, Purpose::Agent { index: 9 }, LINK, Purpose::Store] {
-            assert!(
-                matches!(handshake(["a", "a"], purpose, [None; 2]), (Ok(()), Ok(heard)) if heard == purpose)
-            );
+            for encrypt in [false, true] {
+                let outcomes = handshake(["a", "a"], purpose, [encrypt; 2], [None; 2]);
+                assert!(matches!(outcomes, (Ok(()), Ok(heard)) if heard == purpose));
+            }
         }
     }
 
     #[test]
     fn different_secrets_are_refused_at_both_ends() {
         for secrets in [["a", "b"], ["", "a"], ["a", ""]] {
-            assert!(matches!(
-                handshake(secrets, LINK, [None; 2]),
-                (Err(Refusal::Secret), Err(Refusal::Secret))
-            ));
+            for encrypts in [[false; 2], [true; 2], [true, false]] {
+                let outcomes = handshake(secrets, LINK, encrypts, [None; 2]);
+                assert!(matches!(outcomes, (Err(Refusal::Secret), Err(Refusal::Secret))));
+            }
+        }
+    }
+
+    #[test]
+    fn ends_that_disagree_on_encrypting_are_both_told() {
+        let (on, off) = ("encryption is on here and off there", "encryption is off here and on there");
+        for (encrypts, expected) in [([true, false], [on, off]), ([false, true], [off, on])] {
+            let (dialled, answered) = handshake(["a", "a"], LINK, encrypts, [None; 2]);
+            assert!(dialled.unwrap_err().to_string().starts_with(expected[0]));
+            assert!(answered.unwrap_err().to_string().starts_with(expected[1]));
         }
     }
 
@@ -294,8 +310,8 @@ mod tests {
         };
         let ((mut dialler, _listener), (mut listener, mut old_dialler)) = (old(), old());
         let refusals = [
-            block_on(dial(&mut dialler, &secret, LINK)).err(),
-            block_on(answer(&mut listener, &secret)).err(),
+            block_on(dial(&mut dialler, &secret, LINK, Policy::UNIX)).err(),
+            block_on(answer(&mut listener, &secret, Policy::UNIX)).err(),
         ];
         for refusal in refusals {
             let expected = format!("protocol version 1 and this program version {VERSION};");
@@ -307,14 +323,13 @@ mod tests {
 
     #[test]
     fn no_byte_can_be_changed_on_the_way() {
-        for at in 0..28 + 24 + 32 {
-            assert!(
-                matches!(handshake(["a", "a"], LINK, [Some(at), None]), (Err(_), Err(_))),
-                "byte {at} there"
-            );
+        let share = size_of::<KeyShare>();
+        for at in 0..28 + 25 + 32 + share {
+            let outcomes = handshake(["a", "a"], LINK, [true; 2], [Some(at), None]);
+            assert!(matches!(outcomes, (Err(_), Err(_))), "byte {at} there");
         }
-        for at in 0..28 + 1 + 32 {
-            assert!(handshake(["a", "a"], LINK, [None, Some(at)]).0.is_err(), "byte {at} back");
+        for at in 0..28 + 16 + 1 + 32 + share {
+            assert!(handshake(["a", "a"], LINK, [true; 2], [None, Some(at)]).0.is_err(), "byte {at} back");
         }
     }
 
@@ -323,11 +338,11 @@ mod tests {
         let ((mut near, mut far), secret) = (duplex(256), Secret::new("a".into()));
         let mirror = async {
             let greeting: Greeting = read(&mut far).await?;
-            far.write_all(&greeting).await?;
-            let claim: [u8; 24 + 32] = read(&mut far).await?;
-            far.write_all(&[&[1], &claim[24..]].concat()).await
+            far.write_all(&[&greeting[..], &[0; 16]].concat()).await?;
+            let claim: [u8; 25 + 32] = read(&mut far).await?;
+            far.write_all(&[&[1], &claim[25..]].concat()).await
         };
-        let outcomes = block_on(async { tokio::join!(dial(&mut near, &secret, LINK), mirror) });
+        let outcomes = block_on(async { tokio::join!(dial(&mut near, &secret, LINK, Policy::UNIX), mirror) });
         assert!(matches!(outcomes, (Err(Refusal::Secret), Ok(()))));
     }
 }

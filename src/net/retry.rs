@@ -7,7 +7,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::handshake::{self, Purpose, Refusal};
+use super::{
+    handshake::{self, Purpose, Refusal},
+    policy::Policy,
+};
 use crate::{config::Secret, text::seconds};
 
 /// The pauses between attempts. They double from a millisecond.
@@ -79,8 +82,8 @@ pub(crate) async fn retry<T, F: Future<Output = Result<T, Refusal>>>(
 /// Dials a Unix socket on this host.
 pub(crate) async fn dial_local(name: &str, secret: &Secret, purpose: Purpose) -> Result<UnixStream, Refusal> {
     let attempt = || async move {
-        let mut socket = UnixStream::connect(name).await?;
-        handshake::dial(&mut socket, secret, purpose).await.map(|()| socket)
+        let socket = UnixStream::connect(name).await?;
+        Ok(handshake::dial(socket, secret, purpose, Policy::UNIX).await?.stream)
     };
     retry(attempt).await
 }

@@ -13,8 +13,9 @@ use tokio::net::TcpStream;
 
 pub(crate) use super::interfaces::{address_on, candidates, in_each_zone, interfaces};
 use super::{
-    handshake::{self, Purpose, Refusal},
+    handshake::{self, Established, Purpose, Refusal},
     interfaces::{is_link_local, with_own_zone},
+    policy::Policy,
 };
 use crate::{Error, Result, config::Secret, sys::Tasks, text::escape};
 
@@ -138,13 +139,23 @@ pub(crate) async fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-/// Dials every address of every host at once, so that a dead one costs nothing, and keeps the first
-/// to answer. Of several refusals it returns one by a live peer, which is the most informative.
+/// [`dial_any_with`], for a control connection.
 pub(crate) async fn dial_any(
     hosts: &[(String, u16)],
     secret: &Secret,
     purpose: Purpose,
-) -> Result<TcpStream, Refusal> {
+) -> Result<Established<TcpStream>, Refusal> {
+    dial_any_with(hosts, secret, purpose, false).await
+}
+
+/// Dials every address of every host at once, so that a dead one costs nothing, and keeps the first
+/// to answer. Of several refusals it returns one by a live peer, which is the most informative.
+pub(crate) async fn dial_any_with(
+    hosts: &[(String, u16)],
+    secret: &Secret,
+    purpose: Purpose,
+    encrypts_data: bool,
+) -> Result<Established<TcpStream>, Refusal> {
     const REDIAL: Duration = Duration::from_millis(100);
     let mut lookups = Tasks::new();
     for host in hosts.iter().cloned() {
@@ -153,8 +164,9 @@ pub(crate) async fn dial_any(
     let dial = |addr: SocketAddr, pause: Duration| {
         let secret = secret.clone();
         let attempt = async move {
-            let mut stream = connect(addr).await?;
-            handshake::dial(&mut stream, &secret, purpose).await.map(|()| stream)
+            let stream = connect(addr).await?;
+            let policy = Policy::tcp(encrypts_data).sparing(&stream);
+            handshake::dial(stream, &secret, purpose, policy).await
         };
         async move {
             if !pause.is_zero() {

@@ -84,6 +84,11 @@ impl ClientBuilder {
         Self { config: self.config.secret(secret), ..self }
     }
 
+    /// Whether calls are encrypted (`RANKWISE_ENCRYPT`, off). The server must agree.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self { config: self.config.encrypt(encrypt), ..self }
+    }
+
     /// How long to keep trying a server that is not there yet, or has no descriptor for this client (60 s).
     pub fn retry_for(self, retry: Duration) -> Self {
         Self { retry, ..self }
@@ -100,8 +105,8 @@ impl ClientBuilder {
         // Why the server last turned this client away, which says more than a later attempt that it drops.
         let refused = Mutex::new(None);
         let greet = || async {
-            let stream = socket::dial_any(&hosts, &secret, Purpose::Service).await?;
-            socket::tune(&stream, config.dead_after, None)?;
+            let stream = socket::dial_any_with(&hosts, &secret, Purpose::Service, config.encrypt).await?;
+            socket::tune(&*stream, config.dead_after, None)?;
             let host_lost = socket::host_lost(&stream, config.dead_after)?;
             let Connection { mut reader, writer } = stream.into();
             let (writer, name) = (writer.into(), self.worker.as_deref().unwrap_or(""));

@@ -27,6 +27,8 @@ use crate::{
     net::{
         Connection, codec,
         connection::{Reader, Writer},
+        handshake::Established,
+        record::is_damage,
         socket,
     },
     ordered::sort,
@@ -67,11 +69,11 @@ struct Peer {
 
 /// Serves a client until it or the server has finished. `host_lost` is the stream's [`socket::host_lost`].
 pub(super) async fn serve(
-    stream: TcpStream,
+    stream: Established<TcpStream>,
     host_lost: impl Future<Output = io::Error>,
     server: Arc<ServerState>,
 ) -> io::Result<()> {
-    socket::tune(&stream, server.config.dead_after, None)?;
+    socket::tune(&*stream, server.config.dead_after, None)?;
     let ip = stream.peer_addr()?.ip().to_canonical().to_string();
     let Connection { mut reader, writer } = stream.into();
     let hello = tokio::select! {
@@ -83,11 +85,19 @@ pub(super) async fn serve(
     }
     let (unsent, gone) = (UnsentReplies::new(server.max_request.max(MIN_UNSENT)), watch::Sender::new(false));
     let peer = Arc::new(Peer { server, writer: writer.into(), worker: hello.name, unsent, gone });
-    peer.update(|workers, name| workers.connected(name, ip));
+    peer.update(|workers, name| workers.connected(name, ip.clone()));
 
     let (mut calls, mut host_lost) = (Tasks::new(), pin!(host_lost));
     let hung_up = tokio::select! {
-        _ = peer.listen(&mut reader, &mut calls) => true,
+        ended = peer.listen(&mut reader, &mut calls) => {
+            if let Some(cause) = ended.err().filter(is_damage) {
+                tracing::warn!(target: "rankwise", "the connection from {ip} failed: {cause}");
+                // This tells the client at once.
+                peer.gone.send_replace(true);
+                peer.writer.lock().await.close().await;
+            }
+            true
+        }
         () = is_set(&peer.gone) => true,
         _ = &mut host_lost => true,
         () = is_set(&peer.server.stopping) => false,
@@ -123,7 +133,7 @@ pub(super) async fn serve(
 }
 
 /// Tells a client why the server cannot take it.
-pub(super) async fn refuse(stream: TcpStream, why: String) -> io::Result<()> {
+pub(super) async fn refuse(stream: Established<TcpStream>, why: String) -> io::Result<()> {
     let Connection { mut reader, writer } = stream.into();
     // Closing with the hello unread would discard the answer.
     timeout(DRAIN, Head::read(&mut reader, MAX_NAME)).await??;

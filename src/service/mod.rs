@@ -2,7 +2,7 @@
 //!
 //! A [`Server`] has an async handler for each message name, and a [`Client`] runs any number of calls at once
 //! over one connection. A call carries a `serde` value and, if it likes, a tensor, which goes from the caller's
-//! slice to the socket and from there into a `Vec` with no other copy. Both ends need a tokio runtime with I/O
+//! slice to the socket and from there into a `Vec` with no other copy, unless it is encrypted. Both ends need a tokio runtime with I/O
 //! and time enabled.
 //!
 //! ```
@@ -28,6 +28,8 @@
 
 mod client;
 mod connection;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod handler;
 mod message;
 mod server;

@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     Config, Element, Error, ErrorKind, Result,
+    config::Secret,
     net::{acceptor::Acceptor, handshake::Purpose, retry::Backoff, socket, spare::SpareDescriptor},
     sys::{self, Tasks, lock},
     telemetry::observer::{self, Answer, Question},
@@ -114,6 +115,11 @@ impl Server {
         Self { config: self.config.secret(secret), ..self }
     }
 
+    /// Whether calls are encrypted (`RANKWISE_ENCRYPT`, off). A client that disagrees is refused.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self { config: self.config.encrypt(encrypt), ..self }
+    }
+
     /// The most bytes in a request: 256 MiB unless set, and never more than 1 GiB.
     pub fn max_request(self, bytes: usize) -> Self {
         Self { max_request: bytes.min(MAX_MESSAGE), ..self }
@@ -129,6 +135,9 @@ impl Server {
     /// A host's own name often resolves to loopback alone; the server then listens on every interface.
     pub async fn bind(self, address: &str) -> Result<Running> {
         let config = self.config.checked()?;
+        if let Some(warning) = config.secret.as_ref().and_then(Secret::warning) {
+            tracing::warn!(target: "rankwise", "{warning}");
+        }
         let mut handlers = HashMap::new();
         for (name, handler) in self.handlers {
             if name.len() > MAX_NAME || handlers.insert(Arc::from(&*name), handler).is_some() {
@@ -225,6 +234,7 @@ async fn serve(
     fan_in: Option<usize>,
 ) -> Result<()> {
     let mut acceptor = Acceptor::new(listener, state.config.secret.clone().unwrap_or_default())
+        .encrypting_data(state.config.encrypt)
         .with_grace_in_shortage(HANDSHAKE_GRACE);
     let mut descriptors = Descriptors { spare, shortage: None };
     let (queries, mut questions) = mpsc::unbounded_channel();

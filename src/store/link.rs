@@ -13,6 +13,7 @@ use crate::{
         acceptor::Acceptor,
         connection::Lost,
         handshake::{Purpose, Refusal},
+        record::is_damage,
         retry::{dial_local, retry},
         socket,
     },
@@ -46,9 +47,10 @@ impl Uplink {
             }
         };
         let cause = forward.await.err().unwrap_or(Refusal::Io(io::ErrorKind::BrokenPipe.into()));
-        let ours = matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause));
+        let is_known =
+            matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause) || is_damage(cause));
         let unreachable = Failure::Closed(format!("the job's store is out of reach: {cause}"));
-        store.close(self.loss.filter(|_| !ours).unwrap_or(unreachable));
+        store.close(self.loss.filter(|_| !is_known).unwrap_or(unreachable));
     }
 
     async fn dial(&self) -> Result<Connection, Refusal> {
@@ -84,7 +86,7 @@ pub(crate) fn relay(uplink: Uplink, tasks: &mut Tasks) -> Option<String> {
         loop {
             if let (socket, Purpose::Store) = acceptor.next().await {
                 ranks.reap();
-                ranks.spawn(serve(store.clone(), socket.into()));
+                ranks.spawn(serve(store.clone(), socket.stream.into()));
             }
         }
     });

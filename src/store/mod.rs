@@ -5,6 +5,8 @@
 //! same [`machine`], each behind a [`Store`], and [`link`]s join them.
 
 mod failure;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod handle;
 pub(crate) mod link;
 mod machine;

@@ -3,6 +3,7 @@
 use std::io;
 
 use super::frame::Header;
+use crate::net::record::is_cut_short;
 
 /// How far an operation on a link got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,11 +20,18 @@ pub(crate) enum LinkError {
     Unexpected(Header),
     /// The link is gone.
     Closed(io::Error),
+    /// An encrypted record is not the one that the peer sent. Only the link can be at fault.
+    Damaged,
     /// The system has no memory for this rank's payload.
     NoMemory(io::Error),
 }
 
 impl LinkError {
+    /// Whether something that the peer has sent is known to be lost.
+    pub fn has_lost_data(&self) -> bool {
+        matches!(self, Self::Damaged) || matches!(self, Self::Closed(cause) if is_cut_short(cause))
+    }
+
     pub(super) fn hung_up() -> Self {
         Self::Closed(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer hung up"))
     }

@@ -1,10 +1,10 @@
-//! Frames over one TCP connection.
+//! Frames over one TCP connection, plain or in encrypted records.
 //!
 //! tokio opens the socket, but reads and writes go straight to the kernel:
 //! tokio's cached readiness would hide a frame from a rank that is spinning.
 
 use std::{
-    io::{IoSlice, IoSliceMut},
+    io::{self, ErrorKind, IoSlice, IoSliceMut},
     net::{Shutdown, TcpStream},
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -21,19 +21,27 @@ use super::{
     backlog::{Backlog, LinkBacklog},
     frame::Header,
 };
-use crate::sys::{self, Splicer};
+use crate::{
+    net::{
+        noise::Keys,
+        record::{RecordReader, RecordWriter, is_damage},
+    },
+    sys::{self, Splicer},
+};
 
 /// Frames up to this size come through the read-ahead buffer; larger payloads are read in place.
 const READ_AHEAD: usize = 8 << 10;
 
 pub(crate) struct TcpLink {
     socket: Arc<TcpStream>,
+    /// It keeps bytes as they came, so encrypted ones stay so until the engine reads them.
     backlog: Option<Arc<Backlog>>,
+    records: Option<Box<Records>>,
     /// Its first `filled` bytes were read from the socket, and the first `taken` of those have been used.
     ahead: Box<[u8]>,
     filled: usize,
     taken: usize,
-    /// How much of the outgoing frame, header included, is written.
+    /// How much of the outgoing frame, header included, is written or, with `records`, encrypted.
     written: usize,
     /// How much of the incoming payload is read, once its header has been accepted.
     received: Option<usize>,
@@ -44,6 +52,11 @@ pub(crate) struct TcpLink {
     pub next_received: u8,
 }
 
+struct Records {
+    reader: RecordReader,
+    writer: RecordWriter,
+}
+
 impl TcpLink {
     /// `socket` must be non-blocking.
     pub fn new(socket: TcpStream) -> Self {
@@ -51,6 +64,7 @@ impl TcpLink {
         Self {
             socket,
             backlog: None,
+            records: None,
             ahead,
             filled: 0,
             taken: 0,
@@ -60,6 +74,14 @@ impl TcpLink {
             next_sent: 0,
             next_received: 0,
         }
+    }
+
+    /// With `keys`, its frames travel in encrypted records.
+    pub fn with_keys(mut self, keys: Option<Keys>) -> Self {
+        self.records = keys.map(|keys| {
+            Box::new(Records { reader: RecordReader::new(keys.clone()), writer: RecordWriter::new(keys) })
+        });
+        self
     }
 
     /// Gives the connection a [`Backlog`], and returns the task that fills it. A link's connections share one `link`.
@@ -79,10 +101,10 @@ impl TcpLink {
 
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> Result<Progress, LinkError> {
         let head = self.encode(header);
-        let parts = [
-            IoSlice::new(&head[self.written.min(Header::SIZE)..]),
-            IoSlice::new(&payload[self.written.saturating_sub(Header::SIZE)..]),
-        ];
+        if let Some(records) = &mut self.records {
+            return records.send(&self.socket, &head, payload, &mut self.written);
+        }
+        let parts = unwritten(&head, payload, self.written).map(IoSlice::new);
         let sent = rustix::net::sendmsg(&self.socket, &parts, &mut SendAncillaryBuffer::default(), sys::SEND);
         self.count(sent, payload.len())
     }
@@ -94,6 +116,9 @@ impl TcpLink {
         payload: &[u8],
         splicer: &mut Splicer,
     ) -> Result<Progress, LinkError> {
+        if self.records.is_some() {
+            return self.send(header, payload);
+        }
         let Some(offset) = self.written.checked_sub(Header::SIZE) else {
             let sent =
                 rustix::net::send(&self.socket, &self.encode(header)[self.written..], sys::SEND | sys::MORE);
@@ -145,7 +170,12 @@ impl TcpLink {
             },
         };
         if filled < payload.len() {
-            filled += read(&self.socket, self.backlog.as_deref(), &mut payload[filled..])?;
+            filled += read(
+                &self.socket,
+                self.backlog.as_deref(),
+                self.records.as_deref_mut(),
+                &mut payload[filled..],
+            )?;
         }
         self.received = (filled < payload.len()).then_some(filled);
         Ok(match self.received {
@@ -158,7 +188,8 @@ impl TcpLink {
     /// Accepts the next header, if it has come, and returns how much of the payload came with it.
     fn begin(&mut self, expected: &Header, payload: &mut [u8]) -> Result<Option<usize>, LinkError> {
         let mut in_place = 0;
-        if self.buffered().is_empty() && payload.len() > READ_AHEAD && self.backlog.is_none() {
+        let reads_socket = self.backlog.is_none() && self.records.is_none();
+        if self.buffered().is_empty() && payload.len() > READ_AHEAD && reads_socket {
             // One call for the header and the payload. After a wrong header the output is unspecified anyway.
             let mut parts = [IoSliceMut::new(&mut self.ahead[..Header::SIZE]), IoSliceMut::new(payload)];
             let count = arrived(rustix::io::readv(&self.socket, &mut parts))?;
@@ -189,7 +220,8 @@ impl TcpLink {
         }
         if self.buffered().len() < Header::SIZE {
             self.compact();
-            self.filled += read(&self.socket, self.backlog.as_deref(), &mut self.ahead[self.filled..])?;
+            let room = &mut self.ahead[self.filled..];
+            self.filled += read(&self.socket, self.backlog.as_deref(), self.records.as_deref_mut(), room)?;
         }
         Ok(self.buffered().first_chunk().map(Header::decode))
     }
@@ -253,12 +285,82 @@ impl AsFd for TcpLink {
     }
 }
 
+impl Records {
+    /// A frame has begun once any of it is `encrypted`, and is done only when the kernel has all its records.
+    #[inline(never)]
+    fn send(
+        &mut self,
+        socket: &TcpStream,
+        head: &[u8; Header::SIZE],
+        payload: &[u8],
+        encrypted: &mut usize,
+    ) -> Result<Progress, LinkError> {
+        let mut progress = Progress::Stuck;
+        loop {
+            let flushed = self.writer.flush(|bytes| {
+                let count = rustix::net::send(socket, bytes, sys::SEND)?;
+                progress = Progress::Moved;
+                Ok(count)
+            });
+            match flushed {
+                Ok(()) => {}
+                Err(error) if must_wait(&error) => return Ok(progress),
+                Err(error) => return Err(LinkError::Closed(error)),
+            }
+            if *encrypted >= Header::SIZE + payload.len() {
+                *encrypted = 0;
+                return Ok(Progress::Done);
+            }
+            *encrypted += self.writer.push(unwritten(head, payload, *encrypted));
+            progress = Progress::Moved;
+        }
+    }
+
+    #[inline(never)]
+    fn read(
+        &mut self,
+        socket: &TcpStream,
+        backlog: Option<&Backlog>,
+        into: &mut [u8],
+    ) -> Result<usize, LinkError> {
+        match self.reader.read(into, |room| Ok(read_raw(socket, backlog, room)?)) {
+            Ok(count) => arrived(Ok(count)),
+            Err(error) if must_wait(&error) => Ok(0),
+            Err(error) if is_damage(&error) => Err(LinkError::Damaged),
+            Err(error) => Err(LinkError::Closed(error)),
+        }
+    }
+}
+
+fn must_wait(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+/// What is left of a frame after its first `written` bytes.
 #[inline]
-fn read(socket: &TcpStream, backlog: Option<&Backlog>, into: &mut [u8]) -> Result<usize, LinkError> {
-    arrived(match backlog {
+fn unwritten<'a>(head: &'a [u8; Header::SIZE], payload: &'a [u8], written: usize) -> [&'a [u8]; 2] {
+    [&head[written.min(Header::SIZE)..], &payload[written.saturating_sub(Header::SIZE)..]]
+}
+
+#[inline]
+fn read(
+    socket: &TcpStream,
+    backlog: Option<&Backlog>,
+    records: Option<&mut Records>,
+    into: &mut [u8],
+) -> Result<usize, LinkError> {
+    match records {
+        None => arrived(read_raw(socket, backlog, into)),
+        Some(records) => records.read(socket, backlog, into),
+    }
+}
+
+#[inline]
+fn read_raw(socket: &TcpStream, backlog: Option<&Backlog>, into: &mut [u8]) -> Result<usize, Errno> {
+    match backlog {
         None => rustix::net::recv(socket, into, RecvFlags::empty()).map(|(count, _)| count),
         Some(backlog) => backlog.read(socket, into),
-    })
+    }
 }
 
 /// The bytes that a read brought: 0 if there are none yet.

@@ -182,6 +182,18 @@ fn frames_larger_than_the_socket_buffers_resume_after_partial_writes() {
 }
 
 #[test]
+fn encrypted_frames_resume_after_partial_writes_on_one_connection_or_several() {
+    let encrypted = |rank, config| narrow_tcp(rank, config).encrypt(true);
+    check(3, encrypted, Some(tiny(NARROW)), &[0, 1, 40]);
+    check(2, encrypted, Some(Tuning { zero_copy_above: 0, ..Tuning::NETWORK }), &[2047, 40_001]);
+    let striped = |rank, mut config: Config| {
+        config.connections = Some(3);
+        hosts_of::<2>(rank, config).encrypt(true)
+    };
+    check(4, striped, None, &[100_003]);
+}
+
+#[test]
 fn zero_copy_frames_resume_after_partial_writes_and_share_calls_with_shared_memory() {
     let tuning = Some(Tuning { zero_copy_above: 0, ..Tuning::NETWORK });
     check(2, narrow_tcp, tuning, &[40_001]);
@@ -235,23 +247,29 @@ fn rings_wrap_and_fill_without_deadlock() {
 
 #[test]
 fn whole_eager_limit_passes_tiny_socket_buffers_while_the_receiver_makes_no_call() {
-    for (count, len) in [(4096, 0), (1, (256 << 10) - 64), (128, 1984)] {
+    let batches = [(4096, 0), (1, (256 << 10) - 64), (128, 1984)];
+    for ((count, len), encrypt) in batches.into_iter().flat_map(|batch| [(batch, false), (batch, true)]) {
         let message = |number: usize| Vec::from_iter((0..len).map(|at| ((number + at) % 251) as u8));
         let (dropped, is_dropped) = mpsc::channel();
         let is_dropped = std::sync::Mutex::new(is_dropped);
-        run_tuned(2, narrow_tcp, None, |mut world| {
-            if world.rank() == 0 {
-                (0..count).for_each(|number| world.send(&message(number), 1, number as u32).unwrap());
-                drop(world);
-                return dropped.send(()).unwrap();
-            }
-            is_dropped.lock().unwrap().recv_timeout(Duration::from_secs(120)).expect("a send has waited");
-            for number in (0..count).rev() {
-                assert!(
-                    world.recv_vec::<u8>(0, number as u32).unwrap() == message(number),
-                    "{number} of {count}"
-                );
-            }
-        });
+        run_tuned(
+            2,
+            |rank, config| narrow_tcp(rank, config).encrypt(encrypt),
+            None,
+            |mut world| {
+                if world.rank() == 0 {
+                    (0..count).for_each(|number| world.send(&message(number), 1, number as u32).unwrap());
+                    drop(world);
+                    return dropped.send(()).unwrap();
+                }
+                is_dropped.lock().unwrap().recv_timeout(Duration::from_secs(120)).expect("a send has waited");
+                for number in (0..count).rev() {
+                    assert!(
+                        world.recv_vec::<u8>(0, number as u32).unwrap() == message(number),
+                        "{number} of {count}"
+                    );
+                }
+            },
+        );
     }
 }

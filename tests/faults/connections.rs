@@ -8,7 +8,7 @@ use rustix::net::{Shutdown, getpeername, getsockname, shutdown};
 use crate::harness::{Setup, cross, each, part};
 
 /// This process's connected sockets.
-fn sockets() -> Vec<BorrowedFd<'static>> {
+pub fn sockets() -> Vec<BorrowedFd<'static>> {
     // SAFETY: the descriptors are only used while the world that has them is open, and a closed one gives an error.
     let all = (3..256).map(|number| unsafe { BorrowedFd::borrow_raw(number) });
     all.filter(|&socket| matches!(getpeername(socket), Ok(Some(_)))).collect()
@@ -53,14 +53,15 @@ fn frames_keep_their_order_across_connections_and_messages_outlive_their_sender(
         Ok(())
     });
     each(over_tcp(), |setup| {
-        let sockets = [1, 4].map(|connections| {
-            let mut job = part.job(setup, 2).env("RANKWISE_CONNECTIONS", connections).start();
+        let sockets = [(1, 0), (4, 0), (4, 1)].map(|(connections, encrypt)| {
+            let plan = part.job(setup, 2).env("RANKWISE_CONNECTIONS", connections);
+            let mut job = plan.env("RANKWISE_ENCRYPT", encrypt).start();
             job.heard(1, "end");
             job.open("gone");
             job.succeeds();
             job.heard(1, "sockets").text.parse::<usize>().unwrap()
         });
-        assert_eq!(sockets[1] - sockets[0], 3);
+        assert_eq!(sockets[1..], [sockets[0] + 3; 2]);
     });
 }
 

@@ -85,15 +85,19 @@ fn whole_eager_limit_arrives_after_the_senders_process_has_gone() {
     // With no launcher, rank 0's `close` waits for the others, and an exit with an open world is a crash.
     let possible = |(setup, case): &(Setup, &str)| setup.launched || !["0 closes", "1 exits"].contains(case);
     let cases = cross(Setup::pairs(), &["0 returns", "1 returns", "0 closes", "1 closes", "1 exits"]);
-    each(cases.into_iter().filter(possible), |(setup, case)| {
-        let mut job = part.job(setup, 2).variant(case).start();
-        let sender = usize::from(case.starts_with('1'));
-        job.outcome(sender).unwrap();
-        let pid = job.pid(sender);
-        until("the sender has gone", || os::state(pid).is_none_or(|state| state == 'Z'));
-        job.open("gone");
-        job.succeeds();
-    });
+    let encrypted = cases.iter().filter(|(setup, _)| setup.tcp && setup.launched).map(|&case| (case, 1));
+    each(
+        cases.iter().copied().filter(possible).map(|case| (case, 0)).chain(encrypted),
+        |((setup, case), encrypt)| {
+            let mut job = part.job(setup, 2).variant(case).env("RANKWISE_ENCRYPT", encrypt).start();
+            let sender = usize::from(case.starts_with('1'));
+            job.outcome(sender).unwrap();
+            let pid = job.pid(sender);
+            until("the sender has gone", || os::state(pid).is_none_or(|state| state == 'Z'));
+            job.open("gone");
+            job.succeeds();
+        },
+    );
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub mod common;
 mod connections;
 mod deadlocks;
 mod delivery;
+mod encryption;
 mod faults;
 mod harness;
 mod mistakes;

@@ -124,9 +124,9 @@ fn secret_is_not_on_the_wire_and_a_recorded_handshake_is_refused() {
     for recording in [&sent, &received] {
         assert!(recording.starts_with(b"rankwise") && !String::from_utf8_lossy(recording).contains(SECRET));
     }
-    // A greeting, then the byte that refuses.
+    // A greeting and a socket id, then the byte that refuses.
     for addr in ports(&mut job, false, &[0, 1]) {
-        assert_eq!(send_raw(addr, &sent[..28 + 24 + 32])[28..], [0]);
+        assert_eq!(send_raw(addr, &sent[..28 + 25 + 32 + 48])[28 + 16..], [0]);
     }
     job.open("work");
     job.succeeds();

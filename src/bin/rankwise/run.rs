@@ -91,6 +91,9 @@ pub struct Options {
     /// Listen only on these ports, as in 5000-5100
     #[arg(long, value_name = "A-B", value_parser = ports, help_heading = HOSTS)]
     port_range: Option<RangeInclusive<u16>>,
+    /// Encrypt the ranks' data too; control messages always are
+    #[arg(long, help_heading = HOSTS)]
+    encrypt: bool,
 
     /// The number of hosts on which you run this command, with one RANKWISE_SECRET
     #[arg(long, value_name = "N", value_parser = nodes, group = "place", help_heading = NODES)]
@@ -143,7 +146,7 @@ struct Part {
 }
 
 pub fn run(options: Options) -> rankwise::Result<i32> {
-    let mut job = Job::new().bind_to(options.bind_to).tag_output(options.tag_output);
+    let mut job = Job::new().bind_to(options.bind_to).tag_output(options.tag_output).encrypt(options.encrypt);
     job = programs(options.first).into_iter().fold(job, Job::program);
     job = options.hosts.into_iter().fold(job, Job::hosts);
     job = options.hostfile.into_iter().fold(job, Job::hostfile);

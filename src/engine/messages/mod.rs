@@ -13,6 +13,8 @@
 //! and an exchange uses that link's ping-pong buffers.
 
 mod envelope;
+#[cfg(fuzzing)]
+pub(super) mod fuzz;
 mod incoming;
 mod outgoing;
 mod peers;

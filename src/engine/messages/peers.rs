@@ -352,6 +352,7 @@ impl Messages {
         match error {
             ReceiveError::Link(broken) => match *broken.error {
                 LinkError::NoMemory(cause) => Err(Fault::unable_to(rank, "get shared memory", &cause)),
+                LinkError::Damaged => Err(Fault::damaged_link(rank, comm.members[peer])),
                 error => {
                     self.watchdog.link_broke(comm.members[peer], error);
                     Ok(())
@@ -445,7 +446,9 @@ impl Peer {
         match self.read(endpoint, rank, exchange) {
             // An answer goes at once, which may spare the progress thread.
             Ok(true) => self.write(endpoint, rank, callers).map(|_| true),
-            Err(ReceiveError::Link(_)) if !(named || self.listens()) => {
+            Err(ReceiveError::Link(BrokenLink { error, .. }))
+                if !(named || self.listens() || error.has_lost_data()) =>
+            {
                 self.has_ended = true;
                 Ok(true)
             }

@@ -4,5 +4,7 @@
 //! barrier, and then hands every host what was put since the last, so a `get` never leaves its host.
 
 pub(super) mod exchange;
+#[cfg(fuzzing)]
+pub(super) mod fuzz;
 pub(super) mod messages;
 pub(super) mod server;

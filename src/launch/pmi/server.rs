@@ -29,13 +29,13 @@ const MAX_LINE: u64 = 4096;
 const MAX_PAIRS: usize = 1 << 18;
 
 pub(in crate::launch) struct Server {
-    host: Arc<HostState>,
+    pub(super) host: Arc<HostState>,
     /// Keeps a low descriptor number for every rank's socket.
     slot: OwnedFd,
     connections: Tasks<Option<()>>,
 }
 
-struct HostState {
+pub(super) struct HostState {
     description: JobDescription,
     pairs: Mutex<HashMap<String, String>>,
     released: watch::Sender<()>,
@@ -116,7 +116,7 @@ impl HostState {
     }
 
     /// What the supervisor must know of a request, and the reply.
-    fn answer(&self, line: &str, program: usize) -> (Option<PmiRequest>, Option<String>) {
+    pub(super) fn answer(&self, line: &str, program: usize) -> (Option<PmiRequest>, Option<String>) {
         let field =
             |name| line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let JobDescription { name, size, .. } = &self.description;

@@ -52,7 +52,8 @@ impl SpawnPlan {
 
     /// Starts the job, whose store begins with a `snapshot` of the `parent` job's. `timeout` limits [`Child::get`].
     pub async fn start(self, parent: &JobInfo, snapshot: Pairs, timeout: Duration) -> Result<Child> {
-        let Self { job, layout } = self;
+        let Self { mut job, layout } = self;
+        job.encrypt |= parent.encrypt;
         let store = Store::origin(layout.placements.len());
         for (name, value) in snapshot {
             store.on_reply(Reply::Value(Name { in_parent: true, ..name }, value));

@@ -12,7 +12,7 @@ use std::{fmt, thread, time::Duration};
 
 pub use job::Job;
 pub use rank::{Me, Part, World, part};
-pub use relay::Relay;
+pub use relay::{Harm, Relay, Way};
 
 pub use crate::common::DEADLINE;
 
