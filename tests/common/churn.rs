@@ -158,7 +158,8 @@ fn gradient(job_rank: usize, step: u64, at: usize) -> u64 {
     (job_rank as u64 + 1).pow(3) * 1_000_003 + step * 1009 + at as u64
 }
 
-/// Gives the step and the weights of the rank that came furthest to the others.
+/// Gives the step and the weights of the rank that came furthest to the others. `sync_state` works in place, so with
+/// two members a death during the copy could leave no whole state.
 fn catch_up(world: &mut World, step: &mut u64, weights: &mut Vec<u64>) -> Result<()> {
     let steps = world.allgather(&[*step])?;
     let furthest = (0..steps.len()).max_by_key(|&rank| steps[rank]).unwrap();
@@ -294,6 +295,12 @@ pub fn run(seed: u64, hosts: &mut impl Hosts) {
     for (node, is_healthy) in schedule.healthy_nodes().into_iter().enumerate().skip(1) {
         assert!(!is_healthy || hosts.wait(node).status == 0, "node {node}; {context}");
     }
+    let count = |words| root.err.matches(words).count();
+    let (grown, shrunk, waiting) =
+        (count("has admitted"), count("goes on with"), count("before it was admitted"));
+    println!(
+        "seed {seed}: grew {grown} times, shrank {shrunk} times, and lost {waiting} newcomers that waited"
+    );
     let reports = root.out.lines().filter_map(|line| line.strip_prefix("finished ")?.split_once(": "));
     let reports =
         BTreeMap::from_iter(reports.map(|(rank, history)| (rank.parse::<usize>().unwrap(), history)));

@@ -316,8 +316,10 @@ fn replacing_a_rank_again_and_again_takes_no_more_descriptors_or_memory() {
         // Every round ends with the death of the last rank.
         for last in own_rank().max(2)..2 + count {
             grow_until(&mut world, |world| members(world) == [0, 1, last]);
-            let _ = world.fence(Duration::from_secs(100)).and_then(|()| world.duplicate());
+            world.fence(Duration::from_secs(100)).unwrap();
             footprints.push([launcher, process::id()].map(footprint));
+            // The last rank may have finished this and died.
+            let _ = world.duplicate();
             if own_rank() == last {
                 eprint!("an unfinished line");
                 die();
@@ -325,18 +327,19 @@ fn replacing_a_rank_again_and_again_takes_no_more_descriptors_or_memory() {
         }
         grow_until(&mut world, |world| members(world) == [0, 1, 2 + count]);
         if own_rank() == 0 {
-            let least = |samples: &[[(usize, usize); 2]], who: usize| {
-                let samples = samples.iter().map(|both| both[who]);
-                (
-                    samples.clone().map(|sample| sample.0).min().unwrap(),
-                    samples.map(|sample| sample.1).min().unwrap(),
-                )
+            // Of 15 rounds, since a sample may catch something that is about to close.
+            let median = |first: usize, who: usize| {
+                let (mut descriptors, mut memory): (Vec<_>, Vec<_>) =
+                    footprints[first..][..15].iter().map(|both| both[who]).unzip();
+                descriptors.sort();
+                memory.sort();
+                (descriptors[7], memory[7])
             };
             for (who, name) in ["the launcher", "rank 0"].into_iter().enumerate() {
-                let (early, late) =
-                    (least(&footprints[count / 3..][..10], who), least(&footprints[count - 10..], who));
+                let (early, late) = (median(30, who), median(count - 15, who));
                 println!("descriptors and kB of {name}: {early:?}, then {late:?}");
-                assert!(late.0 <= early.0 && late.1 <= early.1 + 300);
+                // One descriptor or 10 kB for each replacement would be far beyond this.
+                assert!(late.0 <= early.0 + 4 && late.1 <= early.1 + 300);
             }
             let status = status_when(launcher, |_| true);
             assert!(status["ranks"].as_array().unwrap().len() <= 20, "{status}");
@@ -357,8 +360,10 @@ fn replacing_a_rank_again_and_again_takes_no_more_descriptors_or_memory() {
         });
     }
     let ended = job.wait();
+    for line in ended.out.lines().filter(|line| line.starts_with("descriptors")) {
+        println!("{line}");
+    }
     ended.expect(0, &[&format!("it also lost {} earlier newcomers", count - 17)]);
-    print!("{}", ended.out);
 }
 
 #[test]
@@ -429,7 +434,7 @@ fn a_newcomer_that_fails_answers_for_the_jobs_status() {
 /// The launchers of one job under `--nnodes`, whose ranks share a directory.
 struct Nodes {
     shared: Sandbox,
-    sandboxes: [Sandbox; 8],
+    sandboxes: [Sandbox; 25],
     started: std::cell::Cell<usize>,
     addr: (socket2::Socket, SocketAddr),
     options: &'static str,
@@ -507,6 +512,25 @@ fn a_killed_node_joins_again_with_the_same_command() {
     for node in [root, second, third] {
         node.wait().expect(0, &["without rank 2", "without rank 3", "without rank 4"]);
     }
+}
+
+#[test]
+fn nodes_that_have_come_and_gone_keep_no_descriptor_of_the_launcher() {
+    if in_rank() {
+        return report_members();
+    }
+    let nodes = Nodes::new("--nnodes 1 --ppn 1 --max-ranks 2");
+    let root = nodes.start(0);
+    nodes.await_members(&[0]);
+    let before = footprint(root.child.id()).0;
+    for rank in 1..25 {
+        let _killed = nodes.start(1);
+        nodes.await_members(&[0, rank]);
+    }
+    eventually("the descriptors to close", || (footprint(root.child.id()).0 <= before).then_some(()));
+    nodes.await_members(&[0]);
+    nodes.shared.write("done", "");
+    root.wait().expect(0, &["without rank 24", "it also lost 8 earlier newcomers"]);
 }
 
 #[test]
