@@ -269,9 +269,10 @@ impl Engine {
             None => Waiting::Pendings,
         };
         let begun = self.collectives.finished + self.started.len() as u64;
-        self.messages
-            .check(&self.endpoint, waiting, begun)
-            .map_err(|(tell, fault, call)| self.fail(tell, 0, fault, &call))
+        self.messages.check(&self.endpoint, waiting, begun).map_err(|failure| {
+            let (tell, fault, call) = *failure;
+            self.fail(tell, 0, fault, &call)
+        })
     }
 
     /// A link that drops everything gives no error while data is on its way.

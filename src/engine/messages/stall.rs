@@ -42,7 +42,7 @@ impl Messages {
         endpoint: &Endpoint,
         waiting: Waiting<'_, '_>,
         collectives: u64,
-    ) -> Result<(), (Tell, Fault, String)> {
+    ) -> Result<(), Box<(Tell, Fault, String)>> {
         let comm = &endpoint.comm;
         if !self.watchdog.is_due() && comm.inbox.message_verdict().is_none() {
             return Ok(());
@@ -61,14 +61,17 @@ impl Messages {
                     world: None,
                     on: vec![rank],
                 };
-                return Err((Tell::World, Fault::Deadlock(vec![itself]), title));
+                return Err(Box::new((Tell::World, Fault::Deadlock(vec![itself]), title)));
             }
             self.find_lost_peer(endpoint, &stall);
             if !stall.on.is_empty() || self.watchdog.is_broken() {
                 own = self.watchdog.check(comm, stall).err();
             }
         }
-        comm.inbox.message_verdict().or(own).map_or(Ok(()), |fault| Err((Tell::Nobody, fault, title)))
+        comm.inbox
+            .message_verdict()
+            .or(own)
+            .map_or(Ok(()), |fault| Err(Box::new((Tell::Nobody, fault, title))))
     }
 
     fn stall(&self, comm: &Comm, waiting: Waiting<'_, '_>, collectives: u64) -> Stall {
