@@ -20,7 +20,7 @@ DATA = Path("rankwise._native.data")
 
 def build_command() -> str:
     """Builds the command, and returns its path."""
-    cargo = ["cargo", "build", "--release", "--locked", "-p", "rankwise", "--bin", "rankwise"]
+    cargo = ["cargo", "build", "--release", "-p", "rankwise", "--bin", "rankwise"]
     messages = subprocess.check_output([*cargo, "--message-format=json-render-diagnostics"], text=True)
     return next(filter(None, (json.loads(line).get("executable") for line in messages.splitlines())))  # type: ignore[no-any-return]
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ._exit import leave_with
 from ._native import Group
 
@@ -28,10 +30,6 @@ class World:
     local_size: int
 
     def __init__(self, timeout: float | None = None) -> None:
-        # Not at the top: `import torch` loads this package, perhaps where there is no NumPy.
-        import numpy
-
-        self._numpy = numpy
         self._group = group = Group.init(timeout)
         self.rank, self.size = group.rank, group.size
         self.local_rank, self.local_size = group.local_rank, group.local_size
@@ -43,68 +41,68 @@ class World:
 
     def broadcast(self, array: NDArray[Any], root: int = 0) -> None:
         """Copies `root`'s array into every other rank's."""
-        self._group.broadcast(self._output(array), root, False)
+        self._group.broadcast(_output(array), root, False)
 
     def allreduce(self, array: NDArray[Any], op: _Op = "sum") -> None:
         """Combines all ranks' arrays, element by element, in place. Every rank gets the same bits."""
-        self._group.allreduce(self._output(array), op, False)
+        self._group.allreduce(_output(array), op, False)
 
     def reduce(self, array: ArrayLike, op: _Op = "sum", root: int = 0) -> NDArray[Any] | None:
         """Returns the combination of all ranks' arrays on `root`, and `None` elsewhere."""
-        array = self._input(array)
-        result = self._numpy.empty(array.shape if self.rank == root else 0, array.dtype)
+        array = _input(array)
+        result = np.empty(array.shape if self.rank == root else 0, array.dtype)
         self._group.reduce(array.__dlpack__(), result.__dlpack__(), op, root, False)
         return result if self.rank == root else None
 
     def reduce_scatter(self, array: ArrayLike, op: _Op = "sum") -> NDArray[Any]:
         """Combines all ranks' arrays, and returns this rank's equal share of the rows."""
         array = self._rows(array)
-        result = self._numpy.empty((len(array) // self.size, *array.shape[1:]), array.dtype)
+        result = np.empty((len(array) // self.size, *array.shape[1:]), array.dtype)
         self._group.reduce_scatter(array.__dlpack__(), result.__dlpack__(), op, False)
         return result
 
     def allgather(self, array: ArrayLike) -> NDArray[Any]:
         """Returns all ranks' arrays, stacked along a new first axis."""
-        array = self._input(array)
-        result = self._numpy.empty((self.size, *array.shape), array.dtype)
+        array = _input(array)
+        result = np.empty((self.size, *array.shape), array.dtype)
         self._group.allgather(array.__dlpack__(), result.__dlpack__(), False)
         return result
 
     def allgatherv(self, array: ArrayLike) -> list[NDArray[Any]]:
         """Returns all ranks' arrays, which may differ in their number of rows."""
-        array = self._numpy.atleast_1d(self._input(array))
+        array = np.atleast_1d(_input(array))
         rows = self.allgather(len(array))
-        joined = self._numpy.empty((rows.sum(), *array.shape[1:]), array.dtype)
-        parts = self._numpy.split(joined, rows.cumsum()[:-1])
+        joined = np.empty((rows.sum(), *array.shape[1:]), array.dtype)
+        parts = np.split(joined, rows.cumsum()[:-1])
         self._group.allgather(array.__dlpack__(), [part.__dlpack__() for part in parts], False)
         return parts
 
     def gather(self, array: ArrayLike, root: int = 0) -> NDArray[Any] | None:
         """Returns what `allgather` does on `root`, and `None` elsewhere."""
-        array = self._input(array)
-        result = self._numpy.empty((self.size if self.rank == root else 0, *array.shape), array.dtype)
+        array = _input(array)
+        result = np.empty((self.size if self.rank == root else 0, *array.shape), array.dtype)
         self._group.gather(array.__dlpack__(), result.__dlpack__(), root, False)
         return result if self.rank == root else None
 
     def scatter(self, array: ArrayLike | None, output: NDArray[Any], root: int = 0) -> None:
         """Fills `output` with this rank's equal share of `root`'s array. Other ranks' `array` is ignored."""
-        whole: object = self._input(array).__dlpack__() if self.rank == root and array is not None else []
-        self._group.scatter(whole, self._output(output), root, False)
+        whole: object = _input(array).__dlpack__() if self.rank == root and array is not None else []
+        self._group.scatter(whole, _output(output), root, False)
 
     def alltoall(self, array: ArrayLike) -> NDArray[Any]:
         """Sends each rank its equal share of the rows, and returns the shares that came here, in rank order."""
         array = self._rows(array)
-        result = self._numpy.empty(array.shape, array.dtype)
+        result = np.empty(array.shape, array.dtype)
         self._group.alltoall(array.__dlpack__(), result.__dlpack__(), False)
         return result
 
     def send(self, array: ArrayLike, to: int, tag: int = 0) -> None:
         """Sends to a `recv` with this tag. Once 256 KiB are unreceived, it waits for that."""
-        self._group.send(self._input(array).__dlpack__(), to, tag).wait()
+        self._group.send(_input(array).__dlpack__(), to, tag).wait()
 
     def recv(self, array: NDArray[Any], source: int | None = None, tag: int = 0) -> int:
         """Fills `array` with the oldest message with this tag from `source`, or from any rank. Returns the sender."""
-        sender = self._group.recv(self._output(array), source, tag).sender()
+        sender = self._group.recv(_output(array), source, tag).sender()
         assert sender is not None
         return sender
 
@@ -129,17 +127,19 @@ class World:
         else:
             self.abort(repr(error))
 
-    def _input(self, array: ArrayLike) -> NDArray[Any]:
-        # DLPack's first version cannot lend what is read-only.
-        return self._numpy.require(array, requirements=["W", "E"])
-
     def _rows(self, array: ArrayLike) -> NDArray[Any]:
-        array = self._input(array)
+        array = _input(array)
         if array.ndim == 0 or len(array) % self.size:
             raise ValueError(f"the rows of an array of shape {array.shape} do not divide among {self.size} ranks")
         return array
 
-    def _output(self, array: NDArray[Any]) -> object:
-        if not isinstance(array, self._numpy.ndarray) or not array.flags.writeable:
-            raise TypeError("this call works in place, so it needs a NumPy array that is writeable")
-        return array.__dlpack__()
+
+def _input(array: ArrayLike) -> NDArray[Any]:
+    # DLPack's first version cannot lend what is read-only.
+    return np.require(array, requirements=["W", "E"])
+
+
+def _output(array: NDArray[Any]) -> object:
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise TypeError("this call works in place, so it needs a NumPy array that is writeable")
+    return array.__dlpack__()

@@ -49,6 +49,9 @@ class Suite(TestDistBackend, DistributedTest._DistTestBase):
 
     def run_test(self, *given: Any, **named: Any) -> None:
         assert distributed_c10d._get_default_group().name() == self.backend
+        if self._testMethodName == "test_get_backend":
+            # It compares the backend's name with this.
+            distributed_test.BACKEND = self.backend
         super().run_test(*given, **named)
 
 

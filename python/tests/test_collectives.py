@@ -255,6 +255,17 @@ def test_groups_objects_and_functional_collectives() -> None:
     run(3, body)
 
 
+def test_the_profiler_shows_calls_with_their_shapes() -> None:
+    def body(_rank: int, _folder: Path) -> None:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(torch.ones(2, 3))
+            wait(dist.all_gather_single(torch.ones(8), torch.ones(4), async_op=True))
+        events = [(event.name, event.input_shapes) for event in profile.events() or [] if "rankwise" in event.name]
+        assert events == [("rankwise:all_reduce", [[2, 3]]), ("rankwise:all_gather", [[4]])]
+
+    run(2, body)
+
+
 def test_what_is_unsupported_is_an_error_that_breaks_nothing() -> None:
     def body(rank: int, _folder: Path) -> None:
         ones = torch.ones(2)

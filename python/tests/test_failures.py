@@ -163,6 +163,18 @@ def test_timeouts_name_the_late_rank() -> None:
     run(2, body)
 
 
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="PyTorch allows it from 2.14 on")
+def test_a_monitored_barrier_names_the_late_ranks() -> None:
+    def body(rank: int, _folder: Path) -> None:
+        dist.monitored_barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Ranks 1, 2 failed to pass"):
+                dist.monitored_barrier(timeout=SHORT, wait_all_ranks=True)
+        dist.barrier()
+
+    run(3, body)
+
+
 def test_another_thread_aborts_a_wait() -> None:
     def body(rank: int, _folder: Path) -> None:
         if rank == 0:

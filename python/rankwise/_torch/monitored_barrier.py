@@ -1,4 +1,4 @@
-"""Gloo's `monitored_barrier`, whose phrases programs look for. Unlike a barrier's, its timeout breaks nothing."""
+"""Gloo's `monitored_barrier`, whose phrases programs look for."""
 
 import time
 
