@@ -16,6 +16,7 @@ struct State {
     /// Unless no call has looked at the state yet.
     standing: Option<Standing>,
     is_leave_requested: bool,
+    has_left: bool,
 }
 
 /// What the program's state is worth on one rank.
@@ -62,6 +63,15 @@ impl Recovery {
 
     pub fn is_leave_requested(&self) -> bool {
         lock(&self.0).is_leave_requested
+    }
+
+    /// `begin_step` has taken this rank out of the job.
+    pub fn set_left(&self) {
+        lock(&self.0).has_left = true;
+    }
+
+    pub fn has_left(&self) -> bool {
+        lock(&self.0).has_left
     }
 
     /// A `shrink` has begun this `generation`.

@@ -64,6 +64,9 @@ impl Coordinator {
                 self.update(world, |group| group.set_counts(rank, counts))
             }
             ToCoordinator::Left(world, finished) => self.update(world, |group| group.leave(rank, finished)),
+            ToCoordinator::Dropped(world, finished) => {
+                self.update(world, |group| group.set_dropped(rank, finished))
+            }
             ToCoordinator::Formed(world, members) => self.form(world, members),
             ToCoordinator::NotFormed(id, fault) => self.fail_forming(rank, id, fault),
             ToCoordinator::Broke { world, from, fault } => self.fail_world(world, from, fault, ""),

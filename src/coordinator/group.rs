@@ -20,6 +20,8 @@ pub(super) struct Group {
     messages: MessageWaits,
     /// Who has closed the world, and after how many collectives.
     left: BTreeMap<usize, u64>,
+    /// The same for those that have dropped it while they had started calls.
+    dropped: BTreeMap<usize, u64>,
     /// The first call that a verdict has broken. Ranks may still be in an earlier one.
     broken_from: u64,
     /// Whether a report has come since the world was last judged.
@@ -29,8 +31,18 @@ pub(super) struct Group {
 
 impl Group {
     pub fn new(members: Vec<usize>) -> Self {
-        let (name, collectives, messages, left, throttle) = Default::default();
-        Self { name, members, collectives, messages, left, broken_from: u64::MAX, changed: false, throttle }
+        let (name, collectives, messages, left, dropped, throttle) = Default::default();
+        Self {
+            name,
+            members,
+            collectives,
+            messages,
+            left,
+            dropped,
+            broken_from: u64::MAX,
+            changed: false,
+            throttle,
+        }
     }
 
     pub fn members(&self) -> &[usize] {
@@ -83,6 +95,17 @@ impl Group {
     pub fn leave(&mut self, rank: usize, finished: u64) {
         self.collectives.waits.remove(&rank);
         self.left.insert(rank, finished);
+    }
+
+    pub fn set_dropped(&mut self, rank: usize, finished: u64) {
+        self.dropped.insert(rank, finished);
+    }
+
+    /// The departure behind `fault`, if that is a deadlock with the started calls of a rank that has dropped the world.
+    pub fn departure_behind(&self, fault: &Fault) -> Option<Fault> {
+        let Fault::Deadlock(cycle) = fault else { return None };
+        let (&rank, &after) = cycle.iter().find_map(|blocked| self.dropped.get_key_value(&blocked.rank))?;
+        Some(Fault::Left { ranks: vec![rank], after })
     }
 
     /// Notes that a report has come, and returns whether to judge the world now rather than at the next tick.

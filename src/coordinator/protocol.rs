@@ -58,6 +58,8 @@ pub(crate) enum ToCoordinator {
     Failed(Fault),
     /// This rank has closed a world, after finishing that many collectives.
     Left(WorldKey, u64),
+    /// This rank has dropped a world after finishing that many collectives, and its started calls go on.
+    Dropped(WorldKey, u64),
     /// This rank asks for a world of the survivors, with this timeout.
     Shrink(Duration),
     /// The same for a world with the newcomers. The answer is a welcome, or [`ToRank::NobodyAdmitted`].

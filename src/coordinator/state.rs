@@ -236,6 +236,8 @@ impl Coordinator {
             return;
         }
         let members = group.members().to_vec();
+        let fault =
+            group.departure_behind(&fault).filter(|_| self.rules.min_ranks.is_some()).unwrap_or(fault);
         if self.may_survive(&fault) {
             match fault {
                 Fault::LinkDown { ends, .. } if ends.iter().all(|end| members.contains(end)) => {

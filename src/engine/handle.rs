@@ -642,6 +642,7 @@ impl Drop for Handle {
             engine.abandon();
         } else if !engine.started.is_empty() || !engine.queue.is_empty() || engine.messages.has_requests() {
             engine.caller = Caller::AllStarted;
+            engine.report_dropped();
             if self.hand_over(true) && blocking {
                 grace = DROP_GRACE;
             }

@@ -291,6 +291,12 @@ impl Engine {
         self.link_broke(BrokenLink::new(link, LinkError::Closed(cause)))
     }
 
+    /// Tells the coordinator that the program is done with this world, although requests are left.
+    pub fn report_dropped(&self) {
+        let comm = &self.endpoint.comm;
+        comm.report(ToCoordinator::Dropped(comm.key, self.collectives.finished));
+    }
+
     fn report_counts(&mut self, exchange: Option<&Exchange<'_>>) {
         let comm = &self.endpoint.comm;
         let counts = self.messages.counts(comm, exchange);

@@ -180,11 +180,17 @@ impl World {
     /// ours, which hosts the coordinator: `close` keeps that serving until the other ranks have left.
     /// If a subgroup is still in use, closing the world from `init` returns at once, and the last world
     /// to be closed or dropped does the waiting.
+    ///
+    /// A rank that has [left](crate::StepStart::Left) gets no recoverable error here, since the others mend that.
     pub async fn close(mut self) -> Result<()> {
         let outcome = self.engine.wait_for_all().await.and_then(|()| match self.comm.inbox.verdict(0) {
             Some(fault @ Fault::Aborted { .. }) => Err(self.comm.error(&fault, "close")),
             _ => Ok(()),
         });
+        let outcome = match outcome {
+            Err(error) if error.is_recoverable() && self.comm.job.recovery.has_left() => Ok(()),
+            outcome => outcome,
+        };
         let (process, from_init) = (self.comm.process.clone(), self.comm.key.id.number == 0);
         drop(self);
         if let Some(process) = process {

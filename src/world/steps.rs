@@ -175,6 +175,7 @@ impl World {
 
     /// Says goodbye now, so that the others do not wait while this rank saves its state.
     fn leave_job(&mut self) -> StepStart {
+        self.comm.job.recovery.set_left();
         if let Some(process) = &self.comm.process {
             process.fail(&Fault::Leaving { ranks: vec![process.rank] });
             process.report_now(ToCoordinator::Goodbye);

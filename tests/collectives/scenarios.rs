@@ -163,6 +163,20 @@ fn loop_survives_an_early_exit() {
 }
 
 #[test]
+fn early_exit_with_a_posted_receive_is_no_deadlock() {
+    let results = Scenario::new(3).run(|mut world| {
+        if world.rank() == 1 {
+            drop(world.start_recv([0u8], 0, 0));
+            return None;
+        }
+        let error = world.barrier().unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::RankLeft, &[1][..]), "{error}");
+        Some(world.shrink().unwrap())
+    });
+    assert_eq!(results, [Some(vec![1]), None, Some(vec![1])].map(Some));
+}
+
+#[test]
 fn ranks_that_ask_to_leave_cost_no_step_and_hand_over_to_a_newcomer_first() {
     let results = Scenario::new(2).newcomer(8).run(|world| {
         train_with(world, |world, _| {
@@ -176,6 +190,22 @@ fn ranks_that_ask_to_leave_cost_no_step_and_hand_over_to_a_newcomer_first() {
         results,
         [Some(None), Some(None), Some(Some(Trained { is_right: true, members: vec![2], failed_steps: 0 }))]
     );
+}
+
+#[test]
+fn rank_that_leaves_after_a_failed_step_closes_without_an_error() {
+    let results = Scenario::new(3).run(|mut world| {
+        assert_eq!(world.begin_step::<u8>(&mut 0, &mut [[0]]).unwrap(), StepStart::NewWorld);
+        match world.rank() {
+            0 => return None,
+            1 => world.request_leave(),
+            _ => {}
+        }
+        assert!(world.barrier().unwrap_err().is_recoverable());
+        let start = world.begin_step::<u8>(&mut 0, &mut [[0]]).unwrap();
+        Some((start, world.close().is_ok()))
+    });
+    assert_eq!(results[1..], [StepStart::Left, StepStart::NewWorld].map(|start| Some(Some((start, true)))));
 }
 
 #[test]
