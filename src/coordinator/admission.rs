@@ -142,6 +142,17 @@ impl Coordinator {
 
     /// Ends the waits of newcomers and of members at their timeouts.
     pub(super) fn wait_for_admission(&mut self, elapsed: Duration) {
+        // One that never calls `init` has no timeout of its own, and would keep its replacement from starting.
+        let is_starting = |presence: &Presence| presence.is_invited && presence.timeout.is_none();
+        for rank in
+            self.ranks.those(|presence| is_starting(presence) && !presence.lost && presence.ending.is_none())
+        {
+            self.ranks[rank].starting_for += elapsed;
+            let waited = self.ranks[rank].starting_for;
+            if self.ranks[self.members[0]].timeout.is_some_and(|timeout| waited >= timeout) {
+                self.lose_newcomer(rank, &Fault::late(vec![rank], false, waited));
+            }
+        }
         for waited in self.admission.waiting.values_mut() {
             *waited += elapsed;
         }

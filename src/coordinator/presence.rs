@@ -24,6 +24,8 @@ pub(super) struct Presence {
     pub joining: bool,
     /// It is a newcomer that has not been admitted.
     pub is_invited: bool,
+    /// How long such a one has taken to call `init`.
+    pub starting_for: Duration,
     pub said_goodbye: bool,
     pub ending: Option<Ending>,
     /// It has been declared dead, and its reports are ignored.

@@ -18,7 +18,7 @@ use crate::{
     config::Secret,
     error::Details,
     job::fault::{Death, Ending, Fault},
-    net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose},
+    net::{Connection, acceptor::Acceptor, codec, connection::Encoded, handshake::Purpose, socket},
     store::{Store, link},
     sys::{Tasks, process},
     telemetry::{
@@ -92,6 +92,7 @@ impl Server {
             tasks.spawn(accept(
                 Acceptor::new(listener, secret.clone()).sparing_direct(),
                 store.clone(),
+                rules.dead_after,
                 observers.clone(),
                 events.clone(),
             ));
@@ -144,6 +145,7 @@ impl Server {
 async fn accept(
     mut acceptor: Acceptor,
     store: Store,
+    dead_after: Option<Duration>,
     observers: observer::QuerySender,
     events: mpsc::UnboundedSender<Event>,
 ) {
@@ -156,6 +158,8 @@ async fn accept(
                 let _ = events.send(Event::Connected(stream.into()));
             }
             Purpose::Store => {
+                // It has no heartbeats, so only keepalives close it when its host is gone.
+                let _ = socket::tune(&*stream, dead_after, None);
                 tasks.spawn(link::serve(store.clone(), stream.into()));
             }
             Purpose::Observer => {

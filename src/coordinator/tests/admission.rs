@@ -6,7 +6,7 @@ use super::sim::{Sim, WORLD, join, rules};
 use crate::{
     ErrorKind,
     coordinator::{
-        Rules,
+        Notice, Rules,
         protocol::{ToCoordinator, ToRank},
     },
     job::fault::Ending,
@@ -104,6 +104,17 @@ fn an_admission_ends_when_a_member_leaves_or_never_asks() {
         assert_eq!(sim.pass(99.0).released().is_empty(), kind == ErrorKind::Timeout);
         assert_eq!((sim.pass(2.0).released(), sim.verdicts()), (vec![0, 2], vec![(0, kind, vec![1])]));
     }
+}
+
+#[test]
+fn a_newcomer_that_never_calls_init_is_ended_at_the_timeout() {
+    let mut sim = with_waiting(&[]);
+    sim.coordinator.invite(3);
+    assert!(sim.pass(1799.0).notices.is_empty());
+    assert!(matches!(sim.pass(2.0).notices[..], [Notice::Warning(_), Notice::Silent(3)]));
+    assert!(
+        sim.message().starts_with("rank 3 of the job has not arrived at init") && sim.verdicts().is_empty()
+    );
 }
 
 #[test]
