@@ -257,8 +257,10 @@ impl Ranks {
     pub fn release(&mut self, number: usize) {
         self.kill(Some(number));
         if let Some(rank) = self.ranks.get_mut(&number)
-            && rank.guard.take().is_some()
+            && let Some(guard) = rank.guard.take()
         {
+            // It searches every process of the host, which must not hold up this thread's heartbeats.
+            let _ = sys::spawn_thread("release", Box::new(move || drop(guard)));
             (rank.state, rank.released) = (ProcessState::Reported, true);
             if rank.open_streams == 0 {
                 self.ranks.remove(&number);
