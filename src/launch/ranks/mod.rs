@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::sync::{
     Semaphore,
     mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
-    watch,
+    oneshot, watch,
 };
 
 use self::{
@@ -67,8 +67,8 @@ pub(super) struct Ranks {
     guard: Option<ProcessGuard>,
     queues: VecDeque<StartQueue>,
     ranks: Map<usize, RankProcess>,
-    /// A task for each open stream, which ends with its rank's number.
-    outputs: Tasks<usize>,
+    /// A task for each open stream, which ends with its rank's number, and one for each search for leftover processes.
+    outputs: Tasks<Option<usize>>,
     /// Tells those tasks that no writer is left to wait for.
     cleared: watch::Sender<bool>,
     input: Option<UnboundedSender<Bytes>>,
@@ -131,7 +131,7 @@ impl Ranks {
             return true;
         }
         let Some(ended) = self.outputs.join_next().await else { return false };
-        if let Ok(number) = ended
+        if let Ok(Some(number)) = ended
             && let Some(rank) = self.ranks.get_mut(&number)
         {
             rank.open_streams -= 1;
@@ -259,8 +259,7 @@ impl Ranks {
         if let Some(rank) = self.ranks.get_mut(&number)
             && let Some(guard) = rank.guard.take()
         {
-            // It searches every process of the host, which must not hold up this thread's heartbeats.
-            let _ = sys::spawn_thread("release", Box::new(move || drop(guard)));
+            self.outputs.spawn(drop_elsewhere(vec![guard], None));
             (rank.state, rank.released) = (ProcessState::Reported, true);
             if rank.open_streams == 0 {
                 self.ranks.remove(&number);
@@ -304,10 +303,23 @@ impl Ranks {
 
     /// Kills all that is left. The streams end once their pipes are empty.
     pub fn clear(&mut self) {
-        self.guard = None;
+        let newcomers = self.ranks.values_mut().filter_map(|rank| rank.guard.take());
+        let guards = Vec::from_iter(newcomers.chain(self.guard.take()));
         self.ranks.clear();
-        self.cleared.send_replace(true);
+        self.outputs.spawn(drop_elsewhere(guards, Some(self.cleared.clone())));
     }
+}
+
+/// Drops `guards` on another thread, then sets `done`. Each reads every process's environment, which can take seconds
+/// on a busy host, and this thread sends the heartbeats.
+async fn drop_elsewhere(guards: Vec<ProcessGuard>, done: Option<watch::Sender<bool>>) -> Option<usize> {
+    let (running, ended) = oneshot::channel::<()>();
+    let _ = sys::spawn_thread("rankwise-guard", Box::new(move || drop((guards, running))));
+    let _ = ended.await;
+    if let Some(done) = done {
+        done.send_replace(true);
+    }
+    None
 }
 
 fn new_guard(capacity: usize) -> io::Result<ProcessGuard> {

@@ -84,7 +84,7 @@ pub(super) async fn forward_output(
     window: Arc<Semaphore>,
     mut cleared: watch::Receiver<bool>,
     events: UnboundedSender<Event>,
-) -> usize {
+) -> Option<usize> {
     let send = |bytes: &[u8]| _ = events.send(Event::Output(source, Bytes::copy_from_slice(bytes)));
     let flow = async {
         while let Ok(permit) = window.acquire().await
@@ -114,7 +114,7 @@ pub(super) async fn forward_output(
         }
     }
     send(&[]);
-    source.rank
+    Some(source.rank)
 }
 
 /// Writes what it is sent to a rank's input, and closes that when the sender is dropped.
