@@ -82,19 +82,19 @@ pub(super) struct Invocation {
 
 impl LaunchSpec {
     pub fn of(job: &Job) -> Self {
+        let encrypt = job.encrypt.then(|| ("RANKWISE_ENCRYPT".into(), "1".into()));
         let programs = job.programs.iter().cloned().map(|program| Invocation {
             path: program.path,
             args: program.args,
-            env: program.env,
+            env: program.env.into_iter().chain(encrypt.clone()).collect(),
             dir: program.dir.map(Into::into),
         });
         let ours =
             |name: &OsString| name.as_encoded_bytes().starts_with(b"RANKWISE_") && name != "RANKWISE_SECRET";
-        let encrypt = job.encrypt.then(|| ("RANKWISE_ENCRYPT".into(), "1".into()));
         Self {
             programs: programs.collect(),
             bind: job.bind,
-            settings: std::env::vars_os().filter(|(name, _)| ours(name)).chain(encrypt).collect(),
+            settings: std::env::vars_os().filter(|(name, _)| ours(name)).collect(),
             dirs: directory::paths().into_iter().map(Into::into).collect(),
         }
     }

@@ -166,7 +166,12 @@ impl RecordReader {
                 }
                 Some(len) if len <= rest.len() => {
                     self.is_damaged = !self.keys.decrypt(message, rest);
-                    filled += if self.is_damaged { 0 } else { len };
+                    if self.is_damaged {
+                        // The ciphertext is copied there before it is checked.
+                        rest[..len].fill(0);
+                    } else {
+                        filled += len;
+                    }
                 }
                 Some(len) => {
                     let mut plain = vec![0; len];

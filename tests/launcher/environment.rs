@@ -147,3 +147,10 @@ fn torchruns_variables_from_our_launcher_describe_no_job_to_a_child() {
         expect_world(&shell(&sandbox, &format!(r#"{port} $0 run -n 2 sh apart "$@""#)), 3);
     }
 }
+
+#[test]
+fn a_variable_for_the_ranks_does_not_undo_the_flag_to_encrypt() {
+    let ended =
+        shell(&Sandbox::new(), "$0 run -n 1 --encrypt -x RANKWISE_ENCRYPT=0 printenv RANKWISE_ENCRYPT");
+    assert_eq!(ended.lines(), ["1"]);
+}
