@@ -279,6 +279,9 @@ def test_what_is_unsupported_is_an_error_that_breaks_nothing() -> None:
             (lambda: dist.all_gather([ones] * 3, ones), "3 arrays for 2 ranks"),
             (lambda: dist.all_gather_single(torch.ones(4).double(), ones), "same dtype"),
             (lambda: dist.broadcast(ones, 2), "the root is 2"),
+            (lambda: dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2)), "rows do not divide equally"),
+            (lambda: dist.reduce_scatter_single(ones[:1] * 1j, (ones * 1j).conj()), "resolve_conj"),
+            (lambda: dist.all_reduce((ones * 1j).conj().imag, ReduceOp.MAX), "resolve_neg"),
             (lambda: export(ones.to("meta")), "on the CPU, but this one is torch.strided on meta"),
         ]
         for mistake, words in mistakes:

@@ -178,6 +178,9 @@ class Calls:
                 self._split(input, input_rows), self._split(output, output_rows), opts.asyncOp
             )
         else:
+            if input.size(0) % self._connection.size or output.size(0) % self._connection.size:
+                rows = f"{input.size(0)} input and {output.size(0)} output rows"
+                raise ValueError(f"{rows} do not divide equally among {self._connection.size} ranks")
             request = self._connection.group.alltoall(export(input), export(output), opts.asyncOp)
         return self._work(request, [output], opts)
 

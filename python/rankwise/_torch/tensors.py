@@ -78,6 +78,9 @@ def export(tensor: torch.Tensor) -> object:
         raise ValueError(
             f"the rankwise backend takes dense tensors on the CPU, but this one is {tensor.layout} on {tensor.device}"
         )
+    # DLPack would lend the memory without the sign that PyTorch keeps beside it.
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("this tensor is a conjugate or negative view; pass tensor.resolve_conj().resolve_neg()")
     return to_dlpack(tensor)
 
 
