@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from ranks import DEADLINE
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
@@ -51,8 +52,9 @@ def test_numpy_under_our_launcher_needs_no_torch() -> None:
     assert output(RANKWISE, "run", "-n", "3", sys.executable, "-c", program).count("[7, 7, 7] False") == 3
 
 
-def test_our_launcher_on_two_hosts() -> None:
+@pytest.mark.parametrize("order", ["h0:1,h1:1", "h1:1,h0:1"])
+def test_our_launcher_on_two_hosts_with_rank_0_on_either(order: str) -> None:
     peers = Path(__file__).parents[2] / "benches" / "peers"
-    hosts = ["--hosts", "h0:1,h1:1", "--ssh", os.fspath(peers / "enter")]
+    hosts = ["--hosts", order, "--ssh", os.fspath(peers / "enter")]
     launch = [RANKWISE, "run", *hosts, sys.executable, SCRIPT, "destroy"]
     check_training(output(os.fspath(peers / "network"), "2", "1000", "0", *launch))
