@@ -4,10 +4,17 @@ With init methods it starts two ranks itself, which use each in turn.
 """
 
 import sys
+import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+
+
+def slow_callback(_future: object) -> None:
+    time.sleep(1)
+    print("unmatched", flush=True)
 
 
 def train(ending: str) -> None:
@@ -19,7 +26,9 @@ def train(ending: str) -> None:
         dist.destroy_process_group()
     elif ending == "unfinished":
         # The interpreter exits with a callback that is due, and a receive that nothing will match.
-        dist.irecv(torch.ones(1), 1 - dist.get_rank(), group=dist.new_group())  # type: ignore[arg-type]
+        group: Any = dist.new_group()
+        receive: Any = dist.irecv(torch.ones(1), 1 - dist.get_rank(), group=group)
+        receive.get_future().then(slow_callback)
         work = dist.all_reduce(torch.ones(1 << 20), async_op=True)
         assert work
         work.get_future().then(lambda _: print("callback", flush=True))

@@ -32,7 +32,7 @@ def test_torchrun_with_no_destroy() -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     text = output(*torchrun, SCRIPT, "unfinished")
     check_training(text)
-    assert text.count("callback") == 2, text
+    assert text.count("callback") == text.count("unmatched") == 2, text
 
 
 def test_spawn_with_each_init_method_in_turn(tmp_path: Path) -> None:

@@ -29,6 +29,9 @@ class Calls:
             work.wait()
         return work
 
+    def _message(self, request: Request, tensor: Tensor) -> Work:
+        return Work(request, [tensor], self._connection.completions, is_message=True)
+
     def getBackendName(self) -> str:
         return "rankwise"
 
@@ -191,17 +194,17 @@ class Calls:
     @profiled("send")
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
         tensor = single(tensors)
-        return Work(self._connection.group.send(export(tensor), dstRank, tag), [tensor])
+        return self._message(self._connection.group.send(export(tensor), dstRank, tag), tensor)
 
     @profiled("recv")
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
         tensor = single(tensors)
-        return Work(self._connection.group.recv(export(tensor), srcRank, tag), [tensor])
+        return self._message(self._connection.group.recv(export(tensor), srcRank, tag), tensor)
 
     @profiled("recvAnySource")
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         tensor = single(tensors)
-        return Work(self._connection.group.recv(export(tensor), None, tag), [tensor])
+        return self._message(self._connection.group.recv(export(tensor), None, tag), tensor)
 
     # The names before PyTorch 2.13.
     _allgather_base = all_gather_single

@@ -25,6 +25,7 @@ class Completions:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._message_threads: list[threading.Thread] = []
         self._lock = threading.Lock()
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -38,12 +39,22 @@ class Completions:
                 self._thread.start()
             self._jobs.put(job)
 
-    def finish(self) -> None:
+    def submit_message(self, job: Callable[[], None]) -> None:
+        """Messages end in any order, so each gets a thread."""
+        thread = threading.Thread(target=job, name="rankwise", daemon=True)
         with self._lock:
-            thread, self._thread = self._thread, None
+            thread.start()
+            self._message_threads = [*filter(threading.Thread.is_alive, self._message_threads), thread]
+
+    def finish(self) -> None:
+        """A thread that is still inside PyTorch when the interpreter exits would abort the process."""
+        with self._lock:
+            threads = [self._thread, *self._message_threads]
+            self._thread, self._message_threads = None, []
             self._jobs.put(None)
-        if thread is not None and thread is not threading.current_thread():
-            thread.join()
+        for thread in threads:
+            if thread is not None and thread is not threading.current_thread():
+                thread.join()
 
     @staticmethod
     def _serve(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
@@ -53,7 +64,7 @@ class Completions:
 
 
 class Work(dist.Work):
-    """A call with no `request` has ended. One with no `completions` is a message, which may end in any order."""
+    """A call with no `request` has ended. One that has a `request` needs `completions`."""
 
     # The thread that ends the call's event, if the profiler is on.
     recorder: threading.Thread | None = None
@@ -64,8 +75,10 @@ class Work(dist.Work):
         outputs: Outputs,
         completions: Completions | None = None,
         timeout: timedelta | None = None,
+        is_message: bool = False,
     ) -> None:
         super().__init__()
+        self._is_message = is_message
         self.request, self._outputs, self._completions, self._timeout = request, outputs, completions, timeout
         self._future: Future[Outputs] | None = None
 
@@ -123,13 +136,13 @@ class Work(dist.Work):
 
         # To C++, such as DDP's reducer, `set_exception` sets a value. Only a callback that raises sets an error.
         checked: Future[Outputs] = future.then(Future.value)
-        if self.is_completed():
+        if self._completions is None or self.is_completed():
             complete()
-        elif self._completions is None:
-            threading.Thread(target=complete, name="rankwise", daemon=True).start()
+        elif self._is_message:
+            self._completions.submit_message(complete)
         else:
             self._completions.submit(complete)
-        if self._completions is not None and torch._C._current_graph_task_id() != -1:
+        if self.request is not None and not self._is_message and torch._C._current_graph_task_id() != -1:
             # DDP ends `backward()` by waiting for its futures, deaf to Ctrl-C. This wait comes just before.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
         return checked
