@@ -24,7 +24,7 @@ use crate::{
         handshake::{self, Purpose},
         noise::Keys,
         policy::Policy,
-        record::{RecordReader, RecordWriter, is_damage},
+        record::{Damage, RecordReader, RecordWriter},
         socket,
     },
     signature::Signature,
@@ -153,7 +153,7 @@ pub fn records(lens: &[u16], damage: &[(u8, u16, u16)], reads: &[(u16, u16)]) {
     };
     assert!(received == sent[..expected]);
     assert_eq!(end.is_ok(), damaged.len() == last_end);
-    assert!(end.err().is_none_or(|error| is_damage(&error) || error.kind() == ErrorKind::UnexpectedEof));
+    assert!(end.err().is_none_or(|error| Damage::of(&error).is_some()));
 }
 
 /// `bytes` come from somebody who lacks the secret, to either end.

@@ -345,14 +345,14 @@ impl Client {
     fn lose_coordinator(&mut self, lost: &Lost) {
         self.outgoing = None;
         let limit = *self.dead_after.borrow();
-        let fault = match (self.launched, lost) {
-            _ if lost.is_damage() => Fault::Died { rank: self.process.rank, how: Death::Damaged },
-            (true, Lost::Silent) => {
+        let fault = match (self.launched, lost, lost.damage()) {
+            (_, _, Some(damage)) => Fault::Died { rank: self.process.rank, how: Death::Damaged(damage) },
+            (true, Lost::Silent, _) => {
                 Fault::LauncherLost(format!("it sent no heartbeat for {}", seconds(limit)))
             }
-            (true, Lost::Io(_)) => Fault::LauncherLost("it hung up".into()),
-            (false, Lost::Silent) => Fault::Died { rank: 0, how: Death::Silent(limit) },
-            (false, Lost::Io(_)) => Fault::Died { rank: 0, how: Death::Vanished },
+            (true, Lost::Io(_), _) => Fault::LauncherLost("it hung up".into()),
+            (false, Lost::Silent, _) => Fault::Died { rank: 0, how: Death::Silent(limit) },
+            (false, Lost::Io(_), _) => Fault::Died { rank: 0, how: Death::Vanished },
         };
         self.fail_caller(&fault);
         match fault {

@@ -6,7 +6,7 @@ use super::{comm::Comm, process::Closed};
 use crate::{
     coordinator::protocol::{AwaitedBy, EXIT_GRACE, MessageWait, ToCoordinator, Wait},
     job::fault::{Callers, Death, Fault, at_site},
-    net::record::DAMAGED,
+    net::record::Damage,
     signature::Signature,
     sys,
     transport::{LinkError, frame::Kind},
@@ -122,7 +122,7 @@ impl Watchdog {
         let broken = self.broken.as_ref().and_then(|(peer, error)| {
             let cause = match error {
                 LinkError::Closed(cause) | LinkError::NoMemory(cause) => sys::explain(cause),
-                LinkError::Damaged => DAMAGED.into(),
+                LinkError::Damaged => Damage::Changed.to_string(),
                 LinkError::Unexpected(header) if header.kind == Kind::GOODBYE => {
                     "the peer said goodbye".into()
                 }

@@ -342,8 +342,9 @@ async fn serve_rank(mut connection: Connection, events: mpsc::UnboundedSender<Ev
         if delivered && !last { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
     // The coordinator sends the heartbeats and judges silence itself, so that tests can do both in virtual time.
-    if connection.run(&mut outgoing, None, deliver).await.is_err_and(|lost| lost.is_damage()) {
-        let fault = Fault::Died { rank, how: Death::Damaged };
+    let lost = connection.run(&mut outgoing, None, deliver).await.err();
+    if let Some(damage) = lost.and_then(|lost| lost.damage()) {
+        let fault = Fault::Died { rank, how: Death::Damaged(damage) };
         events.send(Event::Received(rank, ToCoordinator::Failed(fault))).ok()?;
     }
     events.send(Event::Disconnected(rank)).ok()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{WorldName, peers::RankNames};
 use crate::{
     error::{Details, Error, ErrorKind, explain},
-    net::record::DAMAGED,
+    net::record::Damage,
     signature::Signature,
     text::{MAX_LISTED, escape, list, seconds, signal_name},
 };
@@ -31,7 +31,7 @@ pub(crate) enum Death {
     /// At the hands of the test kit.
     Simulated,
     /// A record between it and the coordinator was damaged.
-    Damaged,
+    Damaged(Damage),
 }
 
 /// Ranks that made the same call.
@@ -144,7 +144,7 @@ impl Fault {
 
     /// The link between two ranks has carried a damaged record.
     pub fn damaged_link(rank: usize, peer: usize) -> Self {
-        Self::LinkDown { ends: [rank.min(peer), rank.max(peer)], cause: DAMAGED.into() }
+        Self::LinkDown { ends: [rank.min(peer), rank.max(peer)], cause: Damage::Changed.to_string() }
     }
 
     /// [`Late`](Self::Late), with no places.
@@ -333,7 +333,7 @@ impl Death {
             Self::Vanished => {
                 format!("hung up without a goodbye{context}; it was killed, crashed or exited abruptly")
             }
-            Self::Damaged => format!("lost its connection to the coordinator{context}: {DAMAGED}"),
+            Self::Damaged(damage) => format!("lost its connection to the coordinator{context}: {damage}"),
             Self::Silent(limit) => format!(
                 "sent no heartbeat for {}{context}; it is frozen or out of reach \
                  (under a debugger, set RANKWISE_DEAD_AFTER=0)",

@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::{mpsc::UnboundedReceiver, watch};
 
 use crate::{
-    net::{Connection, connection::Lost, heartbeat::Heartbeat, record::is_damage},
+    net::{Connection, connection::Lost, heartbeat::Heartbeat, record::Damage},
     text::seconds,
 };
 
@@ -29,7 +29,7 @@ pub(super) async fn run<In: DeserializeOwned>(
     let heartbeat = Heartbeat::expect(interval, move || dead_after.filter(|_| !*suspended.borrow()));
     connection.run(&mut outgoing, Some(heartbeat.and_send()), deliver).await.map_err(|lost| match lost {
         Lost::Silent => format!("sent no heartbeat for {}", seconds(dead_after.unwrap_or_default())),
-        Lost::Io(error) if is_damage(&error) => format!("was cut off: {error}"),
+        Lost::Io(error) if Damage::of(&error).is_some() => format!("was cut off: {error}"),
         Lost::Io(error) => match error.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => "hung up".into(),
             _ => format!("cannot be reached: {error}"),

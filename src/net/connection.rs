@@ -21,7 +21,7 @@ use tokio::{
     sync::mpsc::UnboundedReceiver,
 };
 
-use super::{codec, encrypted, handshake::Established, heartbeat::Heartbeat, record::is_damage};
+use super::{codec, encrypted, handshake::Established, heartbeat::Heartbeat, record::Damage};
 
 /// Small, since a coordinator has one for each rank. Longer reads go straight to their destination.
 const READ_BUFFER: usize = 4 << 10;
@@ -44,9 +44,9 @@ pub(crate) enum Lost {
 }
 
 impl Lost {
-    /// Whether either end has received a damaged record.
-    pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Io(cause) if is_damage(cause))
+    /// What either end has received, if that is a damaged record.
+    pub fn damage(&self) -> Option<Damage> {
+        if let Self::Io(cause) = self { Damage::of(cause) } else { None }
     }
 }
 

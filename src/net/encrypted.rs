@@ -3,10 +3,7 @@
 use std::{
     io::{self, ErrorKind::WouldBlock, IoSlice},
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     task::{Context, Poll},
 };
 
@@ -20,27 +17,31 @@ use tokio::{
 
 use super::{
     noise::{Keys, MAX_PLAIN},
-    record::{RecordReader, RecordWriter, is_damage},
+    record::{Damage, RecordReader, RecordWriter},
 };
+use crate::sys::lock;
+
+/// The damage that the reading half has found, until the writing half has told the peer.
+type Unreported = Arc<Mutex<Option<Damage>>>;
 
 pub(super) struct ReadHalf {
     stream: OwnedReadHalf,
     records: RecordReader,
-    owes_alert: Arc<AtomicBool>,
+    unreported: Unreported,
 }
 
 /// A write is on its way only after a flush.
 pub(super) struct WriteHalf {
     stream: OwnedWriteHalf,
     records: RecordWriter,
-    owes_alert: Arc<AtomicBool>,
+    unreported: Unreported,
 }
 
 pub(super) fn split(stream: TcpStream, keys: Keys) -> (ReadHalf, WriteHalf) {
-    let ((reader, writer), owes_alert) = (stream.into_split(), Arc::<AtomicBool>::default());
+    let ((reader, writer), unreported) = (stream.into_split(), Unreported::default());
     (
-        ReadHalf { stream: reader, records: RecordReader::new(keys.clone()), owes_alert: owes_alert.clone() },
-        WriteHalf { stream: writer, records: RecordWriter::new(keys), owes_alert },
+        ReadHalf { stream: reader, records: RecordReader::new(keys.clone()), unreported: unreported.clone() },
+        WriteHalf { stream: writer, records: RecordWriter::new(keys), unreported },
     )
 }
 
@@ -62,7 +63,7 @@ impl AsyncRead for ReadHalf {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { stream, records, owes_alert } = self.get_mut();
+        let Self { stream, records, unreported } = self.get_mut();
         let outcome = records.read(into.initialize_unfilled_to(into.remaining().min(MAX_PLAIN)), |room| {
             let mut room = ReadBuf::new(room);
             would_block_if_pending(Pin::new(&mut *stream).poll_read(context, &mut room))?;
@@ -71,7 +72,7 @@ impl AsyncRead for ReadHalf {
         if let Err(error) = &outcome {
             // A coordinator has a connection to each rank, and nearly all are idle.
             records.shrink();
-            owes_alert.fetch_or(is_damage(error), Relaxed);
+            *lock(unreported) = Damage::of(error);
         }
         pending_if_would_block(outcome).map_ok(|count| into.advance(count))
     }
@@ -86,8 +87,8 @@ impl WriteHalf {
 
     /// Tells the peer why the connection ends, if that is a damaged record and the socket has room.
     fn alert(&mut self) {
-        if self.owes_alert.swap(false, Relaxed) {
-            self.records.push_alert();
+        if let Some(damage) = lock(&self.unreported).take() {
+            self.records.push_alert(damage);
             let _ = self.records.flush(|bytes| self.stream.try_write(bytes));
         }
     }

@@ -2,9 +2,11 @@
 //!
 //! A record is two [Noise](super::noise) messages: its length as a big-endian `u16`, then that many bytes. So a changed
 //! length is found at once, as in Lightning's BOLT 8. A message's number is its nonce, so none can be repeated, moved
-//! or left out. An empty record is an *alert*: its sender has received a damaged one.
+//! or left out. An impossible length is an *alert*: its sender has received a damaged record.
 
 use std::io::{self, ErrorKind};
+
+use serde::{Deserialize, Serialize};
 
 use super::noise::{Keys, MAX_PLAIN, TAG};
 
@@ -16,25 +18,38 @@ const BATCH: usize = 32 << 10;
 /// The room that a read has beyond what the present message lacks. It covers a next record's length, or small records.
 const READ_AHEAD: usize = 2 << 10;
 
-/// What every error about a damaged record says.
-pub(crate) const DAMAGED: &str = "an encrypted record was changed, repeated or reordered on its way";
-
-#[derive(Debug, thiserror::Error)]
-#[error("{DAMAGED}")]
-struct Damaged;
-
-/// Whether `error` means that either end has received a damaged record.
-pub(crate) fn is_damage(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Damaged>())
+/// Why records can no longer be read. An alert tells the peer the same.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum Damage {
+    #[error("an encrypted record was changed, repeated or reordered on its way")]
+    Changed,
+    /// The stream has ended within a record. A peer that dies can cause that too.
+    #[error("an encrypted record was cut short")]
+    CutShort,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("an encrypted record was cut short")]
-struct CutShort;
+impl Damage {
+    /// What `error` says that either end has received.
+    pub fn of(error: &io::Error) -> Option<Self> {
+        error.get_ref()?.downcast_ref().copied()
+    }
 
-/// Whether `error` means that the stream has ended within a record. A peer that dies can cause that too.
-pub(crate) fn is_cut_short(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<CutShort>())
+    /// The length that stands for it in an alert. No record has that.
+    fn alert(self) -> u16 {
+        match self {
+            Self::Changed => 0,
+            Self::CutShort => u16::MAX,
+        }
+    }
+}
+
+impl From<Damage> for io::Error {
+    fn from(damage: Damage) -> Self {
+        match damage {
+            Damage::Changed => Self::new(ErrorKind::InvalidData, damage),
+            Damage::CutShort => Self::new(ErrorKind::UnexpectedEof, damage),
+        }
+    }
 }
 
 pub(crate) struct RecordWriter {
@@ -77,16 +92,20 @@ impl RecordWriter {
         taken
     }
 
-    pub fn push_alert(&mut self) {
-        self.add_record(&[]);
+    pub fn push_alert(&mut self, damage: Damage) {
+        self.add_message(&damage.alert().to_be_bytes());
     }
 
     fn add_record(&mut self, plain: &[u8]) {
+        self.add_message(&(plain.len() as u16).to_be_bytes());
+        self.add_message(plain);
+    }
+
+    fn add_message(&mut self, plain: &[u8]) {
         let start = self.end;
-        self.end += LENGTH + plain.len() + TAG;
+        self.end += plain.len() + TAG;
         lengthen(&mut self.records, self.end);
-        self.keys.encrypt(&(plain.len() as u16).to_be_bytes(), &mut self.records[start..]);
-        self.keys.encrypt(plain, &mut self.records[start + LENGTH..]);
+        self.keys.encrypt(plain, &mut self.records[start..]);
     }
 
     /// Passes the records to `write` until all have gone. After an error, such as `WouldBlock`, the next call goes on.
@@ -116,13 +135,13 @@ pub(crate) struct RecordReader {
     /// A record for which a read had no room. Its first `taken` bytes have been read.
     plain: Vec<u8>,
     taken: usize,
-    is_damaged: bool,
+    damage: Option<Damage>,
 }
 
 impl RecordReader {
     pub fn new(keys: Keys) -> Self {
         let (arrived, plain) = Default::default();
-        Self { keys, arrived, start: 0, end: 0, len: None, plain, taken: 0, is_damaged: false }
+        Self { keys, arrived, start: 0, end: 0, len: None, plain, taken: 0, damage: None }
     }
 
     /// Reads like `source`, whose errors it passes on. It gives only authenticated bytes, and none after a damaged record.
@@ -138,14 +157,12 @@ impl RecordReader {
             if count > 0 || into.is_empty() {
                 return Ok(count);
             }
-            if self.is_damaged {
-                return Err(io::Error::new(ErrorKind::InvalidData, Damaged));
+            if let Some(damage) = self.damage {
+                return Err(damage.into());
             }
             match source(self.room())? {
                 0 if self.end == 0 && self.len.is_none() => return Ok(0),
-                0 => {
-                    return Err(io::Error::new(ErrorKind::UnexpectedEof, CutShort));
-                }
+                0 => self.damage = Some(Damage::CutShort),
                 count => self.end += count,
             }
         }
@@ -154,31 +171,38 @@ impl RecordReader {
     /// Fills as much of `into` as the whole records allow, and returns how much that is.
     fn decrypt_into(&mut self, into: &mut [u8]) -> usize {
         let mut filled = self.take_plain(into);
-        while filled < into.len() && !self.is_damaged && self.end - self.start >= self.next_message() {
+        while filled < into.len() && self.damage.is_none() && self.end - self.start >= self.next_message() {
             let message = &self.arrived[self.start..][..self.next_message()];
             self.start += message.len();
             let rest = &mut into[filled..];
             match self.len.take() {
                 None => {
                     let mut len = [0; 2];
-                    self.is_damaged = !self.keys.decrypt(message, &mut len) || len == [0; 2];
-                    self.len = Some(u16::from_be_bytes(len).into());
+                    if self.keys.decrypt(message, &mut len) {
+                        let len = u16::from_be_bytes(len);
+                        self.len = Some(len.into());
+                        self.damage =
+                            [Damage::Changed, Damage::CutShort].into_iter().find(|of| of.alert() == len);
+                    } else {
+                        self.damage = Some(Damage::Changed);
+                    }
                 }
                 Some(len) if len <= rest.len() => {
-                    self.is_damaged = !self.keys.decrypt(message, rest);
-                    if self.is_damaged {
+                    if self.keys.decrypt(message, rest) {
+                        filled += len;
+                    } else {
                         // The ciphertext is copied there before it is checked.
                         rest[..len].fill(0);
-                    } else {
-                        filled += len;
+                        self.damage = Some(Damage::Changed);
                     }
                 }
                 Some(len) => {
                     let mut plain = vec![0; len];
-                    self.is_damaged = !self.keys.decrypt(message, &mut plain);
-                    if !self.is_damaged {
+                    if self.keys.decrypt(message, &mut plain) {
                         self.plain = plain;
                         filled += self.take_plain(rest);
+                    } else {
+                        self.damage = Some(Damage::Changed);
                     }
                 }
             }
@@ -234,6 +258,10 @@ mod tests {
     use std::io::Read;
 
     use super::*;
+
+    fn is_changed(end: io::Result<usize>) -> bool {
+        Damage::of(&end.unwrap_err()) == Some(Damage::Changed)
+    }
 
     /// What goes on the wire for `parts`, which are written together.
     fn written(writer: &mut RecordWriter, parts: &[&[u8]]) -> Vec<u8> {
@@ -295,12 +323,25 @@ mod tests {
             let mut wire = records.concat();
             wire[at] ^= 1 << (at % 8);
             let (all, end) = read(keys, &wire, 1000, 2 + at % 3);
-            assert!(all == whole && is_damage(&end.unwrap_err()), "byte {at}");
+            assert!(all == whole && is_changed(end), "byte {at}");
 
             let (records, keys) = three_records();
             let (all, end) = read(keys, &records.concat()[..at], 1000, 100);
-            let expected = if at % len == 0 { Ok(0) } else { Err(ErrorKind::UnexpectedEof) };
-            assert_eq!((&all[..], end.map_err(|error| error.kind())), (whole, expected), "{at} bytes");
+            let expected = if at % len == 0 { Ok(0) } else { Err(Some(Damage::CutShort)) };
+            assert_eq!((&all[..], end.map_err(|error| Damage::of(&error))), (whole, expected), "{at} bytes");
+        }
+    }
+
+    #[test]
+    fn an_alert_follows_the_records_before_it_and_tells_the_damage() {
+        for damage in [Damage::Changed, Damage::CutShort] {
+            let [near, far] = Keys::pair();
+            let mut writer = RecordWriter::new(near);
+            let mut wire = written(&mut writer, &[b"one"]);
+            writer.push_alert(damage);
+            writer.flush(|bytes| io::Write::write(&mut wire, bytes)).unwrap();
+            let (all, end) = read(far, &wire, 1000, 100);
+            assert_eq!((&all[..], Damage::of(&end.unwrap_err())), (&b"one"[..], Some(damage)));
         }
     }
 
@@ -310,12 +351,12 @@ mod tests {
         {
             let (records, keys) = three_records();
             let (all, end) = read(keys, &order.map(|at| &records[at][..]).concat(), 1000, 100);
-            assert!(all == whole.as_bytes() && is_damage(&end.unwrap_err()), "{order:?}");
+            assert!(all == whole.as_bytes() && is_changed(end), "{order:?}");
         }
         let ([near, _], [_, other]) = (Keys::pair(), Keys::pair());
         let wire = written(&mut RecordWriter::new(near.clone()), &[b"one"]);
         for keys in [near, other] {
-            assert!(is_damage(&read(keys, &wire, 1000, 100).1.unwrap_err()));
+            assert!(is_changed(read(keys, &wire, 1000, 100).1));
         }
     }
 }

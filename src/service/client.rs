@@ -22,6 +22,7 @@ use crate::{
         Connection, codec,
         connection::{Reader, Writer},
         handshake::{Purpose, Refusal},
+        record::Damage,
         retry::{Backoff, within},
         socket,
     },
@@ -320,7 +321,9 @@ async fn read_replies(
                     let _ = caller.send(response);
                 }
             }
-            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => break "it hung up".into(),
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && Damage::of(&cause).is_none() => {
+                break "it hung up".into();
+            }
             Err(cause) => break cause.to_string(),
         }
     };

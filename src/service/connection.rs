@@ -28,7 +28,7 @@ use crate::{
         Connection, codec,
         connection::{Reader, Writer},
         handshake::Established,
-        record::is_damage,
+        record::Damage,
         socket,
     },
     ordered::sort,
@@ -90,7 +90,7 @@ pub(super) async fn serve(
     let (mut calls, mut host_lost) = (Tasks::new(), pin!(host_lost));
     let hung_up = tokio::select! {
         ended = peer.listen(&mut reader, &mut calls) => {
-            if let Some(cause) = ended.err().filter(is_damage) {
+            if let Some(cause) = ended.err().as_ref().and_then(Damage::of) {
                 tracing::warn!(target: "rankwise", "the connection from {ip} failed: {cause}");
                 // This tells the client at once.
                 peer.gone.send_replace(true);

@@ -13,7 +13,7 @@ use crate::{
         acceptor::Acceptor,
         connection::Lost,
         handshake::{Purpose, Refusal},
-        record::is_damage,
+        record::Damage,
         retry::{dial_local, retry},
         socket,
     },
@@ -47,8 +47,7 @@ impl Uplink {
             }
         };
         let cause = forward.await.err().unwrap_or(Refusal::Io(io::ErrorKind::BrokenPipe.into()));
-        let is_known =
-            matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause) || is_damage(cause));
+        let is_known = matches!(&cause, Refusal::Io(cause) if sys::is_out_of_descriptors(cause) || Damage::of(cause).is_some());
         let unreachable = Failure::Closed(format!("the job's store is out of reach: {cause}"));
         store.close(self.loss.filter(|_| !is_known).unwrap_or(unreachable));
     }

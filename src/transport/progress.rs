@@ -3,7 +3,7 @@
 use std::io;
 
 use super::frame::Header;
-use crate::net::record::is_cut_short;
+use crate::net::record::Damage;
 
 /// How far an operation on a link got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +29,7 @@ pub(crate) enum LinkError {
 impl LinkError {
     /// Whether something that the peer has sent is known to be lost.
     pub fn has_lost_data(&self) -> bool {
-        matches!(self, Self::Damaged) || matches!(self, Self::Closed(cause) if is_cut_short(cause))
+        matches!(self, Self::Damaged) || matches!(self, Self::Closed(cause) if Damage::of(cause).is_some())
     }
 
     pub(super) fn hung_up() -> Self {

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     net::{
         noise::Keys,
-        record::{RecordReader, RecordWriter, is_damage},
+        record::{Damage, RecordReader, RecordWriter},
     },
     sys::{self, Splicer},
 };
@@ -326,7 +326,7 @@ impl Records {
         match self.reader.read(into, |room| Ok(read_raw(socket, backlog, room)?)) {
             Ok(count) => arrived(Ok(count)),
             Err(error) if must_wait(&error) => Ok(0),
-            Err(error) if is_damage(&error) => Err(LinkError::Damaged),
+            Err(error) if Damage::of(&error) == Some(Damage::Changed) => Err(LinkError::Damaged),
             Err(error) => Err(LinkError::Closed(error)),
         }
     }

@@ -158,7 +158,7 @@ fn damage_on_the_way_to_or_from_the_coordinator_is_named_at_both_ends() {
         }
         world.barrier()
     });
-    each(both_ways().filter(|(_, harm)| *harm != Harm::Shorten), |(way, harm)| {
+    each(both_ways(), |(way, harm)| {
         let plan = part.job(TCP, 2).env("RANKWISE_SECRET", SECRET).env("RANKWISE_DEAD_AFTER", 10);
         let (relay, mut job) = (Relay::to(plan.addr), plan.empty());
         job.add(0, &[]);
@@ -224,15 +224,19 @@ fn variables_and_output_do_not_show_between_launchers() {
 
 #[test]
 fn damage_between_launchers_ends_the_job_and_is_named_by_both() {
-    each([(Way::There, Harm::Replay), (Way::Back, Harm::ChangeLast)], |(way, harm)| {
-        let ended = run_nodes(SECRET, "sleep 100", |relay| {
-            relay.shows(Way::There, 8000, MARK);
-            relay.harm(way, harm);
-        });
-        for (status, printed) in ended {
-            assert!(status != 0 && printed.contains(cause(harm)), "{status}: {printed}");
-        }
-    });
+    let cut = [Way::There, Way::Back].map(|way| (way, Harm::Shorten));
+    each(
+        [(Way::There, Harm::Replay), (Way::Back, Harm::ChangeLast)].into_iter().chain(cut),
+        |(way, harm)| {
+            let ended = run_nodes(SECRET, "sleep 100", |relay| {
+                relay.shows(Way::There, 8000, MARK);
+                relay.harm(way, harm);
+            });
+            for (status, printed) in ended {
+                assert!(status != 0 && printed.contains(cause(harm)), "{status}: {printed}");
+            }
+        },
+    );
 }
 
 #[test]
@@ -329,10 +333,9 @@ fn damage_to_a_call_or_its_reply_fails_it_and_names_the_server() {
             let client = connect(relay, true).await.unwrap();
             relay.harm(way, harm);
             let error = echo(&client, 6000).await.and(echo(&client, 16).await).unwrap_err();
-            let (text, cause) =
-                (error.to_string(), if harm == Harm::Shorten { "hung up" } else { cause(harm) });
+            let text = error.to_string();
             assert!(
-                error.kind() == RankLost && text.contains(&relay.addr) && text.contains(cause),
+                error.kind() == RankLost && text.contains(&relay.addr) && text.contains(cause(harm)),
                 "{error}"
             );
         });

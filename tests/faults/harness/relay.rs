@@ -22,7 +22,7 @@ pub enum Harm {
     Replay,
     /// It follows the piece after it.
     Reorder,
-    /// The stream ends in the middle of it.
+    /// The stream ends just before its last byte, and so within a record.
     Shorten,
 }
 
@@ -139,7 +139,7 @@ impl Shared {
                 Some(Harm::ChangeLast) => bytes[len - 1] ^= 1,
                 Some(Harm::Replay) => bytes.extend_from_within(..),
                 Some(Harm::Reorder) => held.append(&mut bytes),
-                Some(Harm::Shorten) => bytes.truncate(len / 2),
+                Some(Harm::Shorten) => bytes.truncate(len - 1),
             }
             let _ = to.write_all(&bytes);
             if harm == Some(Harm::Shorten) {
