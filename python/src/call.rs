@@ -17,6 +17,7 @@ pub enum Collective {
     Broadcast { root: usize },
     Allreduce(Op),
     Reduce { op: Op, root: usize },
+    ReduceInPlace { op: Op, root: usize },
     Allgather,
     AllgatherInPlace,
     Allgatherv(Vec<usize>),
@@ -43,7 +44,8 @@ impl Call {
     pub fn new(collective: Collective, scalar: Scalar, input: Arrays, output: Arrays) -> PyResult<Self> {
         use Collective::*;
         let access = match collective {
-            Broadcast { .. } | Allreduce(_) | AllgatherInPlace | ReduceScatterInPlace(_) => Access::Both,
+            Broadcast { .. } | Allreduce(_) | AllgatherInPlace => Access::Both,
+            ReduceInPlace { .. } | ReduceScatterInPlace(_) => Access::Both,
             _ => Access::Write,
         };
         let (input, output) = Buffer::pair(input, output, access)?;
@@ -67,6 +69,7 @@ impl Call {
             Broadcast { root } => world.broadcast(output, root).await,
             Allreduce(op) => world.allreduce(output, op).await,
             Reduce { op, root } => world.reduce(input, output, op, root).await,
+            ReduceInPlace { op, root } => world.reduce_in_place(output, op, root).await,
             Allgather => world.allgather_into(input, output).await,
             AllgatherInPlace => world.allgather_in_place(output).await,
             Allgatherv(counts) => world.allgatherv_into(input, &counts, output).await,
@@ -88,6 +91,7 @@ impl Call {
             Broadcast { root } => task(world.start_broadcast(output, root)),
             Allreduce(op) => task(world.start_allreduce(output, op)),
             Reduce { op, root } => task(world.start_reduce(input, output, op, root)),
+            ReduceInPlace { op, root } => task(world.start_reduce_in_place(output, op, root)),
             Allgather => task(world.start_allgather(input, output)),
             AllgatherInPlace => task(world.start_allgather_in_place(output)),
             Allgatherv(counts) => task(world.start_allgatherv_into(input, &counts, output)),

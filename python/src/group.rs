@@ -106,7 +106,17 @@ impl Group {
     fn reduce(&self, input: Capsules, output: Capsules, op: &str, root: i64, start: bool) -> Reply {
         let (py, input, root) = (input.py(), Arrays::new(input)?, self.member("root", root)?);
         let output = if self.rank == root { Arrays::new(output)? } else { Arrays::default() };
-        self.collective(py, Collective::Reduce { op: dtype(&input)?.op(op)?, root }, input, output, start)
+        let op = dtype(&input)?.op(op)?;
+        if input.is_block_of(&output, 0, 1) {
+            return self.collective(
+                py,
+                Collective::ReduceInPlace { op, root },
+                Arrays::default(),
+                output,
+                start,
+            );
+        }
+        self.collective(py, Collective::Reduce { op, root }, input, output, start)
     }
 
     fn allgather(&self, input: Capsules, output: Capsules, start: bool) -> Reply {

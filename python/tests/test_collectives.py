@@ -150,6 +150,7 @@ def test_contiguous_tensors_are_not_copied() -> None:
         whole, other = torch.ones(2, 16 << 20), torch.ones(2, 16 << 20)
         before = peak_bytes()
         dist.all_reduce(whole)
+        dist.reduce(whole, 1)
         wait(dist.broadcast(whole, 0, async_op=True))
         dist.all_gather_single(whole.view(-1), whole[rank])
         dist.all_gather(list(whole), other[0])

@@ -190,6 +190,8 @@ impl World {
 
         /// Combines all ranks' `data` into `root`'s `output`. On other ranks `output` is left alone, and may be empty.
         fn reduce[T: Element](data: &[T], output: &mut [T], op: Op, root: usize) -> Result<()>;
+        /// [`reduce`](Self::reduce) that leaves the result in `root`'s `data`. On other ranks `data` stays as it is.
+        fn reduce_in_place[T: Element](data: &mut [T], op: Op, root: usize) -> Result<()>;
         /// Combines all ranks' `data`, and puts block `r` of the result in rank `r`'s `output`. `data` must have
         /// `size() × output.len()` elements.
         fn reduce_scatter[T: Element](data: &[T], output: &mut [T], op: Op) -> Result<()>;
@@ -358,6 +360,8 @@ impl World {
         fn start_allgatherv_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, counts: &[usize]) -> Pending<B>;
         /// Starts a [`reduce`](Self::reduce), whose `Pending` gives `data` and `output` back.
         fn start_reduce[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op, root: usize) -> Pending<(I, O)>;
+        /// Starts a [`reduce_in_place`](Self::reduce_in_place), whose `Pending` gives `buffer` back.
+        fn start_reduce_in_place[T: Element, B: AsMut<[T]> + Send + 'static](buffer: B, op: Op, root: usize) -> Pending<B>;
         /// Starts a [`reduce_scatter`](Self::reduce_scatter), whose `Pending` gives `data` and `output` back.
         fn start_reduce_scatter[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, output: O, op: Op) -> Pending<(I, O)>;
         /// Starts a [`reduce_scatterv`](Self::reduce_scatterv), whose `Pending` gives `data` and `output` back.

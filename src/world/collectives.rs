@@ -47,10 +47,10 @@ impl World {
     #[track_caller]
     pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: Op) -> impl Future<Output = Result<()>> {
         self.engine.note_caller();
-        self.reduce_in_place(data, op)
+        self.combine_in_place(data, op)
     }
 
-    async fn reduce_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
+    async fn combine_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         self.engine.wait_for_started().await?;
         let element = type_of::<T>();
         let reducer = Reducer::new(element, op, self.size());
@@ -89,7 +89,7 @@ impl World {
     pub fn allreduce_one<T: Element>(&mut self, mut value: T, op: Op) -> impl Future<Output = Result<T>> {
         self.engine.note_caller();
         async move {
-            self.reduce_in_place(std::slice::from_mut(&mut value), op).await?;
+            self.combine_in_place(std::slice::from_mut(&mut value), op).await?;
             Ok(value)
         }
     }

@@ -45,6 +45,28 @@ impl World {
         }
     }
 
+    /// [`reduce`](Self::reduce) that leaves the result in `root`'s `data`.
+    ///
+    /// On other ranks `data` stays as it is. Any rank may call `reduce` instead.
+    #[inline]
+    #[track_caller]
+    pub fn reduce_in_place<T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: Op,
+        root: usize,
+    ) -> impl Future<Output = Result<()>> {
+        self.engine.note_caller();
+        async move {
+            self.engine.wait_for_started().await?;
+            let checked = arguments::rank("root", root, self.size())
+                .and_then(|()| Reducer::new(type_of::<T>(), op, self.size()));
+            let reducer = self.engine.begin(Signature::of(Kind::Reduce, data).op(op).root(root), checked)?;
+            let blocks = Blocks::Only { rank: root, len: size_of_val(data) };
+            self.engine.finish(&mut reduce_blocks_in_place(data, blocks, reducer)).await
+        }
+    }
+
     /// Combines all ranks' `data`, and gives rank `r` block `r` of the result.
     ///
     /// `data` must have `size() × output.len()` elements. The bits are those of [`allreduce`](Self::allreduce).
@@ -124,7 +146,7 @@ impl World {
             let (block, reducer) =
                 self.engine.begin(Signature::of(Kind::ReduceScatter, data).op(op), checked)?;
             self.engine
-                .finish(&mut reduce_in_place(data, Blocks::Equal(block * size_of::<T>()), reducer))
+                .finish(&mut reduce_blocks_in_place(data, Blocks::Equal(block * size_of::<T>()), reducer))
                 .await
         }
     }
@@ -148,7 +170,7 @@ impl World {
             let reducer = self
                 .engine
                 .begin(Signature::of(Kind::ReduceScatterv, data).op(op).counts(counts), checked)?;
-            let work = reduce_in_place(data, Blocks::Starts(&self.starts), reducer);
+            let work = reduce_blocks_in_place(data, Blocks::Starts(&self.starts), reducer);
             self.engine.finish(&mut work.noting(Note::Counts(counts))).await
         }
     }
@@ -227,7 +249,11 @@ fn reduce_blocks<'a, T: Element>(
 }
 
 #[inline]
-fn reduce_in_place<'a, T: Element>(data: &'a mut [T], blocks: Blocks<'a>, reducer: Reducer) -> Work<'a> {
+fn reduce_blocks_in_place<'a, T: Element>(
+    data: &'a mut [T],
+    blocks: Blocks<'a>,
+    reducer: Reducer,
+) -> Work<'a> {
     let widths = Widths::of(type_of::<T>());
     Work::new(Collective::ReduceScatterInPlace { blocks, widths }, &[], data).reducing(reducer)
 }

@@ -235,6 +235,19 @@ macro_rules! started_forms {
             })
         }
 
+        /// Starts a [`reduce_in_place`](World::reduce_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            buffer: B,
+            op: Op,
+            root: usize,
+        ) -> Pending<B> {
+            self.start(buffer, move |world, buffer| {
+                Box::pin(world.reduce_in_place(buffer.as_mut(), op, root))
+            })
+        }
+
         /// Starts a [`reduce_scatter`](World::reduce_scatter), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_reduce_scatter<T: Element, I, O>(

@@ -67,6 +67,12 @@ fn reductions<T: Model>(world: &mut World, len: usize, op: Op) {
     let mut output = before.clone();
     world.reduce(&input[..len], &mut output, op, root).unwrap();
     assert_same(&output, if rank == root { &expected[..len] } else { &before }, ("reduce", op));
+    let mut in_place = input[..len].to_vec();
+    match rank % 3 {
+        1 => world.reduce(&input[..len], &mut in_place, op, root).unwrap(),
+        _ => world.reduce_in_place(&mut in_place, op, root).unwrap(),
+    }
+    assert_same(&in_place, &(if rank == root { &expected } else { &input })[..len], ("reduce_in_place", op));
     assert_same(&input, &data(rank, size * len), "the input");
 }
 

@@ -258,6 +258,10 @@ pub fn run<T: Model>(world: &mut World, call: Collective, start: bool) -> Option
             let expected = inputs.block(root, &counts, rank);
             into!(own(total), counts[rank], scatterv_into | start_scatterv_into(&counts; root), expected)
         }
+        Kind::ReduceInPlace => {
+            let expected = if rank == root { inputs.reduced(&[len], 0) } else { own(len) };
+            in_place!(own(len), reduce_in_place | start_reduce_in_place(op, root), expected)
+        }
         Kind::ReduceScatterInPlace => {
             let expected = inputs.reduced_in_place(&equal, rank);
             in_place!(own(size * len), reduce_scatter_in_place | start_reduce_scatter_in_place(op), expected)

@@ -132,7 +132,7 @@ choices! {
         Allgather, AllgatherInto, Allgatherv, AllgathervInto, AllgathervInPlace, Gather, Gatherv,
         Scatter, Scatterv, Alltoall, Alltoallv, AlltoallvInto, BroadcastValue, AllgatherValue, AllreduceWith,
         AllreduceInto, Scan, Exscan, AllgatherInPlace, GatherInto, GathervInto, ScattervInto,
-        ReduceScatterInPlace, ReduceScattervInPlace, ReduceScatterToF32, ReduceScattervToF32,
+        ReduceInPlace, ReduceScatterInPlace, ReduceScattervInPlace, ReduceScatterToF32, ReduceScattervToF32,
     }
     Type { U8, Bf16, F32, I64 }
     Division { Split, SplitOptional, Duplicate, ByHost }

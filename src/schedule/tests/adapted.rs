@@ -63,6 +63,7 @@ fn adapted_reductions_follow_the_pairwise_tree_for_1_to_64_ranks() {
             check_in_place(&selectors, blocks, HALF, |_| true);
             check_widening(&selectors, blocks);
         }
+        check_in_place(&selectors, Blocks::Only { rank: selectors.len() / 2, len: 11 }, HALF, |_| true);
     }
 }
 
@@ -79,6 +80,8 @@ fn ranks_on_uneven_hosts_may_differ_in_whether_they_reduce_in_place() {
         check_allreduce_with(&selectors, rng.usize(0..140), widths, in_place);
         check_in_place(&selectors, Blocks::Starts(&starts), widths, in_place);
         check_widening(&selectors, Blocks::Starts(&starts));
+        let whole = Blocks::Only { rank: rng.usize(..selectors.len()), len: rng.usize(0..140) };
+        check_in_place(&selectors, whole, widths, in_place);
     });
 }
 
