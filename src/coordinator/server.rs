@@ -194,45 +194,45 @@ impl Driver {
         let mut linger = true;
         while closers.is_empty() || linger && !self.coordinator.is_over() {
             tokio::select! {
-                            _ = clock.tick() => {
-                                // Time during which we did not run is not held against anyone.
-                                let before = std::mem::replace(&mut last_tick, Instant::now());
-                                let elapsed = (last_tick - before).min(2 * TICK);
-                                self.coordinator.tick(elapsed);
-                                self.look_for_debuggers();
-                                self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
-                                if self.observers.aggregator.recording {
-                                    self.poll();
-                                }
-                            }
-                            Some((question, reply)) = questions.recv() => {
-                                self.observers.ask(question, reply);
-                                self.poll();
-                            }
-                            Some(_) = connections.join_next() => {}
-                            Some(event) = inbox.recv() => match event {
-                                Event::Connected(connection) => {
-                                    let serve = serve_rank(connection, events.clone());
-            connections.spawn(async { serve.await; });
-                                }
-                                Event::Join(join, reply) => {
-                                    let _ = reply.send(self.join(join));
-                                }
-                                Event::Received(rank, ToCoordinator::Stats(times, reading)) => {
-                                    self.observers.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
-                                }
-                                Event::Received(rank, message) => self.coordinator.receive(rank, message),
-                                Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
-                                Event::Traced(rank) => self.coordinator.excuse(rank),
-                                Event::Invite(rank) => self.invite(rank),
-                                Event::Forget(rank) => self.forget(rank),
-                                Event::Disconnected(rank) => self.disconnected(rank),
-                                Event::Close { linger: asked, done } => {
-                                    linger &= asked;
-                                    closers.push(done);
-                                }
-                            },
-                        }
+                _ = clock.tick() => {
+                    // Time during which we did not run is not held against anyone.
+                    let before = std::mem::replace(&mut last_tick, Instant::now());
+                    let elapsed = (last_tick - before).min(2 * TICK);
+                    self.coordinator.tick(elapsed);
+                    self.look_for_debuggers();
+                    self.store.tick(elapsed, |rank| self.coordinator.store_failure(rank));
+                    if self.observers.aggregator.recording {
+                        self.poll();
+                    }
+                }
+                Some((question, reply)) = questions.recv() => {
+                    self.observers.ask(question, reply);
+                    self.poll();
+                }
+                Some(_) = connections.join_next() => {}
+                Some(event) = inbox.recv() => match event {
+                    Event::Connected(connection) => {
+                        let serve = serve_rank(connection, events.clone());
+                        connections.spawn(async { serve.await; });
+                    }
+                    Event::Join(join, reply) => {
+                        let _ = reply.send(self.join(join));
+                    }
+                    Event::Received(rank, ToCoordinator::Stats(times, reading)) => {
+                        self.observers.aggregator.update(rank, times.map(|[asked, theirs]| [asked, theirs, now()]), reading);
+                    }
+                    Event::Received(rank, message) => self.coordinator.receive(rank, message),
+                    Event::Ended(rank, ending) => self.coordinator.ended(rank, ending),
+                    Event::Traced(rank) => self.coordinator.excuse(rank),
+                    Event::Invite(rank) => self.invite(rank),
+                    Event::Forget(rank) => self.forget(rank),
+                    Event::Disconnected(rank) => self.disconnected(rank),
+                    Event::Close { linger: asked, done } => {
+                        linger &= asked;
+                        closers.push(done);
+                    }
+                },
+            }
             self.act();
         }
         self.coordinator.close();
