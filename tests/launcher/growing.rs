@@ -318,6 +318,10 @@ fn replacing_a_rank_again_and_again_takes_no_more_descriptors_or_memory() {
             grow_until(&mut world, |world| members(world) == [0, 1, last]);
             world.fence(Duration::from_secs(100)).unwrap();
             footprints.push([launcher, process::id()].map(footprint));
+            // The samples of a long run would themselves take memory.
+            if footprints.len() > 60 {
+                footprints.remove(45);
+            }
             // The last rank may have finished this and died.
             let _ = world.duplicate();
             if own_rank() == last {
@@ -336,7 +340,7 @@ fn replacing_a_rank_again_and_again_takes_no_more_descriptors_or_memory() {
                 (descriptors[7], memory[7])
             };
             for (who, name) in ["the launcher", "rank 0"].into_iter().enumerate() {
-                let (early, late) = (median(30, who), median(count - 15, who));
+                let (early, late) = (median(30, who), median(45, who));
                 println!("descriptors and kB of {name}: {early:?}, then {late:?}");
                 // One descriptor or 10 kB for each replacement would be far beyond this.
                 assert!(late.0 <= early.0 + 4 && late.1 <= early.1 + 300);
