@@ -23,6 +23,8 @@ const WORTH_A_TURN: usize = 16 << 10;
 
 /// It must last while the sender combines a segment, or waits for a core.
 const UNSENT: Duration = Duration::from_millis(1);
+/// The same while it also encrypts and decrypts, as do any ranks that share its core.
+const UNSENT_ENCRYPTED: Duration = Duration::from_millis(4);
 
 pub(crate) struct Stripes {
     connections: Vec<TcpLink>,
@@ -87,7 +89,9 @@ impl Stripes {
         if let Some(left) = &mut self.until_limit {
             *left = left.saturating_sub(payload.len());
             if *left == 0 && payload.len() >= WORTH_A_TURN {
-                *left = 4 * sys::limit_unsent(self.connections[self.sending].as_fd(), UNSENT);
+                let connection = &self.connections[self.sending];
+                let time = if connection.is_encrypted() { UNSENT_ENCRYPTED } else { UNSENT };
+                *left = 4 * sys::limit_unsent(connection.as_fd(), time);
             }
         }
         self.sending = next;

@@ -84,6 +84,10 @@ impl TcpLink {
         self
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.records.is_some()
+    }
+
     /// Gives the connection a [`Backlog`], and returns the task that fills it. A link's connections share one `link`.
     pub fn keep_backlog<F: Fn()>(
         &mut self,
