@@ -66,7 +66,7 @@ impl Driver {
                 }
             } else if engine.endpoint.install_links() {
                 engine.backoff.reset();
-            } else if engine.endpoint.links.waits_on_memory() && engine.backoff.is_quick() {
+            } else if engine.endpoint.links.waits_on_memory() && engine.backoff.is_quick(mode) {
                 engine.endpoint.links.spin();
             } else if let Some(halt) = wait(engine, &goal, mode) {
                 return halt;

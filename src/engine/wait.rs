@@ -95,9 +95,15 @@ impl Backoff {
 
     /// Counts a poll of shared memory in which nothing moved, and returns whether to poll again at once.
     #[inline]
-    pub fn is_quick(&mut self) -> bool {
+    pub fn is_quick(&mut self, mode: Mode) -> bool {
         self.polls = self.polls.saturating_add(1);
-        self.polls <= QUICK_POLLS && !self.oversubscribed
+        self.polls <= QUICK_POLLS && self.has_own_core(mode)
+    }
+
+    /// The progress thread may have taken the caller's, which would lose a time slice before it starts its next call.
+    #[inline]
+    fn has_own_core(&self, mode: Mode) -> bool {
+        !self.oversubscribed && mode != Mode::Background
     }
 
     /// Counts the time since the last look as waiting, unless something has moved meanwhile. Returns the time.
@@ -130,7 +136,7 @@ impl Backoff {
         if mode == Mode::Async && self.slice_is_over(now) {
             return Next::Yield;
         }
-        if spins && !self.oversubscribed && awake < KEEP_CORE {
+        if spins && self.has_own_core(mode) && awake < KEEP_CORE {
             std::hint::spin_loop();
         } else if mode != Mode::Background && self.no_yield_until.is_some_and(|until| now < until) {
             return Next::Sleep;
