@@ -52,7 +52,7 @@ impl Driver {
 
     #[inline(always)]
     pub fn run(&mut self, mut goal: Goal<'_, '_>, mode: Mode) -> Halt {
-        self.engine().backoff.begin_slice();
+        self.engine().backoff.begin_slice(mode);
         loop {
             let Ok(progress) = self.poll(&mut goal, mode) else { return Halt::Failed };
             let engine = self.engine();
@@ -66,7 +66,7 @@ impl Driver {
                 }
             } else if engine.endpoint.install_links() {
                 engine.backoff.reset();
-            } else if engine.endpoint.links.waits_on_memory() && engine.backoff.is_quick(mode) {
+            } else if engine.endpoint.links.waits_on_memory() && engine.backoff.is_quick() {
                 engine.endpoint.links.spin();
             } else if let Some(halt) = wait(engine, &goal, mode) {
                 return halt;

@@ -45,6 +45,9 @@ pub(super) enum Next {
 pub(super) struct Backoff {
     /// Ranks outnumber cores, so the peer that we wait for probably needs ours.
     oversubscribed: bool,
+    /// Nor does the progress thread spin in its first time slice. By waking it has probably taken the core of the
+    /// caller, who may have more calls to start.
+    may_spin: bool,
     polls: u32,
     /// When the quick polls ended.
     since: Option<Instant>,
@@ -61,6 +64,7 @@ impl Backoff {
     pub fn new(oversubscribed: bool) -> Self {
         Self {
             oversubscribed,
+            may_spin: false,
             polls: 0,
             since: None,
             seen: Instant::now(),
@@ -78,8 +82,9 @@ impl Backoff {
     }
 
     #[inline]
-    pub fn begin_slice(&mut self) {
+    pub fn begin_slice(&mut self, mode: Mode) {
         (self.moves, self.slice) = (0, None);
+        self.may_spin = !self.oversubscribed && mode != Mode::Background;
     }
 
     /// Counts a poll that moved something, and returns whether an async caller's time slice is over.
@@ -95,15 +100,9 @@ impl Backoff {
 
     /// Counts a poll of shared memory in which nothing moved, and returns whether to poll again at once.
     #[inline]
-    pub fn is_quick(&mut self, mode: Mode) -> bool {
+    pub fn is_quick(&mut self) -> bool {
         self.polls = self.polls.saturating_add(1);
-        self.polls <= QUICK_POLLS && self.has_own_core(mode)
-    }
-
-    /// The progress thread may have taken the caller's, which would lose a time slice before it starts its next call.
-    #[inline]
-    fn has_own_core(&self, mode: Mode) -> bool {
-        !self.oversubscribed && mode != Mode::Background
+        self.polls <= QUICK_POLLS && self.may_spin
     }
 
     /// Counts the time since the last look as waiting, unless something has moved meanwhile. Returns the time.
@@ -136,7 +135,10 @@ impl Backoff {
         if mode == Mode::Async && self.slice_is_over(now) {
             return Next::Yield;
         }
-        if spins && self.has_own_core(mode) && awake < KEEP_CORE {
+        if mode == Mode::Background && self.slice_is_over(now) {
+            self.may_spin = !self.oversubscribed;
+        }
+        if spins && self.may_spin && awake < KEEP_CORE {
             std::hint::spin_loop();
         } else if mode != Mode::Background && self.no_yield_until.is_some_and(|until| now < until) {
             return Next::Sleep;
