@@ -13,7 +13,7 @@ use crate::{
     config::Secret,
     coordinator::{
         Action, Coordinator, Notice, Rules,
-        protocol::{Join, ToRank},
+        protocol::{Join, ToCoordinator, ToRank},
     },
     job::{
         fault::Ending,
@@ -186,6 +186,8 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
     let mut failures = 0;
     for &(what, body) in events {
         let (rank, number) = (usize::from(what / 8 % 3), body.first().copied().unwrap_or(0));
+        // Each request to shrink gets a refusal of its own.
+        let is_shrink = what % 8 > 3 && matches!(codec::decode(body), Ok(ToCoordinator::Shrink(_)));
         match what % 8 {
             0 => coordinator.tick(Duration::from_millis(100) * number.into()),
             1 => coordinator.ended(rank, Ending::Status(number.into())),
@@ -212,6 +214,7 @@ pub fn control(supervised: bool, present: u8, events: &[(u8, &[u8])]) {
                 Action::Notify(Notice::Warning(message) | Notice::Verdict { message, .. }) => {
                     assert_harmless(&message)
                 }
+                Action::Send(to, ToRank::Refused(_)) if is_shrink && to == [rank] => {}
                 Action::Send(_, ToRank::Failed(_) | ToRank::Refused(_)) => failures += 1,
                 _ => {}
             }
