@@ -14,8 +14,9 @@ use crate::{
 
 /// A request that has not moved for this long is reported.
 const REPORT_AFTER: Duration = Duration::from_millis(100);
-/// The longest sleep. Anything much longer was a suspension, which does not count as waiting.
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+/// Any more time between two looks at the clock was a suspension, which does not count as waiting.
+pub(crate) const LONGEST_COUNTED: Duration = Duration::from_secs(1);
 /// How long past its timeout a call waits for the coordinator to say who is late.
 const VERDICT_GRACE: Duration = Duration::from_secs(10);
 
@@ -35,19 +36,24 @@ pub(crate) struct Stall {
     pub messages: Option<MessageWait>,
 }
 
-/// A world has one for its collective in progress, and one for all its messages.
+/// A world has one for its collective in progress, one for all its messages, and one for silent peers.
 #[derive(Default)]
 pub(crate) struct Watchdog {
-    /// The time slept since the last progress.
+    /// The time since the last progress.
     waited: Duration,
     reported: Option<Stall>,
     /// The world's timeout at the last check.
     timeout: Duration,
     /// A link that the request needs has failed: its peer's job rank, and how. Only a verdict ends that.
     broken: Option<(usize, LinkError)>,
+    is_for_silent_peers: bool,
 }
 
 impl Watchdog {
+    pub fn for_silent_peers() -> Self {
+        Self { is_for_silent_peers: true, ..Self::default() }
+    }
+
     #[inline]
     pub fn progress(&mut self, comm: &Comm) {
         self.waited = Duration::ZERO;
@@ -60,7 +66,7 @@ impl Watchdog {
     fn withdraw(&mut self, comm: &Comm) {
         match self.reported.take() {
             _ if self.broken.is_some() => {}
-            Some(Stall { messages: Some(_), .. }) => comm.report(ToCoordinator::MessageWait(comm.key, None)),
+            Some(Stall { messages: Some(_), .. }) => self.report_messages(comm, None),
             _ => comm.report(ToCoordinator::CollectiveWait(comm.key, None)),
         }
     }
@@ -81,6 +87,11 @@ impl Watchdog {
         self.broken.is_some()
     }
 
+    #[inline]
+    pub fn reported(&self) -> Option<&Stall> {
+        self.reported.as_ref()
+    }
+
     pub fn waited(&self) -> Duration {
         self.waited
     }
@@ -97,7 +108,19 @@ impl Watchdog {
     }
 
     pub fn slept(&mut self, time: Duration) {
-        self.waited += time.min(2 * LONGEST_SLEEP);
+        self.waited += time.min(LONGEST_COUNTED);
+    }
+
+    /// Counts `time` in which the engine has been busy with other requests. After progress it only starts counting.
+    pub fn stayed_awake(&mut self, time: Duration) {
+        self.slept(if self.waited.is_zero() { Duration::from_nanos(1) } else { time });
+    }
+
+    /// [`check`](Self::check), for a stall whose time the caller keeps.
+    pub fn check_after(&mut self, waited: Duration, comm: &Comm, stall: Stall) -> Result<(), Fault> {
+        self.reported.take_if(|reported| *reported != stall);
+        self.waited = waited;
+        self.check(comm, stall)
     }
 
     /// Reports `stall` unless the coordinator knows it. Fails if the coordinator will give no verdict on it.
@@ -136,10 +159,16 @@ impl Watchdog {
         });
         let Self { waited, timeout, .. } = *self;
         let wait = Wait { call, note, site, all_arrived, on, waited, timeout, broken, awaited_by };
-        comm.report(match messages {
-            Some(messages) => ToCoordinator::MessageWait(comm.key, Some((wait, messages))),
-            None => ToCoordinator::CollectiveWait(comm.key, Some(wait)),
-        });
+        match messages {
+            Some(messages) => self.report_messages(comm, Some((wait, messages))),
+            None => comm.report(ToCoordinator::CollectiveWait(comm.key, Some(wait))),
+        }
+    }
+
+    fn report_messages(&self, comm: &Comm, wait: Option<(Wait, MessageWait)>) {
+        let report =
+            if self.is_for_silent_peers { ToCoordinator::SilentPeers } else { ToCoordinator::MessageWait };
+        comm.report(report(comm.key, wait));
     }
 
     /// What this rank can conclude alone, once the coordinator has gone or has let the timeout pass.

@@ -60,6 +60,9 @@ impl Coordinator {
             ToCoordinator::MessageWait(world, wait) => {
                 self.update(world, |group| group.set_message_wait(rank, wait))
             }
+            ToCoordinator::SilentPeers(world, wait) => {
+                self.update(world, |group| group.set_silent_peers(rank, wait))
+            }
             ToCoordinator::MessageCounts(world, counts) => {
                 self.update(world, |group| group.set_counts(rank, counts))
             }

@@ -88,6 +88,10 @@ impl Group {
         self.messages.set(rank, wait);
     }
 
+    pub fn set_silent_peers(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
+        self.messages.set_silent_peers(rank, wait);
+    }
+
     pub fn set_counts(&mut self, rank: usize, counts: MessageCounts) {
         self.messages.counts.insert(rank, counts);
     }
@@ -122,7 +126,8 @@ impl Group {
     }
 
     pub fn age(&mut self, elapsed: Duration) {
-        let messages = self.messages.waits.values_mut().map(|(wait, _)| wait);
+        let messages = self.messages.waits.values_mut().chain(self.messages.silent_peers.values_mut());
+        let messages = messages.map(|(wait, _)| wait);
         for wait in self.collectives.waits.values_mut().chain(messages) {
             wait.waited = wait.waited.saturating_add(elapsed);
         }
@@ -132,7 +137,11 @@ impl Group {
         // A process can end before it has withdrawn a wait.
         self.collectives.waits.retain(|rank| presence[rank].is_listening());
         self.messages.waits.retain(|rank| presence[rank].is_listening());
-        if self.collectives.waits.is_empty() && self.messages.waits.is_empty() {
+        self.messages.silent_peers.retain(|rank| presence[rank].is_listening());
+        if self.collectives.waits.is_empty()
+            && self.messages.waits.is_empty()
+            && self.messages.silent_peers.is_empty()
+        {
             return Vec::new();
         }
         let members = Members::new(&self.members, &self.left, presence, supervised);

@@ -17,10 +17,14 @@ use crate::{
     text::MAX_LISTED,
 };
 
+/// By rank. `needs_call` is sorted.
+type Waits = Map<usize, (Wait, MessageWait)>;
+
 #[derive(Default)]
 pub(super) struct MessageWaits {
-    /// `needs_call` is sorted.
-    pub waits: Map<usize, (Wait, MessageWait)>,
+    pub waits: Waits,
+    /// These keep no caller waiting, so they are in no deadlock.
+    pub silent_peers: Waits,
     pub counts: Map<usize, MessageCounts>,
     /// The ranks that have been warned of their present wait.
     warned: BTreeSet<usize>,
@@ -29,11 +33,11 @@ pub(super) struct MessageWaits {
 impl MessageWaits {
     pub fn set(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
         self.warned.remove(&rank);
-        self.waits.remove(&rank);
-        if let Some((wait, mut message)) = wait {
-            message.needs_call.sort();
-            self.waits.insert(rank, (wait, message));
-        }
+        replace(&mut self.waits, rank, wait);
+    }
+
+    pub fn set_silent_peers(&mut self, rank: usize, wait: Option<(Wait, MessageWait)>) {
+        replace(&mut self.silent_peers, rank, wait);
     }
 
     /// `changed` says whether any report has come since the last time.
@@ -44,7 +48,8 @@ impl MessageWaits {
         changed: bool,
     ) -> Vec<Finding> {
         let stuck = StuckMessages { waits: &self.waits, counts: &self.counts, members, collectives, changed };
-        if let Some(finding) = diagnose(&stuck, members, 0) {
+        let silent = StuckMessages { waits: &self.silent_peers, changed: false, ..stuck };
+        if let Some(finding) = diagnose(&stuck, members, 0).or_else(|| diagnose(&silent, members, 0)) {
             return vec![finding];
         }
         let mut warnings = Vec::new();
@@ -58,8 +63,16 @@ impl MessageWaits {
     }
 }
 
+fn replace(waits: &mut Waits, rank: usize, wait: Option<(Wait, MessageWait)>) {
+    waits.remove(&rank);
+    if let Some((wait, mut message)) = wait {
+        message.needs_call.sort();
+        waits.insert(rank, (wait, message));
+    }
+}
+
 struct StuckMessages<'a> {
-    waits: &'a Map<usize, (Wait, MessageWait)>,
+    waits: &'a Waits,
     counts: &'a Map<usize, MessageCounts>,
     members: &'a Members<'a>,
     collectives: &'a Map<usize, Wait>,

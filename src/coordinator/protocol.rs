@@ -40,7 +40,9 @@ pub(crate) enum ToCoordinator {
     /// The same for sends and receives. A rank may have a report of each kind standing, of which at most one is
     /// awaited by the caller.
     MessageWait(WorldKey, Option<(Wait, MessageWait)>),
-    /// Sent before a wait of either kind and before [`Left`](Self::Left), and again whenever the counts change
+    /// The same for the started messages with peers that have long been silent, while others' go on.
+    SilentPeers(WorldKey, Option<(Wait, MessageWait)>),
+    /// Sent before a wait of any kind and before [`Left`](Self::Left), and again whenever the counts change
     /// while a wait stands.
     MessageCounts(WorldKey, MessageCounts),
     /// This rank is in a new world, of these members.

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     messages::Exchange,
-    state::{Caller, Engine, Failed},
+    state::{Engine, Failed},
     wait::{Mode, Next},
     work::Work,
 };
@@ -119,15 +119,17 @@ impl Driver {
             let posted = engine.take_queue()?;
             let moved =
                 engine.messages.advance(&mut engine.endpoint, exchange.as_deref_mut()).map_err(|fault| {
-                    let call = exchange.map(|exchange| exchange.signature.title());
+                    let call = exchange.as_ref().map(|exchange| exchange.signature.title());
                     engine.fail(Tell::World, 0, fault, &call.unwrap_or_default())
                 })?;
             Ok((!engine.started.is_empty() && self.advance_started(mode)?) | moved | posted)
         });
-        match catch_unwind(advance) {
-            Ok(moved) => Ok(if moved? { Progress::Moved } else { Progress::Stuck }),
-            Err(_) => Err(self.engine().fail_after_panic()),
+        let moved = catch_unwind(advance).unwrap_or_else(|_| Err(self.engine().fail_after_panic()))?;
+        let engine = self.engine();
+        if engine.reviews.count_poll() && !engine.is_caller_absent(mode) {
+            engine.review(exchange.as_deref())?;
         }
+        Ok(if moved { Progress::Moved } else { Progress::Stuck })
     }
 
     #[inline(never)]
@@ -176,8 +178,7 @@ fn wait(engine: &mut Engine, goal: &Goal<'_, '_>, mode: Mode) -> Option<Halt> {
         engine.collectives.describe(plan, work);
     }
     let exchange = if let Goal::Messages(exchange) = goal { Some(&**exchange) } else { None };
-    let absent = matches!(goal, Goal::Idle(_)) && engine.caller != Caller::Nothing;
-    match engine.check(exchange, absent) {
+    match engine.check_stalls(exchange, engine.is_caller_absent(mode)) {
         Ok(()) if mode == Mode::Async => Some(Halt::Sleep),
         checked => checked.and_then(|()| engine.sleep()).err().map(|Failed| Halt::Failed),
     }

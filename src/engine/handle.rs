@@ -426,13 +426,20 @@ impl Handle {
         self.comm.check()
     }
 
-    /// Fails `call`, a send or a receive that is about to begin, if a verdict has come that breaks messages.
+    /// Fails `call`, a send or a receive with `peers` that is about to begin, if a verdict has broken messages.
     #[inline(always)]
-    pub fn check_messages(&mut self, call: &Signature) -> Result<()> {
+    pub fn check_message_verdict(&mut self, call: &Signature, peers: [Option<usize>; 2]) -> Result<()> {
         match self.comm.inbox.message_verdict() {
-            Some(verdict) => Err(self.fail_with(Tell::Nobody, verdict, Some(*call))),
+            Some(verdict) => Err(self.fail_message(verdict, call, peers)),
             None => Ok(()),
         }
+    }
+
+    #[cold]
+    fn fail_message(&mut self, verdict: Fault, call: &Signature, peers: [Option<usize>; 2]) -> Error {
+        let peers = Vec::from_iter(peers.into_iter().flatten().map(|peer| self.comm.members[peer]));
+        let is_unrelated = !peers.is_empty() && verdict.misses_others_than(&peers);
+        self.fail_during(Tell::Nobody, verdict, &if is_unrelated { String::new() } else { call.title() })
     }
 
     /// Fails the collective that has begun, for an argument of this rank's.
@@ -451,10 +458,16 @@ impl Handle {
     #[cold]
     pub fn fail_with(&mut self, tell: Tell, fault: Fault, call: Option<Signature>) -> Error {
         self.acquire();
+        let during = call.unwrap_or(self.engine().collectives.signature).title();
+        self.fail_during(tell, fault, &during)
+    }
+
+    #[cold]
+    fn fail_during(&mut self, tell: Tell, fault: Fault, during: &str) -> Error {
+        self.acquire();
         (self.suspended, self.span) = (None, None);
         let engine = self.engine();
-        let during = call.unwrap_or(engine.collectives.signature).title();
-        engine.fail(tell, engine.collectives.finished + 1, fault, &during);
+        engine.fail(tell, engine.collectives.finished + 1, fault, during);
         self.comm.check().expect_err("the world has just failed")
     }
 

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use super::callbacks::Callbacks;
+use super::callbacks::{Callbacks, Job};
 use crate::{
     Error, ErrorKind, Result,
     client::comm::Comm,
@@ -51,7 +51,8 @@ struct Shared<B> {
 type Waiting = (Exposure, Option<Awaited>);
 
 enum State<B> {
-    Running(Option<(Waker, Waiting)>),
+    /// Whom to wake, and whether that counts as waiting.
+    Running(Option<(Waker, Option<Waiting>)>),
     WithCallback(Box<dyn FnOnce(B, Result<()>) + Send>),
     Finished(B, Result<()>),
     Taken,
@@ -70,7 +71,7 @@ impl<B> Pending<B> {
 
     /// Blocks the thread for at most `timeout`, and returns whether the call has ended. If not, it goes on.
     ///
-    /// In async code, give `&mut pending` to your runtime's own timeout.
+    /// In async code, give [`finished`](Self::finished) to your runtime's own timeout.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -87,6 +88,33 @@ impl<B> Pending<B> {
         let _waiting = (!self.in_forked_child() && !self.is_finished()).then(|| self.begin_waiting());
         let waited = self.shared.finished.wait_timeout_while(lock(&self.shared.state), timeout, is_running);
         !is_running(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
+    }
+
+    /// Is ready once the call has ended, well or not. Awaiting the `Pending` then gives the result at once.
+    ///
+    /// Like [`wait_timeout`](Self::wait_timeout), it is for a wait with a limit of your own, so it does not make a send
+    /// or a receive time out. Awaiting the `Pending` itself does, from its first poll until it is dropped.
+    ///
+    /// ```
+    /// # async fn step(world: &mut rankwise::World) -> rankwise::Result<()> {
+    /// # let moment = std::time::Duration::from_millis(1);
+    /// let mut stop = world.start_recv([0u8], 0, 7);
+    /// while tokio::time::timeout(moment, stop.finished()).await.is_err() {
+    ///     // Do other work.
+    /// }
+    /// let [reason] = stop.await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn finished(&mut self) -> impl Future<Output = ()> {
+        poll_fn(|context| {
+            if !self.in_forked_child()
+                && let State::Running(waiter) = &mut *lock(&self.shared.state)
+            {
+                *waiter = Some((context.waker().clone(), waiter.take().and_then(|(_, waiting)| waiting)));
+                return Poll::Pending;
+            }
+            Poll::Ready(())
+        })
     }
 
     /// Waits for the call, and returns its buffer even if it has failed. What an output then holds is unspecified.
@@ -128,7 +156,7 @@ impl<B> Pending<B> {
             return callback(buffer, result);
         };
         let forward = move |buffer, result| {
-            let _ = thread.send(Box::new(move || callback(buffer, result)));
+            let _ = thread.send(Job::Call(Box::new(move || callback(buffer, result))));
         };
         let mut state = lock(&self.shared.state);
         match std::mem::replace(&mut *state, State::Taken) {
@@ -157,8 +185,8 @@ impl<B> Pending<B> {
         match std::mem::replace(&mut *state, State::Taken) {
             State::Finished(buffer, result) => Poll::Ready((buffer, result)),
             State::Running(before) => {
-                let waiting = before.map_or_else(|| self.begin_waiting(), |(_, waiting)| waiting);
-                *state = State::Running(Some((context.waker().clone(), waiting)));
+                let waiting = before.and_then(|(_, waiting)| waiting).unwrap_or_else(|| self.begin_waiting());
+                *state = State::Running(Some((context.waker().clone(), Some(waiting))));
                 self.set_awaited();
                 Poll::Pending
             }

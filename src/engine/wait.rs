@@ -45,8 +45,8 @@ pub(super) enum Next {
 pub(super) struct Backoff {
     /// Ranks outnumber cores, so the peer that we wait for probably needs ours.
     oversubscribed: bool,
-    /// Nor does the progress thread spin in its first time slice. By waking it has probably taken the core of the
-    /// caller, who may have more calls to start.
+    /// Whether to poll without yielding the core: never if `oversubscribed`, nor in the progress thread's first time
+    /// slice. By waking, that has probably taken the core of the caller, who may have more calls to start.
     may_spin: bool,
     polls: u32,
     /// When the quick polls ended.

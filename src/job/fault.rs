@@ -194,6 +194,13 @@ impl Fault {
         }
     }
 
+    /// Whether it is about absent ranks, none of which is among `peers`. Its error must not say that they have missed
+    /// a send or a receive that is with `peers`.
+    pub fn misses_others_than(&self, peers: &[usize]) -> bool {
+        let (Self::Left { ranks, .. } | Self::Late { ranks, .. }) = self else { return false };
+        !ranks.iter().any(|rank| peers.contains(rank))
+    }
+
     /// The error for a rank that meets this fault in the call titled `during`.
     pub fn details(&self, names: RankNames<'_>, during: &str) -> Details {
         let culprits = BTreeSet::from_iter(self.culprits());

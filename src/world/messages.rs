@@ -237,6 +237,6 @@ impl World {
         let check =
             |role, peer: Option<usize>| peer.map_or(Ok(()), |peer| arguments::rank(role, peer, self.size()));
         check("receiver", to).and_then(|()| check("sender", from)).map_err(|why| self.refuse(*call, why))?;
-        self.engine.check_messages(call)
+        self.engine.check_message_verdict(call, [to, from])
     }
 }

@@ -24,6 +24,7 @@ mod scenarios;
 mod scope;
 mod send;
 mod settings;
+mod silent_peers;
 mod state;
 mod store_formed;
 mod unattended;

@@ -100,6 +100,25 @@ fn a_callback_may_start_calls_wait_for_them_and_close_the_world() {
 }
 
 #[test]
+fn close_waits_for_callbacks_that_callbacks_add_and_from_another_worlds_callback() {
+    testing::run(1, |mut world| {
+        let (mut other, (done, order)) = (world.duplicate().unwrap(), mpsc::channel());
+        let slowly = move |name: &'static str| {
+            sleep(Duration::from_millis(30));
+            done.send(name).unwrap();
+        };
+        let (first, second, slowly_too) = (world.start_barrier(), world.start_barrier(), slowly.clone());
+        first.on_finish(move |(), _| {
+            other.start_barrier().on_finish(move |(), _| (0..2).for_each(|_| slowly_too("other")));
+            other.close().unwrap();
+            second.on_finish(move |(), _| slowly("added"));
+        });
+        world.close().unwrap();
+        assert_eq!(Vec::from_iter(order.try_iter()), ["other", "other", "added"]);
+    });
+}
+
+#[test]
 fn close_of_a_broken_world_waits_for_the_callbacks_of_the_calls_that_it_fails() {
     testing::run(1, |mut world| {
         let (done, results) = mpsc::channel();

@@ -19,6 +19,7 @@ mod incoming;
 mod outgoing;
 mod peers;
 mod request;
+mod silence;
 mod sites;
 mod stall;
 

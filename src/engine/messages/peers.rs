@@ -7,6 +7,7 @@ use super::{
     incoming::{Context, Incoming, ReceiveError},
     outgoing::{Message, Outgoing},
     request::{Exchange, RecvBuffer, SendBuffer, Unfinished},
+    silence::Silence,
 };
 use crate::{
     client::{comm::Comm, inbox::Lane, watchdog::Watchdog},
@@ -22,7 +23,6 @@ use crate::{
 };
 
 /// Every error here is a fault that only this rank knows of. A broken link goes to the `watchdog` instead.
-#[derive(Default)]
 pub(crate) struct Messages {
     /// By rank, once used.
     pub(super) peers: Vec<Option<Box<Peer>>>,
@@ -32,6 +32,8 @@ pub(crate) struct Messages {
     /// itself counts as active.
     pub(super) from_any: Vec<(Pattern, Box<dyn RecvBuffer>)>,
     pub watchdog: Watchdog,
+    /// For [`silent_peers`](Self::silent_peers).
+    pub silence_watchdog: Watchdog,
     stats: Option<Arc<CallStats>>,
 }
 
@@ -45,6 +47,14 @@ pub(super) struct Peer {
     pub has_ended: bool,
     /// Why an answer could not go. The peer may have needed none, and left.
     pub lost_answer: Option<LinkError>,
+    pub silence: Silence,
+}
+
+impl Default for Messages {
+    fn default() -> Self {
+        let (peers, active, from_any, watchdog, stats) = Default::default();
+        Self { peers, active, from_any, watchdog, silence_watchdog: Watchdog::for_silent_peers(), stats }
+    }
 }
 
 impl Messages {
@@ -79,9 +89,7 @@ impl Messages {
 
     /// Each with its peer. A receive of the caller's, or from any rank, is among them only once it has matched.
     pub(super) fn unfinished(&self) -> impl Iterator<Item = (usize, Unfinished)> {
-        self.active().flat_map(|(rank, peer)| {
-            peer.outgoing.unfinished().chain(peer.incoming.unfinished()).map(move |request| (rank, request))
-        })
+        self.active().flat_map(|(rank, peer)| peer.unfinished().map(move |request| (rank, request)))
     }
 
     /// Where the latest ordinary send or receive was called.
@@ -221,12 +229,16 @@ impl Messages {
         let mut read = Ok(true);
         while peer.outgoing.lacks_credit_for(&message.envelope) && matches!(read, Ok(true)) {
             read = peer.read(endpoint, to, None);
+            if matches!(read, Ok(true)) {
+                peer.silence.end();
+            }
         }
         peer.outgoing.post(message, &mut peer.incoming.owed);
         if peer.outgoing.waiting() > MAX_WAITING {
             let why = format!("more than {MAX_WAITING} messages are waiting for rank {to} to receive them");
             return Err(Fault::Invalid { rank: endpoint.comm.job_rank(), call: "send".into(), why });
         }
+        self.withdraw_silence(&endpoint.comm);
         read.map(drop).or_else(|error| self.on_error(&endpoint.comm, to, error))
     }
 
@@ -244,6 +256,8 @@ impl Messages {
             Some(exchange) => self.listen(endpoint, exchange)?,
             None => false,
         };
+        // While the caller waits, only its own peers end its stall.
+        let mut ends_stall = moved;
         let hears_all = !self.from_any.is_empty();
         if hears_all {
             self.activate_senders(endpoint);
@@ -254,7 +268,12 @@ impl Messages {
                 continue;
             };
             match peer.advance(endpoint, rank, exchange.as_deref_mut(), hears_all) {
-                Ok(peer_moved) => moved |= peer_moved,
+                Ok(false) => {}
+                Ok(true) => {
+                    peer.silence.end();
+                    moved = true;
+                    ends_stall |= exchange.as_ref().is_some_and(|exchange| exchange.involves(rank));
+                }
                 Err(error) => self.on_error(&endpoint.comm, rank, error)?,
             }
         }
@@ -274,8 +293,11 @@ impl Messages {
         if !self.from_any.is_empty() {
             self.activate(&endpoint.comm, endpoint.comm.rank);
         }
-        if moved {
+        if ends_stall || moved && exchange.is_none() {
             self.watchdog.progress(&endpoint.comm);
+        }
+        if moved {
+            self.withdraw_silence(&endpoint.comm);
         }
         Ok(moved)
     }
@@ -386,8 +408,8 @@ impl Peer {
     #[cold]
     fn new(comm: &Comm, rank: usize) -> Box<Self> {
         let outgoing = Outgoing::new(comm.view.count_sent(comm.members[rank]));
-        let (incoming, is_active, has_switched, has_ended, lost_answer) = Default::default();
-        Box::new(Self { outgoing, incoming, is_active, has_switched, has_ended, lost_answer })
+        let (incoming, is_active, has_switched, has_ended, lost_answer, silence) = Default::default();
+        Box::new(Self { outgoing, incoming, is_active, has_switched, has_ended, lost_answer, silence })
     }
 
     /// The number of `site`. If that is new, the peer is told its text first.
@@ -401,6 +423,10 @@ impl Peer {
             }
             number
         })
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> {
+        self.outgoing.unfinished().chain(self.incoming.unfinished())
     }
 
     /// Whether any request needs a frame from it, apart from a caller's receive that has not matched.

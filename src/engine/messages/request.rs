@@ -66,6 +66,11 @@ impl<'a> Exchange<'a> {
         self.any_sender
     }
 
+    #[inline]
+    pub(super) fn involves(&self, peer: usize) -> bool {
+        self.any_sender || self.sender() == Some(peer) || self.receiver() == Some(peer)
+    }
+
     /// Whether its receive may still need a frame from `peer`.
     #[inline]
     pub(super) fn listens_to(&self, peer: usize) -> bool {

@@ -48,7 +48,7 @@ impl Messages {
             return Ok(());
         }
         let stall = self.stall(comm, waiting, collectives);
-        let title = stall.call.title();
+        let (title, peers) = (stall.call.title(), stall.on.clone());
         let rank = comm.job_rank();
         let mut own = None;
         if self.watchdog.is_due() {
@@ -68,10 +68,9 @@ impl Messages {
                 own = self.watchdog.check(comm, stall).err();
             }
         }
-        comm.inbox
-            .message_verdict()
-            .or(own)
-            .map_or(Ok(()), |fault| Err(Box::new((Tell::Nobody, fault, title))))
+        let Some(fault) = comm.inbox.message_verdict().or(own) else { return Ok(()) };
+        let title = if fault.misses_others_than(&peers) { String::new() } else { title };
+        Err(Box::new((Tell::Nobody, fault, title)))
     }
 
     fn stall(&self, comm: &Comm, waiting: Waiting<'_, '_>, collectives: u64) -> Stall {
@@ -114,32 +113,37 @@ impl Messages {
             }
             Waiting::Pendings => AwaitedBy::Nobody,
         };
+        let mut stall = Self::stall_of(comm, &requests, awaited_by, collectives);
+        let mut any = takes_any;
+        if let Waiting::Caller(exchange) = waiting {
+            (stall.call, stall.site) = (exchange.signature, self.callers_site());
+            any = exchange.takes_any() && exchange.sender().is_none();
+        }
+        Stall { messages: stall.messages.map(|messages| MessageWait { any, ..messages }), ..stall }
+    }
+
+    /// A wait for all of `requests`, each with its peer. It is named after the first.
+    pub(super) fn stall_of(
+        comm: &Comm,
+        requests: &[(usize, Unfinished)],
+        awaited_by: AwaitedBy,
+        collectives: u64,
+    ) -> Stall {
         let mut peers = Map::<usize, bool>::default();
-        for (rank, request) in &requests {
+        for (rank, request) in requests {
             *peers.get_or_default(comm.members[*rank]) |= request.needs_call;
         }
-        let first = requests
-            .iter()
-            .map(|(rank, request)| (*rank, request))
-            .min_by_key(|(rank, request)| (*rank, request.tag));
-        let (call, any) = match waiting {
-            Waiting::Caller(exchange) => {
-                (exchange.signature, exchange.takes_any() && exchange.sender().is_none())
-            }
-            _ => (first.map_or(Signature::new(Kind::Send), |(_, request)| request.signature), takes_any),
-        };
+        let first =
+            requests.iter().min_by_key(|(rank, request)| (*rank, request.tag)).map(|(_, request)| request);
         let needs_call = peers.iter().filter(|(_, needs_call)| **needs_call).map(|(&peer, _)| peer).collect();
         Stall {
-            call,
-            note: first.map_or_else(String::new, |(_, request)| format!("tag {}", request.tag)),
-            site: match waiting {
-                Waiting::Caller(_) => self.callers_site(),
-                _ => first.and_then(|(_, request)| describe_site(request.site)),
-            },
+            call: first.map_or(Signature::new(Kind::Send), |request| request.signature),
+            note: first.map_or_else(String::new, |request| format!("tag {}", request.tag)),
+            site: first.and_then(|request| describe_site(request.site)),
             all_arrived: false,
             on: peers.keys().copied().collect(),
             awaited_by,
-            messages: Some(MessageWait { collectives, needs_call, any }),
+            messages: Some(MessageWait { collectives, needs_call, any: false }),
         }
     }
 

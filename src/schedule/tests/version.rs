@@ -11,8 +11,13 @@ use crate::{
 };
 
 /// Each version, and the digest of its plans. Entries are added, and never changed.
-const DIGESTS: &[(u32, u64)] =
-    &[(2, 0x947f027d262e86b0), (3, 0x76efa837197703a8), (4, 0xc2728fd084455849), (5, 0xc2728fd084455849)];
+const DIGESTS: &[(u32, u64)] = &[
+    (2, 0x947f027d262e86b0),
+    (3, 0x76efa837197703a8),
+    (4, 0xc2728fd084455849),
+    (5, 0xc2728fd084455849),
+    (6, 0xc2728fd084455849),
+];
 
 /// The tuning, and every frame of a sample of calls.
 fn digest_of_plans() -> u64 {
