@@ -12,7 +12,8 @@ use crate::{Config, blocking::World};
 ///
 /// The ranks use the ordinary transports, but no environment variable, fixed port or global, so tests
 /// can run in parallel. When every rank has been stuck in a call for three seconds, all get
-/// [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock), with a list of what each was waiting for.
+/// [`ErrorKind::Deadlock`](crate::ErrorKind::Deadlock), with a list of what each was waiting for. A rank also counts as
+/// stuck while a started call of its own is, if another thread or a callback waits for that.
 ///
 /// ```
 /// use rankwise::{Op, testing};

@@ -15,13 +15,14 @@ mod job;
 mod lifecycle;
 mod many;
 mod messages;
-mod reduce_scatter;
+mod reduce;
 mod scan;
 mod scope;
 mod spawn;
 mod started;
 mod state;
 mod steps;
+mod store;
 #[cfg(test)]
 mod tests;
 mod values;

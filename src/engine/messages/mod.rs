@@ -17,6 +17,7 @@ mod envelope;
 pub(super) mod fuzz;
 mod incoming;
 mod outgoing;
+mod peer;
 mod peers;
 mod request;
 mod silence;

@@ -1,4 +1,4 @@
-//! The reductions that give each rank a different part of the result.
+//! The reductions whose result goes to a root, or in parts to all ranks.
 
 use super::{World, arguments};
 use crate::{
