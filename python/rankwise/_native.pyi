@@ -24,7 +24,10 @@ class Error(RuntimeError):
 @final
 class Request:
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the call has ended in time, and raises its error. If not, it goes on."""
+        """Returns whether the call has ended in time, and raises its error. If not, it goes on.
+
+        Only with no `timeout` does the group's apply to a message.
+        """
     def is_finished(self) -> bool: ...
     def sender(self) -> int | None:
         """Waits for the call. For a receive, returns the rank that has sent."""

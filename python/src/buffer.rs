@@ -97,7 +97,7 @@ pub enum Access {
     Both,
 }
 
-/// Dropping it moves what was written to a copy into the arrays.
+/// If it is a copy, the arrays change only in [`Buffers::write_back`].
 pub struct Buffer {
     arrays: Arrays,
     access: Access,
@@ -157,15 +157,38 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if self.copy.is_some() && self.access != Access::Read {
-            self.transfer(Direction::Scatter);
+pub struct Slice<T>(Buffer, PhantomData<T>);
+
+/// What a call gives back.
+pub trait Buffers {
+    /// Moves what a call that has succeeded wrote to a copy into the arrays.
+    fn write_back(self);
+}
+
+impl<T> Buffers for Slice<T> {
+    fn write_back(mut self) {
+        if self.0.copy.is_some() && self.0.access != Access::Read {
+            self.0.transfer(Direction::Scatter);
         }
     }
 }
 
-pub struct Slice<T>(Buffer, PhantomData<T>);
+/// An input and an output.
+impl<T> Buffers for (Slice<T>, Slice<T>) {
+    fn write_back(self) {
+        self.1.write_back();
+    }
+}
+
+impl<T> Buffers for Vec<Slice<T>> {
+    fn write_back(self) {
+        self.into_iter().for_each(Buffers::write_back);
+    }
+}
+
+impl Buffers for () {
+    fn write_back(self) {}
+}
 
 impl<T: Element> AsRef<[T]> for Slice<T> {
     fn as_ref(&self) -> &[T] {

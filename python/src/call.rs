@@ -6,9 +6,9 @@ use pyo3::PyResult;
 use rankwise::{Element, Op, Pending, Result, World};
 
 use crate::{
-    buffer::{Access, Arrays, Buffer},
+    buffer::{Access, Arrays, Buffer, Buffers, Slice},
     element::{Scalar, with_type},
-    request::Task,
+    request::{self, Task},
 };
 
 /// Each has an input and an output. A call that works in place has only the output.
@@ -41,10 +41,17 @@ pub struct Call {
 
 impl Call {
     /// This copies what has to be copied, so it should run without the GIL.
-    pub fn new(collective: Collective, scalar: Scalar, input: Arrays, output: Arrays) -> PyResult<Self> {
+    pub fn new(
+        collective: Collective,
+        rank: usize,
+        scalar: Scalar,
+        input: Arrays,
+        output: Arrays,
+    ) -> PyResult<Self> {
         use Collective::*;
         let access = match collective {
-            Broadcast { .. } | Allreduce(_) | AllgatherInPlace => Access::Both,
+            Broadcast { root } if root == rank => Access::Read,
+            Allreduce(_) | AllgatherInPlace => Access::Both,
             ReduceInPlace { .. } | ReduceScatterInPlace(_) => Access::Both,
             _ => Access::Write,
         };
@@ -62,8 +69,8 @@ impl Call {
 
     async fn run_as<T: Element>(self, world: &mut World) -> Result<()> {
         use Collective::*;
-        let (input, mut output) = (self.input.typed::<T>(), self.output.typed::<T>());
-        let (input, output) = (input.as_ref(), output.as_mut());
+        let mut buffers = (self.input.typed::<T>(), self.output.typed::<T>());
+        let (input, output) = (buffers.0.as_ref(), buffers.1.as_mut());
         match self.collective {
             Barrier => world.barrier().await,
             Broadcast { root } => world.broadcast(output, root).await,
@@ -80,7 +87,9 @@ impl Call {
             Scatter { root } => world.scatter(input, output, root).await,
             Alltoall => world.alltoall(input, output).await,
             Alltoallv { sent, received } => world.alltoallv_into(input, &sent, output, &received).await,
-        }
+        }?;
+        buffers.write_back();
+        Ok(())
     }
 
     fn start_as<T: Element>(self, world: &mut World) -> Task {
@@ -117,17 +126,20 @@ pub fn start_send(world: &mut World, scalar: Scalar, input: Buffer, to: usize, t
 /// With no `from`, any rank may be the sender.
 pub fn start_recv(world: &mut World, scalar: Scalar, output: Buffer, from: Option<usize>, tag: u32) -> Task {
     with_type!(scalar, T => match from {
-        Some(from) => {
-            let pending = world.start_recv(output.typed::<T>(), from, tag);
-            Box::pin(async move { pending.await.map(|_| Some(from)) })
-        }
-        None => {
-            let pending = world.start_recv_any(output.typed::<T>(), tag);
-            Box::pin(async { pending.await.map(|(_, from)| Some(from)) })
-        }
+        Some(from) => request::task(world.start_recv(output.typed::<T>(), from, tag), move |output| {
+            output.write_back();
+            Some(from)
+        }),
+        None => request::task(world.start_recv_any(output.typed::<T>(), tag), |(output, from): (Slice<T>, _)| {
+            output.write_back();
+            Some(from)
+        }),
     })
 }
 
-fn task<B: Send + 'static>(pending: Pending<B>) -> Task {
-    Box::pin(async { pending.await.map(|_| None) })
+fn task(pending: Pending<impl Buffers + Send + 'static>) -> Task {
+    request::task(pending, |buffers| {
+        buffers.write_back();
+        None
+    })
 }

@@ -15,7 +15,7 @@ use crate::{
     element::Dtype,
     error::Failure,
     fork::Owner,
-    request::{Request, Task},
+    request::{Request, Task, Waiting},
     store::Store,
     wait,
 };
@@ -204,7 +204,7 @@ impl Group {
             let latest = self.lock_state().await.ok()?.as_ref().and_then(|state| state.latest.clone());
             if let Some(latest) = latest {
                 // The error goes to whoever waits for that call.
-                let _ = latest.outcome().await;
+                let _ = latest.outcome(Waiting::Yes).await;
             }
             Some(())
         };
@@ -249,7 +249,7 @@ impl Group {
         let scalar = input.dtype_with(&output)?.scalar();
         wait::block_on(py, async {
             let mut state = self.lock().await?;
-            let call = Call::new(collective, scalar, input, output)?;
+            let call = Call::new(collective, self.rank, scalar, input, output)?;
             if start {
                 let task = call.start(&mut state.world);
                 return Ok(Some(state.track(task)));
@@ -313,9 +313,7 @@ impl Group {
 
 impl State {
     fn track(&mut self, task: Task) -> Request {
-        let request = Request::new(task);
-        request.watch();
-        self.latest.insert(request).clone()
+        self.latest.insert(Request::new(task)).clone()
     }
 }
 

@@ -2,20 +2,41 @@
 
 use std::{
     future::poll_fn,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    task::{Context, Poll, Wake, Waker},
+    task::{Context, Poll, Wake, Waker, ready},
 };
 
 use pyo3::prelude::*;
+use rankwise::Pending;
 
 use crate::{error::Failure, fork::Owner, wait};
 
 /// With the sender, for a receive.
 pub type Outcome = rankwise::Result<Option<usize>>;
 
-/// Waits for a started call, and drops its buffers.
-pub type Task = Pin<Box<dyn Future<Output = Outcome> + Send>>;
+/// Polls a started call, whatever the type of its buffers.
+pub type Task = Box<dyn FnMut(&mut Context<'_>, Waiting) -> Poll<Outcome> + Send>;
+
+/// Whether the program waits with no limit of its own. Only then does the group's timeout apply to a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waiting {
+    Yes,
+    No,
+}
+
+/// If the call succeeds, `finish` gets its buffers and returns the sender.
+pub fn task<B: Send + 'static>(
+    mut pending: Pending<B>,
+    finish: impl Fn(B) -> Option<usize> + Send + 'static,
+) -> Task {
+    Box::new(move |context, waiting| {
+        if waiting == Waiting::No {
+            ready!(pin!(pending.finished()).poll(context));
+        }
+        Pin::new(&mut pending).poll(context).map_ok(&finish)
+    })
+}
 
 #[pyclass(frozen, module = "rankwise._native")]
 #[derive(Clone)]
@@ -32,19 +53,15 @@ enum State {
 }
 
 impl Request {
+    /// The thread that ends the call also ends the task, before it goes on to the next collective.
     pub fn new(task: Task) -> Self {
-        let state = Mutex::new(State::Running(task, Vec::new()));
-        Self { shared: Arc::new(Shared(state)), owner: Owner::this_process() }
+        let shared = Arc::new(Shared(Mutex::new(State::Running(task, Vec::new()))));
+        drop(shared.advance(Waiting::No));
+        Self { shared, owner: Owner::this_process() }
     }
 
-    /// From now on the thread that ends the call also ends the task, before it goes on to the next collective.
-    /// For a message this counts as waiting, so it can time out.
-    pub fn watch(&self) {
-        drop(self.shared.advance());
-    }
-
-    pub async fn outcome(&self) -> Outcome {
-        poll_fn(|context| match &mut *self.shared.advance() {
+    pub async fn outcome(&self, waiting: Waiting) -> Outcome {
+        poll_fn(|context| match &mut *self.shared.advance(waiting) {
             State::Finished(outcome) => Poll::Ready(outcome.clone()),
             State::Running(_, waiters) => {
                 if !waiters.iter().any(|waiter| waiter.will_wake(context.waker())) {
@@ -62,26 +79,27 @@ impl Request {
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<bool, Failure> {
         self.owner.check()?;
-        let outcome = wait::block_on_for(py, timeout.map(wait::duration), self.outcome())?;
+        let waiting = if timeout.is_none() { Waiting::Yes } else { Waiting::No };
+        let outcome = wait::block_on_for(py, timeout.map(wait::duration), self.outcome(waiting))?;
         Ok(outcome.transpose()?.is_some())
     }
 
     fn is_finished(&self) -> PyResult<bool> {
         self.owner.check()?;
-        Ok(matches!(*self.shared.advance(), State::Finished(_)))
+        Ok(matches!(*self.shared.advance(Waiting::No), State::Finished(_)))
     }
 
     fn sender(&self, py: Python<'_>) -> Result<Option<usize>, Failure> {
         self.owner.check()?;
-        Ok(wait::block_on(py, self.outcome())??)
+        Ok(wait::block_on(py, self.outcome(Waiting::Yes))??)
     }
 }
 
 impl Shared {
-    fn advance(self: &Arc<Self>) -> MutexGuard<'_, State> {
+    fn advance(self: &Arc<Self>, waiting: Waiting) -> MutexGuard<'_, State> {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let State::Running(task, waiters) = &mut *state
-            && let Poll::Ready(outcome) = task.as_mut().poll(&mut Context::from_waker(&self.clone().into()))
+            && let Poll::Ready(outcome) = task(&mut Context::from_waker(&self.clone().into()), waiting)
         {
             waiters.drain(..).for_each(Waker::wake);
             *state = State::Finished(outcome);
@@ -92,6 +110,6 @@ impl Shared {
 
 impl Wake for Shared {
     fn wake(self: Arc<Self>) {
-        drop(self.advance());
+        drop(self.advance(Waiting::No));
     }
 }

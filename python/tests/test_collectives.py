@@ -4,15 +4,18 @@ import functools
 import itertools
 import resource
 import threading
+import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import await_file, data, run, same, wait
+from ranks import await_file, data, meet, run, same, wait
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -252,8 +255,83 @@ def test_groups_objects_and_functional_collectives() -> None:
         same(tensor, data(0, 6).maximum(data(1, 6)).maximum(data(2, 6)) if rank == 1 else data(rank, 6))
         wait(world.broadcast(tensor := data(rank, 6), root=2))
         same(tensor, data(2, 6))
+        wait(world.allgather(input_tensor=data(rank, 6), output_tensors=(outputs := list(torch.zeros(3, 6)))))
+        same(outputs, [data(other, 6) for other in range(3)])
+        opts = dist.AllreduceOptions()
+        opts.asyncOp = False
+        same(world.allreduce([data(rank, 6)], opts).get_future().wait(), [total])
 
     run(3, body)
+
+
+def test_pytorchs_own_code_can_wait_for_a_started_call() -> None:
+    def body(rank: int, folder: Path) -> None:
+        if rank == 1:
+            await_file(folder / "started")
+            time.sleep(0.2)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(tensor := data(rank, 4), async_op=True)
+            (folder / "started").touch()
+            same(functional.wait_tensor(tensor), data(0, 4) + data(1, 4))
+            wait(dist.all_reduce(tensor, async_op=True))
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+        work: Any = dist.all_reduce(tensor := data(rank, 4), async_op=True)
+        work = work.boxed()
+        dist.Work.unbox(work).wait()
+        same(tensor, data(0, 4) + data(1, 4))
+
+    run(2, body)
+
+
+def test_a_callback_may_wait_for_a_later_future_and_callbacks_start_calls_in_order() -> None:
+    def body(rank: int, folder: Path) -> None:
+        def start(value: float) -> Any:
+            work: Any = dist.all_reduce(torch.tensor([value]), async_op=True)
+            return work.get_future()
+
+        def slow(_: object) -> Any:
+            time.sleep(0.2 * rank)
+            return start(10.0).wait()
+
+        # In turn each rank has set its callbacks before its calls can end.
+        for first in (0, 1):
+            if rank != first:
+                await_file(folder / f"wait{first}")
+            early, late = start(1.0), start(2.0)
+            if rank == first:
+                waited = early.then(lambda _, late=late: late.wait())
+                (folder / f"wait{first}").touch()
+                same(waited.wait(), [torch.tensor([4.0])])
+            dist.barrier()
+
+        if rank == 0:
+            await_file(folder / "order")
+            sums = [start(1.0).wait(), start(2.0).wait(), start(10.0).wait(), start(20.0).wait()][2:]
+        else:
+            futures = [start(1.0).then(slow), start(2.0).then(lambda _: start(20.0).wait())]
+            (folder / "order").touch()
+            sums = [future.wait() for future in futures]
+        assert [total.item() for (total,) in sums] == [20.0, 40.0]
+
+    run(2, body)
+
+
+def test_only_the_outputs_of_a_call_that_succeeds_are_written() -> None:
+    def body(rank: int, folder: Path) -> None:
+        data(rank, 6).numpy().tofile(path := folder / str(rank))
+        mapped = numpy.memmap(path, "f4", "r+" if rank else "r").reshape(2, 3)
+        with warnings.catch_warnings(action="ignore"):
+            dist.broadcast(tensor := torch.from_numpy(mapped).T, 0)
+        same(tensor, data(0, 6).view(2, 3).T)
+
+        outputs = [with_gaps(data(7, 2 + rank)) for _ in range(2)]
+        with pytest.raises(RuntimeError, match="disagree"):
+            wait(dist.all_gather(outputs, torch.ones(2 + rank), async_op=rank == 0))
+        same(outputs, [data(7, 2 + rank)] * 2)
+        meet(folder, "failed", rank, 2)
+
+    run(2, body)
 
 
 def test_the_profiler_shows_calls_with_their_shapes() -> None:
@@ -277,6 +355,7 @@ def test_what_is_unsupported_is_an_error_that_breaks_nothing() -> None:
             (lambda: dist.all_reduce(ones, ReduceOp.BOR), "cannot reduce floats"),
             (lambda: dist.all_reduce(ones, dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
             (lambda: dist.reduce(ones.to(torch.cfloat), 0, ReduceOp.PRODUCT), "complex"),
+            (lambda: dist.all_gather([torch.ones(4)], ones), "1 arrays for 2 ranks"),
             (lambda: dist.all_gather([ones] * 3, ones), "3 arrays for 2 ranks"),
             (lambda: dist.all_gather_single(torch.ones(4).double(), ones), "same dtype"),
             (lambda: dist.broadcast(ones, 2), "the root is 2"),

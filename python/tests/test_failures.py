@@ -163,6 +163,87 @@ def test_timeouts_name_the_late_rank() -> None:
     run(2, body)
 
 
+@pytest.mark.parametrize("name", ["barrier", "started", "options", "message", "monitored_barrier"])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_calls_own_timeout_may_be_longer_than_the_groups(name: str, late: int) -> None:
+    if name == "monitored_barrier" and not hasattr(dist, "_reconfigure"):
+        pytest.skip("PyTorch allows it from 2.14 on")
+
+    def body(rank: int, folder: Path) -> None:
+        world: Any = dist.group.WORLD
+        long = timedelta(seconds=60)
+        calls: dict[str, Callable[[], object]] = {
+            "barrier": lambda: dist.barrier(timeout=long),
+            "started": lambda: wait(dist.barrier(timeout=long, async_op=True)),
+            "options": lambda: world.allreduce(torch.ones(1), timeout=long).wait(),
+            "message": lambda: (world.send if rank == late else world.recv)([torch.ones(1)], 1 - rank, 0).wait(long),
+            "monitored_barrier": lambda: dist.monitored_barrier(timeout=long),
+        }
+        world.set_timeout(SHORT)
+        time.sleep(1.2 * (rank == late))
+        calls[name]()
+        meet(folder, "passed", rank, 2)
+        if rank == late:
+            return await_file(folder / "failed")
+        with fails("Timeout", [late], r"after \d(\.\d)? s"):
+            dist.barrier()
+        (folder / "failed").touch()
+
+    run(2, body)
+
+
+def test_looking_at_a_receive_or_profiling_it_does_not_start_its_timeout() -> None:
+    def body(rank: int, folder: Path) -> None:
+        if rank == 1:
+            await_file(folder / "looked")
+            return dist.send(data(1, 3), 0)
+        world: Any = dist.group.WORLD
+        world.set_timeout(SHORT)
+        with torch.profiler.profile():
+            work: Any = dist.irecv(tensor := torch.zeros(3), 1)
+            assert not work.is_completed()
+            with fails("Timeout", [], "goes on"):
+                work.wait(4 * SHORT)
+            (folder / "looked").touch()
+            work.wait(timedelta(seconds=60))
+        same(tensor, data(1, 3))
+
+    run(2, body)
+
+
+def test_ddp_repeats_the_error_of_a_failed_step() -> None:
+    def body(rank: int, folder: Path) -> None:
+        model = DistributedDataParallel(torch.nn.Linear(3, 3))
+        for _ in range(2):
+            model(torch.ones(3)).sum().backward()
+        meet(folder, "trained", rank, 2)
+        for _ in range(3 * (rank == 0)):
+            with fails("RankLeft", [1], "rank 1 "):
+                model(torch.ones(3)).sum().backward()
+
+    run(2, body)
+
+
+def test_a_future_may_outlive_a_backward_pass_that_is_not_ddps() -> None:
+    def body(rank: int, _folder: Path) -> None:
+        futures: list[Any] = []
+
+        def start(gradient: torch.Tensor) -> None:
+            work: Any = dist.all_reduce(gradient.clone(), async_op=True)
+            futures.append(work.get_future())
+
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        weight = torch.ones(1, requires_grad=True)
+        weight.register_hook(start)
+        (3 * weight).sum().backward()
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        assert futures[0].wait()[0] == 6
+
+    run(2, body)
+
+
 @pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="PyTorch allows it from 2.14 on")
 def test_a_monitored_barrier_names_the_late_ranks() -> None:
     def body(rank: int, _folder: Path) -> None:

@@ -29,8 +29,13 @@ def test_a_backend_string_is_honoured_or_refused() -> None:
             with pytest.raises(ValueError, match="would drop the other backends"):
                 dist.new_group(backend="cpu:rankwise,cuda:gloo")
             return
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        with pytest.raises(ValueError, match="at the debug level DETAIL"):
+            dist.new_group(backend="cpu:rankwise,cuda:gloo")
+        dist.set_debug_level(dist.DebugLevel.OFF)
         mixed: Any = dist.new_group(backend="cpu:rankwise,cuda:gloo")
         assert [mixed._get_backend(torch.device(name)).name() for name in ("cpu", "cuda")] == ["rankwise", "gloo"]
+        assert mixed._get_backend(torch.device("cpu")).options._timeout == dist.default_pg_timeout
         model = torch.nn.Linear(1, 1, bias=False)
         parallel = DistributedDataParallel(model, process_group=mixed)
         parallel(torch.tensor([2.0 * rank])).backward()

@@ -1,14 +1,19 @@
 """What a process group and its backend share: the native group, which `reconfigure` replaces."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from .._exit import leave_with
-from .._native import Group
-from .work import Completions, seconds
+from .._native import Group, Request
+from .completions import Completions
+from .work import seconds
+
+_UNCHANGED = nullcontext()
 
 
 class Connection:
@@ -18,6 +23,8 @@ class Connection:
         self.rank: int = options.group_rank
         self.size: int = options.group_size
         self.timeout: timedelta = options.timeout
+        # Started calls that may take longer than that. They are forgotten at the first call after their end.
+        self._allowed: list[tuple[Request, float]] = []
         self.completions = Completions()
         # Sorted handles keep their ranks' first order.
         self.handle = f"rankwise:{self.rank:05}:{secrets.token_hex(8)}"
@@ -55,9 +62,32 @@ class Connection:
         self._adopt(group)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        if self._is_formed():
-            self.group.set_timeout(_limit(timeout))
         self.timeout = timeout
+        if self._is_formed():
+            self._apply(timeout)
+
+    def allow(self, request: Request | None, timeout: timedelta | None) -> None:
+        """Keeps the group from timing out before a started call's own `timeout`."""
+        if request and timeout:
+            self._allowed.append((request, _limit(timeout)))
+        if self._allowed:
+            self._apply(self.timeout)
+
+    def timing_out_after(self, timeout: timedelta | None) -> AbstractContextManager[None]:
+        """Gives the calls within it this timeout, or else the group's."""
+        return self._changing_timeout(timeout or self.timeout) if timeout or self._allowed else _UNCHANGED
+
+    @contextmanager
+    def _changing_timeout(self, timeout: timedelta) -> Iterator[None]:
+        self._apply(timeout)
+        try:
+            yield
+        finally:
+            self._apply(self.timeout)
+
+    def _apply(self, timeout: timedelta) -> None:
+        self._allowed = [(request, limit) for request, limit in self._allowed if not request.is_finished()]
+        self.group.set_timeout(max([_limit(timeout), *(limit for _, limit in self._allowed)]))
 
     def abort(self) -> None:
         if self._is_formed():

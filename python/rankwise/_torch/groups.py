@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 from .calls import Calls
 from .connection import Connection
-from .join import adapt_reducer
+from .ddp import adapt_reducer
 from .work import Work
 
 CPU = torch.device("cpu")
@@ -31,8 +31,13 @@ class Backend(Calls, c10d.Backend):
         c10d.Backend.__init__(self, connection.rank, connection.size)
         self._connection = connection
 
+    @property
+    def options(self) -> c10d.Backend.Options:
+        """It crashes on reading these too, unless they are here."""
+        return c10d.Backend.Options("rankwise", self._connection.timeout)
 
-class ProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
+
+class ProcessGroup(Calls, dist.ProcessGroup):
     supports_reconfigure = True
 
     def __init__(self, connection: Connection) -> None:
@@ -86,6 +91,11 @@ def create(options: Any) -> Backend | ProcessGroup:
         raise ValueError(
             f"PyTorch {torch.__version__} would drop the other backends of {backends}; "
             'use 2.14 or newer, or a group of its own: new_group(backend="rankwise")'
+        )
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        raise ValueError(
+            f"at the debug level DETAIL, PyTorch cannot mix a backend that is written in Python into {backends}; "
+            'use INFO, or a group of its own: new_group(backend="rankwise")'
         )
     return Backend(Connection(options))
 

@@ -1,6 +1,7 @@
 """Calls as events of PyTorch's profiler, named like Gloo's: `rankwise:all_reduce`."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -53,7 +54,8 @@ def _end_with(work: Work, record: object) -> None:
     def end() -> None:
         with suppress(Error):
             if request:
-                request.wait()
+                # With a limit, this does not count as the program's waiting.
+                request.wait(math.inf)
         ended.set_result(None)
 
     thread = threading.Thread(target=end, name="rankwise", daemon=True)

@@ -1,10 +1,8 @@
-"""PyTorch's tensors, operators and options, as the native module takes them."""
+"""PyTorch's tensors and operators, as the native module takes them."""
 
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._C import _distributed_c10d as c10d
 from torch.distributed import ReduceOp
 from torch.utils.dlpack import to_dlpack
 
@@ -24,29 +22,6 @@ _OPS: "dict[object, _Op]" = {
     ReduceOp.BOR: "or",
     ReduceOp.BXOR: "xor",
 }
-_OPTIONS = {kind for name, kind in vars(c10d).items() if name.endswith("Options")}
-
-
-class Options(NamedTuple):
-    reduceOp: ReduceOp
-    rootRank: int
-    timeout: timedelta | None
-    asyncOp: bool = True
-
-
-def options(given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """A call's options, also from a process group's short forms, such as `reduce(tensor, root, op)`."""
-    if given and type(given[0]) in _OPTIONS:
-        return given[0]
-    if "opts" in named:
-        return named["opts"]
-    if unknown := named.keys() - {"op", "root", "timeout"}:
-        raise TypeError(f"unexpected arguments: {', '.join(sorted(unknown))}")
-    found = {"op": ReduceOp.SUM, "root": 0, "timeout": None}
-    for value in filter(lambda value: value is not None, given):
-        found["root" if isinstance(value, int) else "timeout" if isinstance(value, timedelta) else "op"] = value
-    found |= named
-    return Options(ReduceOp(found["op"]), found["root"], found["timeout"])  # type: ignore[arg-type]
 
 
 def op_name(opts: Any) -> "_Op":
@@ -65,9 +40,12 @@ def single(tensors: Tensors) -> torch.Tensor:
     return tensors[0]
 
 
-def per_rank(lists: Any) -> list[torch.Tensor]:
-    """The list with a tensor for each rank, which may come bare or in a list."""
-    return list(single(lists) if lists and isinstance(lists[0], (list, tuple)) else lists)
+def per_rank(lists: Any, size: int) -> list[torch.Tensor]:
+    """The list with a tensor for each rank, which may come bare or in a list. Only a root need have one."""
+    tensors = list(single(lists) if lists and isinstance(lists[0], (list, tuple)) else lists)
+    if len(tensors) not in (0, size):
+        raise ValueError(f"the list has {len(tensors)} arrays for {size} ranks")
+    return tensors
 
 
 def export(tensor: torch.Tensor) -> object:

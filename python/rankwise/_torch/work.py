@@ -1,15 +1,16 @@
 """Started calls as PyTorch's `Work`, and their futures."""
 
 import threading
-from collections.abc import Callable
 from datetime import timedelta
-from queue import SimpleQueue
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch.futures import Future
 
 from .._native import Error, Request
+from .completions import Completions
+from .ddp import end_backward_with
 
 Outputs = list[torch.Tensor]
 
@@ -19,55 +20,12 @@ def seconds(timeout: timedelta | None) -> float | None:
     return timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
 
 
-class Completions:
-    """A thread that completes a group's futures in the order of their collectives, and so runs their callbacks."""
-
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._message_threads: list[threading.Thread] = []
-        self._lock = threading.Lock()
-
-    def submit(self, job: Callable[[], None]) -> None:
-        if threading.current_thread() is self._thread:
-            # A callback may wait for a future that it has made, as PowerSGD's does.
-            return job()
-        with self._lock:
-            if self._thread is None:
-                self._jobs = SimpleQueue()
-                self._thread = threading.Thread(target=self._serve, args=[self._jobs], name="rankwise", daemon=True)
-                self._thread.start()
-            self._jobs.put(job)
-
-    def submit_message(self, job: Callable[[], None]) -> None:
-        """Messages end in any order, so each gets a thread."""
-        thread = threading.Thread(target=job, name="rankwise", daemon=True)
-        with self._lock:
-            thread.start()
-            self._message_threads = [*filter(threading.Thread.is_alive, self._message_threads), thread]
-
-    def finish(self) -> None:
-        """A thread that is still inside PyTorch when the interpreter exits would abort the process."""
-        with self._lock:
-            threads = [self._thread, *self._message_threads]
-            self._thread, self._message_threads = None, []
-            self._jobs.put(None)
-        for thread in threads:
-            if thread is not None and thread is not threading.current_thread():
-                thread.join()
-
-    @staticmethod
-    def _serve(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
-        while job := jobs.get():
-            job()
-            del job
-
-
 class Work(dist.Work):
     """A call with no `request` has ended. One that has a `request` needs `completions`."""
 
     # The thread that ends the call's event, if the profiler is on.
     recorder: threading.Thread | None = None
+    _is_registered = False
 
     def __init__(
         self,
@@ -82,6 +40,14 @@ class Work(dist.Work):
         self.request, self._outputs, self._completions, self._timeout = request, outputs, completions, timeout
         self._future: Future[Outputs] | None = None
 
+    def registered(self) -> "Work":
+        """Under `allow_inflight_collective_as_graph_input_ctx`, has `wait_tensor` wait for this call."""
+        if self.request is not None and c10d._allow_inflight_collective_as_graph_input():
+            for output in self._outputs:
+                c10d._register_work(output, self)
+            self._is_registered = True
+        return self
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.request is not None:
             limit = seconds(timeout) or seconds(self._timeout)
@@ -91,6 +57,11 @@ class Work(dist.Work):
                 raise error
             if self.recorder:
                 self.recorder.join()
+            if self._is_registered:
+                # Python has no other way to take it off PyTorch's list.
+                self._is_registered = False
+                for output in self._outputs:
+                    torch.ops._c10d_functional.wait_tensor(output)
         return True
 
     def is_completed(self) -> bool:
@@ -118,6 +89,13 @@ class Work(dist.Work):
 
     source_rank = _source_rank
 
+    def for_cpp(self) -> dist.Work:
+        """C++ that keeps a `Work` of Python's after Python has dropped it would wait for ever."""
+        return c10d._create_work_from_future(self.get_future())
+
+    def boxed(self) -> torch.ScriptObject:
+        return self.for_cpp().boxed()
+
     def get_future(self) -> Future[Outputs]:
         if self._future is None:
             self._future = self._make_future()
@@ -142,7 +120,6 @@ class Work(dist.Work):
             self._completions.submit_message(complete)
         else:
             self._completions.submit(complete)
-        if self.request is not None and not self._is_message and torch._C._current_graph_task_id() != -1:
-            # DDP ends `backward()` by waiting for its futures, deaf to Ctrl-C. This wait comes just before.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # type: ignore[arg-type]
+        if self.request is not None and not self._is_message:
+            end_backward_with(self.wait)
         return checked

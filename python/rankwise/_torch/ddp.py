@@ -1,0 +1,50 @@
+"""Two changes to DDP's reducer, which is written in C++. Other backends' calls pass through them unchanged."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+
+from .._native import Error
+
+# The reducers whose forward pass has ended, and whose backward pass has not.
+_prepared: WeakSet[dist.Reducer] = WeakSet()
+
+
+def adapt_reducer() -> None:
+    set_handle, prepare = dist.Reducer._set_forward_pass_work_handle, dist.Reducer.prepare_for_backward
+
+    def set_handle_for_cpp(reducer: dist.Reducer, work: Any, use_static_world_size: bool) -> None:
+        """`join(divide_by_initial_world_size=False)` later asks for `result()`, which Python cannot override."""
+        if hasattr(work, "for_cpp") and not use_static_world_size:
+            work.wait()
+            work = work.for_cpp()
+        set_handle(reducer, work, use_static_world_size)
+
+    def prepare_and_note(reducer: dist.Reducer, output: list[torch.Tensor]) -> None:
+        prepare(reducer, output)
+        _prepared.add(reducer)
+
+    dist.Reducer._set_forward_pass_work_handle = set_handle_for_cpp  # type: ignore[assignment]
+    dist.Reducer.prepare_for_backward = prepare_and_note  # type: ignore[assignment]
+
+
+def end_backward_with(wait: Callable[[], object]) -> None:
+    """DDP ends `backward()` by waiting for its futures, deaf to Ctrl-C. If that is to come, `wait` comes before it."""
+    if not _prepared or torch._C._current_graph_task_id() == -1:
+        return
+    reducers: list[Any] = list(_prepared)
+
+    def wait_for_reducers() -> None:
+        _prepared.clear()
+        try:
+            wait()
+        except Error:
+            # The error skips a reducer's own ending, without which its next step fails an assertion.
+            for reducer in reducers:
+                reducer._reset_state()
+            raise
+
+    torch.autograd.Variable._execution_engine.queue_callback(wait_for_reducers)
