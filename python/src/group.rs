@@ -1,6 +1,6 @@
 //! A world that Python's threads share, and the choice of a call for their arguments.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
@@ -31,6 +31,8 @@ pub struct Group {
     state: Mutex<Option<State>>,
     abort: AbortHandle,
     owner: Owner,
+    /// Each unfinished request has a clone.
+    requests: Arc<()>,
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -79,6 +81,10 @@ impl Group {
         })?
     }
 
+    fn has_requests(&self) -> bool {
+        Arc::strong_count(&self.requests) > 1
+    }
+
     fn barrier(&self, py: Python<'_>, start: bool) -> Reply {
         self.collective(py, Collective::Barrier, Arrays::default(), Arrays::default(), start)
     }
@@ -99,7 +105,7 @@ impl Group {
         wait::block_on(py, async {
             let mut state = self.lock().await?;
             let task = call::start_allreduce_many(&mut state.world, scalar, Buffer::each(data)?, op);
-            Ok(state.track(task))
+            Ok(state.latest.insert(self.request(task)).clone())
         })?
     }
 
@@ -170,7 +176,7 @@ impl Group {
         let (scalar, tag) = (dtype(&data)?.scalar(), wire_tag(tag)?);
         wait::block_on(py, async {
             let (input, _) = Buffer::pair(data, Arrays::default(), Access::Write)?;
-            Ok(Request::new(call::start_send(&mut self.lock().await?.world, scalar, input, to, tag)))
+            Ok(self.request(call::start_send(&mut self.lock().await?.world, scalar, input, to, tag)))
         })?
     }
 
@@ -181,7 +187,7 @@ impl Group {
         wait::block_on(py, async {
             let mut state = self.lock().await?;
             let (_, output) = Buffer::pair(Arrays::default(), data, Access::Write)?;
-            Ok(Request::new(call::start_recv(&mut state.world, scalar, output, from, tag)))
+            Ok(self.request(call::start_recv(&mut state.world, scalar, output, from, tag)))
         })?
     }
 
@@ -230,6 +236,7 @@ impl Group {
         Self {
             abort: world.abort_handle(),
             owner: Owner::this_process(),
+            requests: Arc::default(),
             rank: world.rank(),
             size: world.size(),
             local_rank: world.local_rank(),
@@ -252,11 +259,19 @@ impl Group {
             let call = Call::new(collective, self.rank, scalar, input, output)?;
             if start {
                 let task = call.start(&mut state.world);
-                return Ok(Some(state.track(task)));
+                return Ok(Some(state.latest.insert(self.request(task)).clone()));
             }
             call.run(&mut state.world).await?;
             Ok(None)
         })?
+    }
+
+    fn request(&self, mut task: Task) -> Request {
+        let counted = self.requests.clone();
+        Request::new(Box::new(move |context, waiting| {
+            let _until_it_ends = &counted;
+            task(context, waiting)
+        }))
     }
 
     async fn lock_state(&self) -> PyResult<MutexGuard<'_, Option<State>>> {
@@ -308,12 +323,6 @@ impl Group {
             Some(counts) => Err(PyValueError::new_err(format!("the arrays differ in length: {counts:?}"))),
             None => Ok(blocks),
         }
-    }
-}
-
-impl State {
-    fn track(&mut self, task: Task) -> Request {
-        self.latest.insert(Request::new(task)).clone()
     }
 }
 

@@ -307,9 +307,10 @@ def test_a_callback_may_wait_for_a_later_future_and_callbacks_start_calls_in_ord
 
         if rank == 0:
             await_file(folder / "order")
-            sums = [start(1.0).wait(), start(2.0).wait(), start(10.0).wait(), start(20.0).wait()][2:]
+            sums = [start(value).wait() for value in (1.0, 2.0, 3.0, 10.0, 20.0)][3:]
         else:
-            futures = [start(1.0).then(slow), start(2.0).then(lambda _: start(20.0).wait())]
+            one, two, three = start(1.0), start(2.0), start(3.0)
+            futures = [one.then(lambda _: slow(three.wait())), two.then(lambda _: start(20.0).wait())]
             (folder / "order").touch()
             sums = [future.wait() for future in futures]
         assert [total.item() for (total,) in sums] == [20.0, 40.0]

@@ -192,6 +192,24 @@ def test_a_calls_own_timeout_may_be_longer_than_the_groups(name: str, late: int)
     run(2, body)
 
 
+def test_a_calls_short_timeout_is_not_that_of_an_earlier_call() -> None:
+    def body(rank: int, folder: Path) -> None:
+        if rank == 1:
+            await_file(folder / "gave up")
+        work = dist.all_reduce(tensor := data(rank, 3), async_op=True)
+        if rank == 0:
+            time.sleep(0.8)
+            with fails("Timeout", [], "goes on"):
+                dist.barrier(timeout=SHORT)
+            (folder / "gave up").touch()
+        else:
+            dist.barrier()
+        wait(work)
+        same(tensor, data(0, 3) + data(1, 3))
+
+    run(2, body)
+
+
 def test_looking_at_a_receive_or_profiling_it_does_not_start_its_timeout() -> None:
     def body(rank: int, folder: Path) -> None:
         if rank == 1:

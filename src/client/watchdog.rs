@@ -188,7 +188,8 @@ impl Watchdog {
                     .is_some()
                     .then(|| (vec![comm.job_rank()], format!("waiting{}", at_site(&stall.site))));
                 let (ranks, places) = (stall.on.clone(), Vec::from_iter(place));
-                Fault::Late { ranks, arrived: stall.all_arrived, waited: self.waited, places }
+                let message = stall.messages.is_some().then(|| stall.call.title());
+                Fault::Late { ranks, arrived: stall.all_arrived, waited: self.waited, places, message }
             };
             return expired.then(late);
         };

@@ -137,7 +137,7 @@ impl StuckMessages<'_> {
         let present = wait.on.iter().copied().filter(|&peer| !self.members.has_departed(peer));
         let late =
             Some(Vec::from_iter(present)).filter(|late| !late.is_empty()).unwrap_or_else(|| wait.on.clone());
-        self.members.blame_late(rank, late, false, wait.waited)
+        self.members.blame_late(rank, late, false, wait.waited).of_message(&wait.call)
     }
 
     /// The ranks whose callers are blocked, and what each cannot go on without.

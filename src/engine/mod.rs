@@ -18,6 +18,7 @@ mod placement;
 mod progress;
 mod queue;
 mod ready;
+mod reviews;
 mod stall;
 mod state;
 mod wait;

@@ -1,10 +1,6 @@
 //! What the engine does about requests that do not move: it reports them, sleeps, and fails on a verdict.
 
-use std::{
-    mem::{replace, take},
-    os::fd::AsFd,
-    time::{Duration, Instant},
-};
+use std::{os::fd::AsFd, time::Instant};
 
 use super::{
     endpoint::Endpoint,
@@ -13,51 +9,12 @@ use super::{
     state::{Caller, Engine, Failed},
 };
 use crate::{
-    client::{
-        comm::Tell,
-        snapshot::Stuck,
-        watchdog::{LONGEST_COUNTED, Stall},
-    },
+    client::{comm::Tell, snapshot::Stuck, watchdog::Stall},
     coordinator::protocol::{AwaitedBy, Need, Peers, ToCoordinator},
     job::fault::{Fault, at_site},
     text::seconds,
     transport::{LinkError, links::BrokenLink},
 };
-
-/// The least time between two of [`Engine::review`], and the polls after which a busy engine looks at the clock for it.
-const REVIEW_EVERY: Duration = Duration::from_millis(100);
-const POLLS_PER_LOOK: u32 = 256;
-
-/// When [`Engine::review`] is due.
-pub(super) struct Reviews {
-    polls: u32,
-    last: Instant,
-    /// Since then.
-    slept: Duration,
-}
-
-impl Reviews {
-    pub fn new() -> Self {
-        Self { polls: 0, last: Instant::now(), slept: Duration::ZERO }
-    }
-
-    /// Counts a poll, and returns whether to look at the clock.
-    #[inline]
-    pub fn count_poll(&mut self) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        self.polls.is_multiple_of(POLLS_PER_LOOK)
-    }
-
-    /// If one is due: the time since the last, and the part of that in which the engine was awake.
-    fn begin(&mut self) -> Option<(Duration, Duration)> {
-        let now = Instant::now();
-        if now - self.last < REVIEW_EVERY {
-            return None;
-        }
-        let elapsed = (now - replace(&mut self.last, now)).min(LONGEST_COUNTED);
-        Some((elapsed, elapsed.saturating_sub(take(&mut self.slept))))
-    }
-}
 
 impl Engine {
     /// Whether polling is of no use, since the next event will come from the control thread.

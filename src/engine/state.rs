@@ -12,7 +12,7 @@ use super::{
     endpoint::Endpoint,
     messages::{Exchange, Messages},
     queue::{Queue, Started, StartedCollective},
-    stall::Reviews,
+    reviews::Reviews,
     wait::{Backoff, Mode},
     work::Work,
 };

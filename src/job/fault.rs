@@ -91,6 +91,8 @@ pub(crate) enum Fault {
         waited: Duration,
         /// Where ranks of either side are in their programs, in words that follow "is".
         places: Vec<(Vec<usize>, String)>,
+        /// The send or receive that has timed out. The error may be met in any other call.
+        message: Option<String>,
     },
     LinkDown {
         ends: [usize; 2],
@@ -149,7 +151,7 @@ impl Fault {
 
     /// [`Late`](Self::Late), with no places.
     pub fn late(ranks: Vec<usize>, arrived: bool, waited: Duration) -> Self {
-        Self::Late { ranks, arrived, waited, places: Vec::new() }
+        Self::Late { ranks, arrived, waited, places: Vec::new(), message: None }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -192,6 +194,14 @@ impl Fault {
                     .collect()
             }
         }
+    }
+
+    /// A [`Late`](Self::Late) as the timeout of `call`, a send or a receive.
+    pub fn of_message(mut self, call: &Signature) -> Self {
+        if let Self::Late { message, .. } = &mut self {
+            *message = Some(call.title());
+        }
+        self
     }
 
     /// Whether it is about absent ranks, none of which is among `peers`. Its error must not say that they have missed
@@ -240,8 +250,10 @@ impl Fault {
                 format!("ranks disagree on {what}: {from} sends {sent}, but {to} expects {expected}")
             }
             Self::Deadlock(cycle) => describe_deadlock(cycle, names),
-            Self::Late { ranks, arrived, waited, places } => {
-                let state = if *arrived {
+            Self::Late { ranks, arrived, waited, places, message } => {
+                let state = if let Some(call) = message {
+                    format!("not arrived at {}", escape(call))
+                } else if *arrived {
                     format!("made no progress{}", at("in"))
                 } else {
                     format!("not arrived{}", at("at"))

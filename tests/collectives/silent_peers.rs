@@ -69,7 +69,12 @@ fn a_wait_for_a_late_rank_times_out_while_other_calls_go_on() {
                 exchange_until_error(&mut group, pause);
                 assert_error(waiter.join().unwrap().unwrap_err(), Timeout, &[2], &[]);
             } else if world.rank() == 1 {
-                assert_error(exchange_until_error(&mut group, pause), Timeout, &[2], &[]);
+                assert_error(
+                    exchange_until_error(&mut group, pause),
+                    Timeout,
+                    &[2],
+                    &["not arrived at recv"],
+                );
             }
             world.barrier().unwrap();
         }

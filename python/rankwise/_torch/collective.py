@@ -22,6 +22,7 @@ _KEYWORDS = (
     *("tensor", "tensors", "output", "outputTensor", "output_tensor", "output_tensors", "output_lists"),
     *("input", "inputTensor", "input_tensor", "input_tensors", "input_list", "output_split_sizes", "input_split_sizes"),
 )
+_SUM = ReduceOp(ReduceOp.SUM)
 _OPTIONS = {kind for name, kind in vars(c10d).items() if name.endswith("Options")}
 
 
@@ -66,6 +67,11 @@ def collective(name: str, inputs: int = 0) -> Callable[[Callable[..., Started]],
                 request, outputs = method(backend, *given[:arity], opts)
                 connection.allow(request, timeout)
                 return Work(request, outputs, connection.completions, timeout).registered()
+            if connection.would_cut_others_short(timeout):
+                started = Options(getattr(opts, "reduceOp", _SUM), getattr(opts, "rootRank", 0), timeout)
+                work = Work(*method(backend, *given[:arity], started), connection.completions, timeout)
+                work.wait()
+                return work
             with connection.timing_out_after(timeout):
                 work = Work(*method(backend, *given[:arity], opts), connection.completions)
                 work.wait()

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 Job = Callable[[], None]
 
-# With two, as in Gloo, a callback may wait for the future of a later collective.
+# With two, as in Gloo, a callback may wait for the future of a later collective. Those that await their turn are extra.
 THREADS = 2
 
 
@@ -29,19 +29,20 @@ class Completions:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._unfinished: list[Job] = []
         self._threads: list[threading.Thread] = []
+        self._awaiting_turn = 0
         self._message_threads: list[threading.Thread] = []
         self._changed = threading.Condition()
 
     def submit(self, job: Job) -> None:
-        if threading.current_thread() in self._threads:
-            # A callback may wait for a future that it has made, as PowerSGD's does.
-            return job()
         with self._changed:
-            if not self._threads:
-                self._jobs = SimpleQueue()
-                self._threads = [_start(functools.partial(self._serve, self._jobs)) for _ in range(THREADS)]
-            self._unfinished.append(job)
-            self._jobs.put(job)
+            if threading.current_thread() not in self._threads:
+                if not self._threads:
+                    self._jobs = SimpleQueue()
+                    self._add_threads()
+                self._unfinished.append(job)
+                return self._jobs.put(job)
+        # A callback may wait for a future that it has made, as PowerSGD's does.
+        job()
 
     def submit_message(self, job: Job) -> None:
         """Messages end in any order, so each gets a thread."""
@@ -73,7 +74,16 @@ class Completions:
 
     def _await_earlier(self, job: Job) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._unfinished[0] is job)
+            if self._unfinished[0] is not job:
+                self._awaiting_turn += 1
+                if self._threads:
+                    self._add_threads()
+                self._changed.wait_for(lambda: self._unfinished[0] is job)
+                self._awaiting_turn -= 1
+
+    def _add_threads(self) -> None:
+        while len(self._threads) < THREADS + self._awaiting_turn:
+            self._threads.append(_start(functools.partial(self._serve, self._jobs)))
 
 
 def _start(job: Job) -> threading.Thread:

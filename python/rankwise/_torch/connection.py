@@ -73,6 +73,10 @@ class Connection:
         if self._allowed:
             self._apply(self.timeout)
 
+    def would_cut_others_short(self, timeout: timedelta | None) -> bool:
+        """Whether making `timeout` the group's could end calls that were started under a longer one."""
+        return timeout is not None and _limit(timeout) < _limit(self.timeout) and self.group.has_requests()
+
     def timing_out_after(self, timeout: timedelta | None) -> AbstractContextManager[None]:
         """Gives the calls within it this timeout, or else the group's."""
         return self._changing_timeout(timeout or self.timeout) if timeout or self._allowed else _UNCHANGED

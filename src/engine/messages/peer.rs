@@ -1,10 +1,11 @@
 //! The messages to and from one peer, and the links that they take.
 
+use std::time::Duration;
+
 use super::{
     incoming::{Context, Incoming, ReceiveError},
     outgoing::Outgoing,
     request::{Exchange, Unfinished},
-    silence::Silence,
 };
 use crate::{
     client::{comm::Comm, inbox::Lane},
@@ -28,6 +29,27 @@ pub(super) struct Peer {
     /// Why an answer could not go. The peer may have needed none, and left.
     pub lost_answer: Option<LinkError>,
     pub silence: Silence,
+}
+
+/// For how long nothing has moved to or from a peer. Each time counts from the first review that saw its beginning.
+#[derive(Default)]
+pub(super) struct Silence {
+    pub total: Option<Duration>,
+    /// The part during which somebody has waited for one of its messages.
+    pub awaited: Option<Duration>,
+}
+
+impl Silence {
+    #[inline]
+    pub fn end(&mut self) {
+        self.total = None;
+    }
+
+    pub fn add(&mut self, elapsed: Duration, is_awaited: bool) {
+        let longer = |time: Option<Duration>| time.map_or(Duration::ZERO, |time| time + elapsed);
+        self.awaited = is_awaited.then(|| longer(self.total.and(self.awaited)));
+        self.total = Some(longer(self.total));
+    }
 }
 
 impl Peer {

@@ -13,27 +13,6 @@ use crate::{
 /// A peer is reported once it has been silent for this much longer than all the messages have.
 const REPORT_AFTER: Duration = Duration::from_millis(500);
 
-/// For how long nothing has moved to or from a peer. Each time counts from the first review that saw its beginning.
-#[derive(Default)]
-pub(super) struct Silence {
-    total: Option<Duration>,
-    /// The part during which somebody has waited for one of its messages.
-    awaited: Option<Duration>,
-}
-
-impl Silence {
-    #[inline]
-    pub fn end(&mut self) {
-        self.total = None;
-    }
-
-    fn add(&mut self, elapsed: Duration, is_awaited: bool) {
-        let longer = |time: Option<Duration>| time.map_or(Duration::ZERO, |time| time + elapsed);
-        self.awaited = is_awaited.then(|| longer(self.total.and(self.awaited)));
-        self.total = Some(longer(self.total));
-    }
-}
-
 impl Messages {
     /// Counts `elapsed` against the peers that have not moved. Returns what waits for them, and for how long.
     /// This rank has begun that many `collectives`.
