@@ -61,22 +61,28 @@ def collective(name: str, inputs: int = 0) -> Callable[[Callable[..., Started]],
             if named:
                 given += tuple(named.pop(keyword) for keyword in _KEYWORDS if keyword in named)
             opts = _options(given[arity:], named)
-            timeout = opts.timeout if seconds(opts.timeout) else None
+            arguments, timeout = given[:arity], opts.timeout if seconds(opts.timeout) else None
             await_turn()
             if opts.asyncOp:
-                request, outputs = method(backend, *given[:arity], opts)
+                request, outputs = method(backend, *arguments, opts)
                 connection.allow(request, timeout)
                 return Work(request, outputs, connection.completions, timeout).registered()
+            if timeout is None and not connection.allowed:
+                return _ended(method(backend, *arguments, opts))
             if connection.would_cut_others_short(timeout):
                 started = Options(getattr(opts, "reduceOp", _SUM), getattr(opts, "rootRank", 0), timeout)
-                work = Work(*method(backend, *given[:arity], started), connection.completions, timeout)
-                work.wait()
-                return work
-            with connection.timing_out_after(timeout):
-                work = Work(*method(backend, *given[:arity], opts), connection.completions)
-                work.wait()
-                return work
+                return _ended(method(backend, *arguments, started), timeout)
+            with connection.timing_out_after(timeout or connection.timeout):
+                return _ended(method(backend, *arguments, opts))
 
         return call
 
     return decorate
+
+
+def _ended(call: Started, timeout: timedelta | None = None) -> Work:
+    request, outputs = call
+    work = Work(request, outputs, None, timeout)
+    if request:
+        work.wait()
+    return work

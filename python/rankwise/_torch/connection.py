@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -13,8 +13,6 @@ from .._native import Group, Request
 from .completions import Completions
 from .work import seconds
 
-_UNCHANGED = nullcontext()
-
 
 class Connection:
     group: Group
@@ -24,7 +22,7 @@ class Connection:
         self.size: int = options.group_size
         self.timeout: timedelta = options.timeout
         # Started calls that may take longer than that. They are forgotten at the first call after their end.
-        self._allowed: list[tuple[Request, float]] = []
+        self.allowed: list[tuple[Request, float]] = []
         self.completions = Completions()
         # Sorted handles keep their ranks' first order.
         self.handle = f"rankwise:{self.rank:05}:{secrets.token_hex(8)}"
@@ -69,20 +67,17 @@ class Connection:
     def allow(self, request: Request | None, timeout: timedelta | None) -> None:
         """Keeps the group from timing out before a started call's own `timeout`."""
         if request and timeout:
-            self._allowed.append((request, _limit(timeout)))
-        if self._allowed:
+            self.allowed.append((request, _limit(timeout)))
+        if self.allowed:
             self._apply(self.timeout)
 
     def would_cut_others_short(self, timeout: timedelta | None) -> bool:
         """Whether making `timeout` the group's could end calls that were started under a longer one."""
         return timeout is not None and _limit(timeout) < _limit(self.timeout) and self.group.has_requests()
 
-    def timing_out_after(self, timeout: timedelta | None) -> AbstractContextManager[None]:
-        """Gives the calls within it this timeout, or else the group's."""
-        return self._changing_timeout(timeout or self.timeout) if timeout or self._allowed else _UNCHANGED
-
     @contextmanager
-    def _changing_timeout(self, timeout: timedelta) -> Iterator[None]:
+    def timing_out_after(self, timeout: timedelta) -> Iterator[None]:
+        """Gives the calls within it this timeout."""
         self._apply(timeout)
         try:
             yield
@@ -90,8 +85,8 @@ class Connection:
             self._apply(self.timeout)
 
     def _apply(self, timeout: timedelta) -> None:
-        self._allowed = [(request, limit) for request, limit in self._allowed if not request.is_finished()]
-        self.group.set_timeout(max([_limit(timeout), *(limit for _, limit in self._allowed)]))
+        self.allowed = [(request, limit) for request, limit in self.allowed if not request.is_finished()]
+        self.group.set_timeout(max([_limit(timeout), *(limit for _, limit in self.allowed)]))
 
     def abort(self) -> None:
         if self._is_formed():

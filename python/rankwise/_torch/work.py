@@ -14,10 +14,12 @@ from .ddp import end_backward_with
 
 Outputs = list[torch.Tensor]
 
+_ZERO = timedelta(0)
+
 
 def seconds(timeout: timedelta | None) -> float | None:
     """PyTorch says "no limit" with zero or less."""
-    return timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
+    return timeout.total_seconds() if timeout is not None and timeout > _ZERO else None
 
 
 class Work(dist.Work):
