@@ -23,10 +23,10 @@ use crate::{
 
 /// The storage of a model's gradients, which are reduced a bucket at a time while the backward pass goes on.
 ///
-/// In each step, write every tensor through [`get_mut`](Self::get_mut) and pass it to [`World::mark_ready`].
-/// After [`World::finish_buckets`], [`get`](Self::get) gives the results, with the bits of [`World::allreduce`].
+/// In each step, write every tensor through [`get_mut`](Self::get_mut) and pass it to [`World::mark_ready`](crate::World::mark_ready).
+/// After [`World::finish_buckets`](crate::World::finish_buckets), [`get`](Self::get) gives the results, with the bits of [`World::allreduce`](crate::World::allreduce).
 ///
-/// Buckets outlast an error, and serve the world that a [`shrink`](World::shrink) makes. The next write or mark
+/// Buckets outlast an error, and serve the world that a [`shrink`](crate::World::shrink) makes. The next write or mark
 /// then begins a new step, with no marks, and with unspecified values in the tensors.
 ///
 /// ```
