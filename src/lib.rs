@@ -61,7 +61,7 @@ pub use config::{Config, Transport};
 pub use engine::Pending;
 pub use error::{Error, ErrorKind, Result};
 pub use half;
-pub use reduce::{Element, HalfFloat, Op};
+pub use reduce::{Datatype, Element, HalfFloat, Op};
 pub use world::{AbortHandle, Buckets, Gathered, Scope, StepStart, TensorId, World, blocking};
 
 #[cfg(doctest)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::reduce::{Element, ElementType, Op, type_of};
+use crate::reduce::{Datatype, Element, ElementType, Op, WireType, type_of};
 
 /// A signature as a frame carries it.
 pub(crate) type Label = [u64; 3];
@@ -119,6 +119,26 @@ impl Signature {
         Self { element: element.code(), ..self }
     }
 
+    /// The same call, with elements that hold `datatype` if they can.
+    #[inline]
+    pub fn datatype(self, datatype: Option<Datatype>) -> Self {
+        match ElementType::from_code(self.element) {
+            Some(element) => Self { element: WireType::new(element, datatype).code(), ..self },
+            None => self,
+        }
+    }
+
+    /// Fails, with a sentence for the user, if its datatype does not support its operator.
+    pub fn check_datatype(&self) -> Result<(), String> {
+        let datatype = WireType::from_code(self.element).and_then(|wire| wire.datatype);
+        match datatype.zip(Op::from_code(self.op)) {
+            Some((datatype, op)) if !datatype.supports(op) => {
+                Err(format!("{op:?} is not defined on {datatype}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     #[inline]
     pub fn len(self, len: usize) -> Self {
         Self { len: (len as u64).wrapping_add(1), ..self }
@@ -163,6 +183,11 @@ impl Signature {
         })
     }
 
+    /// "f32 × 1000", unless the call has no elements.
+    pub fn contents(&self) -> Option<String> {
+        WireType::from_code(self.element).map(|wire| wire.describe(self.len.checked_sub(1)))
+    }
+
     /// "allreduce #812".
     pub fn title(&self) -> String {
         match self.number {
@@ -175,10 +200,7 @@ impl Signature {
 /// "allreduce(f32 × 1000, Sum)".
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let data = ElementType::from_code(self.element).map(|element| match self.len.checked_sub(1) {
-            Some(len) => format!("{element} × {len}"),
-            None => element.to_string(),
-        });
+        let data = self.contents();
         let op = Op::from_code(self.op).map(|op| format!("{op:?}"));
         let root = self.root.checked_sub(1).map(|root| format!("root {root}"));
         write!(

@@ -7,7 +7,7 @@ use crate::{
     reduce::Reducer,
     schedule::{
         plan::Plan,
-        step::{Buffer, CACHE_LINE, STAGING, Source, Step},
+        step::{CACHE_LINE, STAGING, Source, Span, Step},
     },
     signature::Label,
     transport::{
@@ -102,8 +102,8 @@ impl Executor {
             self.take_next(plan);
         }
         let cache = if plan.bypass_cache { Cache::Bypass } else { Cache::Keep };
-        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
-        let progress = self.oldest.advance(links, &mut memory, plan, work.reducer.as_ref(), label, None)?;
+        let (mut memory, reducer) = Memory::new(work, &mut self.scratch, cache);
+        let progress = self.oldest.advance(links, &mut memory, plan, reducer, label, None)?;
         if progress == Progress::Done {
             (self.done, self.planned) = (self.done + 1, false);
             if self.done == plan.steps {
@@ -142,7 +142,7 @@ impl Executor {
             active.plan(plan, index);
             self.later.push_back(active);
         }
-        let mut memory = Memory { input: work.input, output: work.output, scratch: &mut self.scratch, cache };
+        let (mut memory, reducer) = Memory::new(work, &mut self.scratch, cache);
         self.order.clear(links.count());
         if self.planned {
             self.order.add(&self.oldest, links, plan);
@@ -150,14 +150,8 @@ impl Executor {
         let mut moved = false;
         for active in self.later.iter_mut().filter(|active| !active.finished) {
             if active.step.after <= self.done {
-                moved |= active.advance(
-                    links,
-                    &mut memory,
-                    plan,
-                    work.reducer.as_ref(),
-                    label,
-                    Some(&self.order),
-                )? != Progress::Stuck;
+                moved |= active.advance(links, &mut memory, plan, reducer, label, Some(&self.order))?
+                    != Progress::Stuck;
             }
             self.order.add(active, links, plan);
         }
@@ -181,7 +175,7 @@ impl Active {
     fn advance(
         &mut self,
         links: &mut Links,
-        memory: &mut Memory<'_>,
+        memory: &mut Memory<'_, '_>,
         plan: &Plan<'_>,
         reducer: Option<&Reducer>,
         label: &Label,
@@ -198,7 +192,7 @@ impl Active {
             }
             if *sent == 0 || step.sends[*sent - 1].from != send.from {
                 let shared = step.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
-                let zero_copy = plan.has_completion_barrier() && is_zero_copy(plan, memory, send.from.buffer);
+                let zero_copy = plan.has_completion_barrier() && is_zero_copy(plan, memory, send.from);
                 *payload = Payload { shared, zero_copy, one_way: false, staged: None };
             }
             let progress = links.send(
@@ -215,16 +209,17 @@ impl Active {
         }
         // Its fence also keeps us from polling, and so fetching away, a slot that the peer is about to write.
         links.flush();
+        memory.release(&step.sends, *sent);
         if let Some((from, into)) = step.copy {
             memory.copy(from, into);
             step.copy = None;
         }
-        let (mut at, cache) = (0, memory.cache);
+        let mut at = 0;
         while let Some(receive) = step.receives.get(at) {
             let header = Header::data(*label, receive.len);
             let progress = match receive.into {
                 _ if earlier.is_some_and(|earlier| earlier.holds_receive(receive.peer)) => Progress::Stuck,
-                Some(span) => links.receive(receive.peer, &header, memory.write(span), cache)?,
+                Some(span) => memory.receive(links, receive.peer, &header, span)?,
                 None => links.hold(receive.peer, &header)?,
             };
             moved |= progress != Progress::Stuck;
@@ -295,6 +290,6 @@ fn is_staged(peer: usize, links: &Links, plan: &Plan<'_>) -> bool {
 }
 
 #[inline(never)]
-fn is_zero_copy(plan: &Plan<'_>, memory: &Memory<'_>, from: Buffer) -> bool {
-    plan.is_zero_copy(from) && !memory.is_slow_source(from)
+fn is_zero_copy(plan: &Plan<'_>, memory: &Memory<'_, '_>, from: Span) -> bool {
+    plan.is_zero_copy(from.buffer) && !memory.needs_copy(from)
 }

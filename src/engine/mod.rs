@@ -10,6 +10,7 @@ mod driver;
 mod endpoint;
 mod executor;
 mod handle;
+mod lists;
 mod loans;
 mod memory;
 mod messages;
@@ -25,6 +26,7 @@ mod wait;
 mod work;
 
 pub(crate) use handle::Handle;
+pub(crate) use lists::Lists;
 pub(crate) use loans::Loans;
 #[cfg(fuzzing)]
 pub use messages::fuzz::messages as fuzz_messages;

@@ -1,5 +1,6 @@
 //! A collective's buffers, and what is to be done with them.
 
+use super::lists::Lists;
 use crate::{
     Element,
     reduce::{Reducer, bytes_of, bytes_of_mut},
@@ -11,6 +12,8 @@ pub(crate) struct Work<'a> {
     pub(super) collective: Collective<'a>,
     pub(super) input: &'a [u8],
     pub(super) output: &'a mut [u8],
+    /// If there are any, they take the place of those two.
+    pub(super) lists: Option<&'a mut Lists<'a>>,
     pub(super) reducer: Option<Reducer>,
     pub(super) note: Note<'a>,
 }
@@ -30,9 +33,14 @@ impl<'a> Work<'a> {
             collective,
             input: bytes_of(input),
             output: bytes_of_mut(output),
+            lists: None,
             reducer: None,
             note: Note::None,
         }
+    }
+
+    pub fn on_lists(collective: Collective<'a>, lists: &'a mut Lists<'a>) -> Self {
+        Self { lists: Some(lists), ..Self::new::<u8>(collective, &[], &mut []) }
     }
 
     #[inline]
@@ -43,7 +51,10 @@ impl<'a> Work<'a> {
     /// The size of the caller's larger buffer.
     #[inline]
     pub(super) fn bytes(&self) -> usize {
-        self.input.len().max(self.output.len())
+        match &self.lists {
+            Some(lists) => lists.input.len().max(lists.output.len()),
+            None => self.input.len().max(self.output.len()),
+        }
     }
 
     #[inline]

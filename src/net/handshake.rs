@@ -28,7 +28,7 @@ use super::{
 use crate::{config::Secret, sys, text::on_or_off};
 
 /// Changes with any change to frames, control messages, shared memory or plans.
-pub(crate) const VERSION: u32 = 6;
+pub(crate) const VERSION: u32 = 7;
 const MAGIC: [u8; 8] = *b"rankwise";
 
 type Greeting = [u8; 28];

@@ -7,6 +7,7 @@
 
 mod combine;
 mod convert;
+mod datatype;
 mod element;
 mod float_mode;
 mod format;
@@ -20,6 +21,8 @@ mod table;
 mod tests;
 pub(crate) mod walk;
 
+pub use datatype::Datatype;
+pub(crate) use datatype::WireType;
 pub use element::{Element, HalfFloat};
 pub(crate) use element::{ElementType, bytes_of, bytes_of_mut, identity, type_of};
 pub use op::Op;

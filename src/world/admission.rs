@@ -52,9 +52,9 @@ impl World {
     /// Makes the collective, and returns its signature if all are to ask the coordinator for a larger world.
     async fn agree_to_admit(&mut self) -> Result<Option<Signature>> {
         self.engine.wait_for_started().await?;
-        let (mut call, element) = (Signature::new(Kind::Admit), type_of::<i64>());
+        let (call, element) = (Signature::new(Kind::Admit), type_of::<i64>());
         let reducer = self.engine.begin(call, Reducer::new(element, Op::Sum, self.size()))?;
-        call.number = self.engine.number();
+        let call = self.engine.signature();
         let knows_of_newcomers = self.comm.process.as_ref().is_some_and(|process| process.has_newcomers());
         let (unreceived, has_requests) = self.engine.open_messages();
         let mut sums = [knows_of_newcomers.into(), unreceived, has_requests.into()];
@@ -96,11 +96,7 @@ impl World {
             };
         };
         let before = self.size();
-        *self = Self::new(
-            Comm::admitted(process, membership, self.comm.job.clone(), self.timeout())?,
-            None,
-            self.engine.mode,
-        )?;
+        self.replace_comm(Comm::admitted(process, membership, self.comm.job.clone(), self.timeout())?)?;
         Ok((before..self.size()).collect())
     }
 }

@@ -52,8 +52,7 @@ impl World {
             let ours = Vec::from_iter(tensors.iter().map(|tensor| checksum(bytes_of(tensor.as_ref()))));
             self.engine.wait_for_started().await?;
             let call = Signature::new(Kind::CheckSame).element(type_of::<T>()).len(counts.iter().sum());
-            let call = call.counts(&counts);
-            self.engine.begin(call, Ok(()))?;
+            self.engine.begin(call.counts(&counts), Ok(()))?;
             let describe = |theirs: &Vec<u64>, rank| {
                 let changed = Vec::from_iter((0..ours.len()).filter(|&at| theirs.get(at) != Some(&ours[at])));
                 let noun = if changed.len() == 1 { "tensor" } else { "tensors" };
@@ -62,17 +61,16 @@ impl World {
                     false => format!("data that differs from rank {rank}'s in {noun} {}", list(changed)),
                 }
             };
-            self.agree(call, Note::Counts(&counts), digest(ours.iter().copied()), &ours, describe).await?;
+            self.agree(Note::Counts(&counts), digest(ours.iter().copied()), &ours, describe).await?;
             self.engine.finish(&mut Work::barrier()).await
         }
     }
 
-    /// The first plan of `call`, which has begun. It is a mismatch unless all ranks have the same `digest` of `ours`.
+    /// The first plan of the call that has begun. It is a mismatch unless all ranks have the same `digest` of `ours`.
     ///
     /// Only then do values travel. `describe` says how ours compares with that of a rank from the largest group.
     pub(super) async fn agree<V: Serialize + DeserializeOwned>(
         &mut self,
-        call: Signature,
         note: Note<'_>,
         digest: u64,
         ours: &V,
@@ -100,16 +98,11 @@ impl World {
         let encoded = words.map_or(Ok(Vec::new()), |words| codec::encode_value(&words));
         let encoded = encoded.map_err(|why| self.engine.refuse(why))?;
         let words = self.gather_bytes(&encoded, Note::None).await?;
-        Err(self.fail_for_mismatch(call, &groups, &words))
+        Err(self.fail_for_mismatch(&groups, &words))
     }
 
-    fn fail_for_mismatch(
-        &mut self,
-        mut call: Signature,
-        groups: &[Vec<usize>],
-        words: &Gathered<u8>,
-    ) -> Error {
-        call.number = self.engine.number();
+    fn fail_for_mismatch(&mut self, groups: &[Vec<usize>], words: &Gathered<u8>) -> Error {
+        let call = self.engine.signature();
         let sides = groups.iter().map(|group| {
             let (note, site): (String, Option<String>) =
                 codec::decode_value(words.part(group[0])).unwrap_or_default();

@@ -22,6 +22,10 @@ pub(super) fn length(buffer: &str, len: usize, needed: usize) -> Checked {
     }
 }
 
+pub(super) fn slices(list: &str, count: usize, size: usize) -> Checked {
+    if count == size { Ok(()) } else { Err(format!("the {list} has {count} slices for {size} ranks")) }
+}
+
 /// The length of one of `size` equal blocks.
 #[inline]
 pub(super) fn share(len: usize, size: usize) -> Checked<usize> {

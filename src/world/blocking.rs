@@ -16,7 +16,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::groups::Division;
 use crate::{
-    AbortHandle, Buckets, Config, Element, Gathered, HalfFloat, KeyValueStore, Op, Pending, Result,
+    AbortHandle, Buckets, Config, Datatype, Element, Gathered, HalfFloat, KeyValueStore, Op, Pending, Result,
     StepStart, TensorId,
     engine::Mode,
     launch::{self, Job},
@@ -236,6 +236,25 @@ impl World {
         /// [`alltoallv`](Self::alltoallv) into `output`, where `output_counts[r]` must be what rank `r` sends here.
         fn alltoallv_into[T: Element](data: &[T], counts: &[usize], output: &mut [T], output_counts: &[usize]) -> Result<()>;
 
+        /// Puts rank `r`'s `data` in `outputs[r]`, on every rank. Their lengths may differ, but all ranks pass the same
+        /// ones. The list forms use each slice where it lies, with no joined copy.
+        fn allgather_list[T: Element](data: &[T], outputs: &mut [impl AsMut<[T]>]) -> Result<()>;
+        /// [`allgather_list`](Self::allgather_list) where rank `r`'s part is already `blocks[r]`.
+        fn allgather_list_in_place[T: Element](blocks: &mut [impl AsMut<[T]>]) -> Result<()>;
+        /// Combines all ranks' `inputs[r]` into rank `r`'s `output`. Their lengths may differ, but all ranks pass the
+        /// same ones.
+        fn reduce_scatter_list[T: Element](inputs: &[impl AsRef<[T]>], output: &mut [T], op: Op) -> Result<()>;
+        /// [`reduce_scatter_list`](Self::reduce_scatter_list) that leaves rank `r`'s result in `blocks[r]`, and the
+        /// other blocks as they are.
+        fn reduce_scatter_list_in_place[T: Element](blocks: &mut [impl AsMut<[T]>], op: Op) -> Result<()>;
+        /// Puts rank `r`'s `data` in `root`'s `outputs[r]`. All are equally long. On other ranks `outputs` is ignored.
+        fn gather_list[T: Element](data: &[T], outputs: &mut [impl AsMut<[T]>], root: usize) -> Result<()>;
+        /// Puts `root`'s `inputs[r]` in rank `r`'s `output`. All are equally long. On other ranks `inputs` is ignored.
+        fn scatter_list[T: Element](inputs: &[impl AsRef<[T]>], output: &mut [T], root: usize) -> Result<()>;
+        /// Sends `inputs[r]` to rank `r`, and puts what comes from rank `r` in `outputs[r]`, which must be as long as
+        /// that.
+        fn alltoall_list[T: Element](inputs: &[impl AsRef<[T]>], outputs: &mut [impl AsMut<[T]>]) -> Result<()>;
+
         /// An [`allreduce`](Self::allreduce) of each of `tensors`, in one call. **Only their lengths are compared,** so
         /// tensors of equal length that ranks list in different orders are mixed.
         /// [`allreduce_named`](Self::allreduce_named) prevents that.
@@ -319,6 +338,9 @@ impl World {
         /// Changes the [`timeout`](Self::timeout) for this rank's side of this world. When any waiting rank's runs out,
         /// the call fails on all, so a longer one must be set on every rank that will wait. New subgroups inherit it.
         fn set_timeout(timeout: Duration);
+        /// Says which [`Datatype`] the elements of this rank's next calls on this world hold, until it is set again.
+        /// Ranks then compare that type.
+        fn set_datatype(datatype: Option<Datatype>);
         /// Says that this step's gradient for `name` is written, starts the buckets that are then full, and returns at
         /// once.
         fn mark_ready[T: Element](buckets: &mut Buckets<T>, name: &str) -> Result<()>;
@@ -396,6 +418,22 @@ impl World {
         fn start_alltoallv[T: Element, I: AsRef<[T]> + Send + 'static](data: I, counts: &[usize]) -> Pending<(I, Gathered<T>)>;
         /// Starts an [`alltoallv_into`](Self::alltoallv_into), whose `Pending` gives `data` and `output` back.
         fn start_alltoallv_into[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, counts: &[usize], output: O, output_counts: &[usize]) -> Pending<(I, O)>;
+        /// Starts an [`allgather_list`](Self::allgather_list), whose `Pending` gives `data` and `outputs` back.
+        fn start_allgather_list[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, outputs: Vec<O>) -> Pending<(I, Vec<O>)>;
+        /// Starts an [`allgather_list_in_place`](Self::allgather_list_in_place), whose `Pending` gives `blocks` back.
+        fn start_allgather_list_in_place[T: Element, B: AsMut<[T]> + Send + 'static](blocks: Vec<B>) -> Pending<Vec<B>>;
+        /// Starts a [`reduce_scatter_list`](Self::reduce_scatter_list), whose `Pending` gives `inputs` and `output`
+        /// back.
+        fn start_reduce_scatter_list[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](inputs: Vec<I>, output: O, op: Op) -> Pending<(Vec<I>, O)>;
+        /// Starts a [`reduce_scatter_list_in_place`](Self::reduce_scatter_list_in_place), whose `Pending` gives
+        /// `blocks` back.
+        fn start_reduce_scatter_list_in_place[T: Element, B: AsMut<[T]> + Send + 'static](blocks: Vec<B>, op: Op) -> Pending<Vec<B>>;
+        /// Starts a [`gather_list`](Self::gather_list), whose `Pending` gives `data` and `outputs` back.
+        fn start_gather_list[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](data: I, outputs: Vec<O>, root: usize) -> Pending<(I, Vec<O>)>;
+        /// Starts a [`scatter_list`](Self::scatter_list), whose `Pending` gives `inputs` and `output` back.
+        fn start_scatter_list[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](inputs: Vec<I>, output: O, root: usize) -> Pending<(Vec<I>, O)>;
+        /// Starts an [`alltoall_list`](Self::alltoall_list), whose `Pending` gives `inputs` and `outputs` back.
+        fn start_alltoall_list[T: Element, I: AsRef<[T]> + Send + 'static, O: AsMut<[T]> + Send + 'static](inputs: Vec<I>, outputs: Vec<O>) -> Pending<(Vec<I>, Vec<O>)>;
         /// Starts an [`allreduce_many`](Self::allreduce_many), whose `Pending` gives `tensors` back.
         fn start_allreduce_many[T: Element, B: AsMut<[T]> + Send + 'static](tensors: Vec<B>, op: Op) -> Pending<Vec<B>>;
         /// Starts an [`allreduce_named`](Self::allreduce_named), whose `Pending` gives `tensors` back.

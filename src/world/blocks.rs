@@ -5,7 +5,7 @@ use crate::{
     Element, Error, Result,
     engine::{Note, Work},
     job::fault::{Fault, at_site},
-    reduce::type_of,
+    reduce::{ElementType, type_of},
     schedule::{Blocks, Collective},
     signature::{Kind, Signature},
     sys::describe_site,
@@ -109,7 +109,7 @@ impl World {
             self.engine.begin(Signature::new(Kind::Gatherv).element(type_of::<T>()).root(root), checked)?;
             let incoming = self.gather_counts(data.len(), Note::None).await?;
             if is_root {
-                self.expect_counts::<T>("a gatherv", &incoming, counts)?;
+                self.expect_counts("a gatherv", &incoming, counts)?;
             }
             self.lay_out::<T>(&incoming)?;
             let collective = Collective::Gather { blocks: Blocks::Starts(&self.starts), root };
@@ -176,7 +176,7 @@ impl World {
         async move {
             let count = self.broadcast_counts(data, counts, Some(output.len()), root).await?;
             if count != output.len() {
-                return Err(self.wrong_count::<T>("a scatterv", root, count, output.len()));
+                return Err(self.wrong_count("a scatterv", root, count, output.len()));
             }
             let collective = Collective::Scatter { blocks: Blocks::Starts(&self.starts), root };
             self.engine.finish(&mut Work::new(collective, data, output)).await
@@ -212,8 +212,9 @@ impl World {
     ) -> impl Future<Output = Result<Gathered<T>>> {
         self.engine.note_caller();
         async move {
-            let incoming = self.exchange_counts(data, counts, Ok(())).await?;
-            let sends = std::mem::take(&mut self.starts);
+            let mut sends = Vec::new();
+            let checked = arguments::divide(data, "input", counts, self.size(), &mut sends);
+            let incoming = self.exchange_counts(type_of::<T>(), counts, checked).await?;
             let mut all = self.allocate_blocks(&incoming)?;
             self.engine
                 .finish(&mut exchange(data, Blocks::Starts(&sends), &mut all, Blocks::Starts(&self.starts)))
@@ -236,8 +237,9 @@ impl World {
         async move {
             let mut starts = Vec::new();
             let fits = arguments::divide(output, "output", output_counts, self.size(), &mut starts);
-            let incoming = self.exchange_counts(data, counts, fits).await?;
-            self.expect_counts::<T>("an alltoallv", &incoming, output_counts)?;
+            let checked = arguments::divide(data, "input", counts, self.size(), &mut self.starts).and(fits);
+            let incoming = self.exchange_counts(type_of::<T>(), counts, checked).await?;
+            self.expect_counts("an alltoallv", &incoming, output_counts)?;
             self.engine
                 .finish(&mut exchange(data, Blocks::Starts(&self.starts), output, Blocks::Starts(&starts)))
                 .await
@@ -272,40 +274,37 @@ impl World {
     }
 
     /// Fails `call` unless every rank sends here what is `expected` of it.
-    fn expect_counts<T: Element>(
-        &mut self,
-        call: &str,
-        incoming: &[usize],
-        expected: &[usize],
-    ) -> Result<()> {
+    pub(super) fn expect_counts(&mut self, call: &str, incoming: &[usize], expected: &[usize]) -> Result<()> {
         match (0..incoming.len()).find(|&from| incoming[from] != expected[from]) {
-            Some(from) => Err(self.wrong_count::<T>(call, from, incoming[from], expected[from])),
+            Some(from) => Err(self.wrong_count(call, from, incoming[from], expected[from])),
             None => Ok(()),
         }
     }
 
     #[cold]
-    fn wrong_count<T: Element>(&mut self, call: &str, from: usize, sent: usize, expected: usize) -> Error {
-        let [sent, expected] = [sent, expected].map(|count| format!("{} × {count}", type_of::<T>()));
+    fn wrong_count(&mut self, call: &str, from: usize, sent: usize, expected: usize) -> Error {
+        let signature = self.engine.signature();
+        let [sent, expected] =
+            [sent, expected].map(|count| signature.len(count).contents().unwrap_or_default());
         let expected = expected + &at_site(&describe_site(self.engine.site()));
         let ends = [self.comm.members[from], self.comm.job_rank()];
-        let what = format!("collective #{}, {call}", self.engine.number());
-        let collective = Some(self.engine.number());
-        self.engine.fail(Fault::PairMismatch { ends, collective, what, sent, expected }, None)
+        let what = format!("collective #{}, {call}", signature.number);
+        self.engine.fail(
+            Fault::PairMismatch { ends, collective: Some(signature.number), what, sent, expected },
+            None,
+        )
     }
 
     /// Begins an alltoallv, and returns how much each rank will send here.
-    async fn exchange_counts<T: Element>(
+    pub(super) async fn exchange_counts(
         &mut self,
-        data: &[T],
+        element: ElementType,
         counts: &[usize],
-        fits: arguments::Checked,
+        checked: arguments::Checked,
     ) -> Result<Vec<usize>> {
         self.engine.wait_for_started().await?;
-        let size = self.size();
-        let checked = arguments::divide(data, "input", counts, size, &mut self.starts).and(fits);
-        self.engine.begin(Signature::new(Kind::Alltoallv).element(type_of::<T>()), checked)?;
-        let mut incoming = vec![0; size];
+        self.engine.begin(Signature::new(Kind::Alltoallv).element(element), checked)?;
+        let mut incoming = vec![0; self.size()];
         self.engine.run(&mut exchange(counts, ONE_COUNT_EACH, &mut incoming, ONE_COUNT_EACH)).await?;
         Ok(incoming)
     }

@@ -48,7 +48,7 @@ impl World {
         self.comm.job.recovery.shrunk(membership.generation);
         let comm = Comm::admitted(process, membership, self.comm.job.clone(), timeout)?;
         let before = self.comm.members.clone();
-        *self = Self::new(comm, None, self.engine.mode)?;
+        self.replace_comm(comm)?;
         Ok(self.gone_from(&before))
     }
 

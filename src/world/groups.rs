@@ -163,7 +163,7 @@ impl World {
         };
         self.engine.wait_for_started().await?;
         self.engine.begin(Signature::new(kind), Ok(()))?;
-        let reservation = colour.map(|_| self.comm.reserve(kind, self.engine.number()));
+        let reservation = colour.map(|_| self.comm.reserve(kind, self.engine.signature().number));
         // Every number is a colour, so a word of its own says whether there is one.
         let ours = [colour.is_some().into(), colour.unwrap_or(0), key as u64];
         let mut choices = vec![[0; 3]; self.size()];

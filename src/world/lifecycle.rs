@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::arguments;
 use crate::{
-    Config, Element, Error, ErrorKind, Result,
+    Config, Datatype, Element, Error, ErrorKind, Result,
     bootstrap::caller_store::{CallerStore, KeyValueStore},
     client::{comm::Comm, job_info::CallHook, process::Process},
     config::MAX_RANKS,
@@ -117,6 +117,14 @@ impl World {
         })
     }
 
+    /// Makes this the world of other ranks, after a shrink or an admission.
+    pub(super) fn replace_comm(&mut self, comm: Comm) -> Result<()> {
+        let datatype = self.engine.datatype;
+        *self = Self::new(comm, None, self.engine.mode)?;
+        self.set_datatype(datatype);
+        Ok(())
+    }
+
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
@@ -172,6 +180,27 @@ impl World {
     /// ```
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.comm.set_timeout(timeout);
+    }
+
+    /// Says which [`Datatype`] the elements of this rank's next calls on this world hold, until it is set again.
+    ///
+    /// Collectives and messages are then compared by that type, and their errors name it. Lengths and counts are
+    /// still in elements. Calls on elements that it does not travel as, calls that were started already, and
+    /// subgroups are not affected.
+    ///
+    /// ```
+    /// use rankwise::{Datatype, ErrorKind};
+    ///
+    /// # rankwise::testing::run(2, |mut world| {
+    /// let format = [Datatype::Float8E5M2, Datatype::Float8E4M3Fn][world.rank()];
+    /// world.set_datatype(Some(format));
+    /// let error = world.broadcast(&mut [0x3c_u8; 4], 0).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::Mismatch);
+    /// # });
+    /// ```
+    #[inline]
+    pub fn set_datatype(&mut self, datatype: Option<Datatype>) {
+        self.engine.datatype = datatype;
     }
 
     /// Waits for the calls that were started, says goodbye, and returns the error that broke the world, if one did, or else any rank's abort.

@@ -82,7 +82,7 @@ impl World {
             let call = Signature::new(Kind::AllreduceNamed).element(type_of::<T>()).op(op);
             let reducer = self.engine.begin(call, checked)?;
             let describe = |theirs: &Vec<_>, rank| differences(&BTreeMap::from_iter(lengths()), theirs, rank);
-            self.agree(call, Note::None, digest_of(lengths()), &layout, describe).await?;
+            self.agree(Note::None, digest_of(lengths()), &layout, describe).await?;
             self.reduce_each(tensors, reducer, Note::None).await
         }
     }

@@ -4,7 +4,6 @@ use super::{World, arguments};
 use crate::{
     Element, Pending, Result,
     engine::{Envelope, Exchange, FromAny, Pattern, Started, Typed},
-    reduce::type_of,
     signature::{Kind, Signature},
 };
 
@@ -21,8 +20,9 @@ impl World {
     pub fn send<T: Element>(&mut self, data: &[T], to: usize, tag: u32) -> impl Future<Output = Result<()>> {
         self.engine.note_caller();
         async move {
-            let mut exchange = Exchange::new(Signature::of(Kind::Send, data));
-            exchange.set_send(data, to, tag);
+            let envelope = self.envelope(data, tag);
+            let mut exchange = Exchange::new(envelope.pattern().signature(Kind::Send));
+            exchange.set_send(data, to, envelope);
             self.check_message(&exchange.signature, Some(to), None)?;
             self.engine.exchange(&mut exchange).await
         }
@@ -41,8 +41,8 @@ impl World {
     ) -> impl Future<Output = Result<()>> {
         self.engine.note_caller();
         async move {
-            let (mut exchange, pattern) =
-                (Exchange::new(Signature::of(Kind::Recv, data)), Envelope::of(data, tag).pattern());
+            let pattern = self.envelope(data, tag).pattern();
+            let mut exchange = Exchange::new(pattern.signature(Kind::Recv));
             exchange.set_recv(&mut data, Some(from), pattern);
             self.check_message(&exchange.signature, None, Some(from))?;
             self.engine.exchange(&mut exchange).await
@@ -75,8 +75,8 @@ impl World {
     ) -> impl Future<Output = Result<usize>> {
         self.engine.note_caller();
         async move {
-            let (mut exchange, pattern) =
-                (Exchange::new(Signature::of(Kind::RecvAny, data)), Envelope::of(data, tag).pattern());
+            let pattern = self.envelope(data, tag).pattern();
+            let mut exchange = Exchange::new(pattern.signature(Kind::RecvAny));
             exchange.set_recv(&mut data, None, pattern);
             self.check_message(&exchange.signature, None, None)?;
             self.engine.exchange(&mut exchange).await?;
@@ -90,7 +90,8 @@ impl World {
     pub fn recv_vec<T: Element>(&mut self, from: usize, tag: u32) -> impl Future<Output = Result<Vec<T>>> {
         self.engine.note_caller();
         async move {
-            let (mut data, pattern) = (Vec::new(), Pattern { tag, element: type_of::<T>(), len: None });
+            let (mut data, pattern) =
+                (Vec::new(), Pattern { len: None, ..self.envelope::<T>(&[], tag).pattern() });
             let mut exchange = Exchange::new(pattern.signature(Kind::RecvVec));
             exchange.set_recv(&mut data, Some(from), pattern);
             self.check_message(&exchange.signature, None, Some(from))?;
@@ -112,9 +113,9 @@ impl World {
     ) -> impl Future<Output = Result<()>> {
         self.engine.note_caller();
         async move {
-            let (mut exchange, pattern) =
-                (Exchange::new(Signature::of(Kind::SendRecv, data)), Envelope::of(output, tag).pattern());
-            exchange.set_send(data, to, tag);
+            let (envelope, pattern) = (self.envelope(data, tag), self.envelope(output, tag).pattern());
+            let mut exchange = Exchange::new(envelope.pattern().signature(Kind::SendRecv));
+            exchange.set_send(data, to, envelope);
             exchange.set_recv(&mut output, Some(from), pattern);
             self.check_message(&exchange.signature, Some(to), Some(from))?;
             self.engine.exchange(&mut exchange).await
@@ -143,8 +144,8 @@ impl World {
         to: usize,
         tag: u32,
     ) -> (Option<Started<'a>>, Pending<B>) {
-        let (call, envelope) =
-            (Signature::of(Kind::Send, buffer.as_ref()), Envelope::of(buffer.as_ref(), tag));
+        let envelope = self.envelope(buffer.as_ref(), tag);
+        let call = envelope.pattern().signature(Kind::Send);
         self.engine.note_caller();
         let (completer, pending) = self.engine.message_completer(buffer, call, to, envelope.len);
         let is_valid = self.check_message(&call, Some(to), None).is_ok();
@@ -182,7 +183,7 @@ impl World {
         from: usize,
         tag: u32,
     ) -> (Option<Started<'a>>, Pending<B>) {
-        let envelope = Envelope::of(buffer.as_mut(), tag);
+        let envelope = self.envelope(buffer.as_mut(), tag);
         let pattern = envelope.pattern();
         let call = pattern.signature(Kind::Recv);
         self.engine.note_caller();
@@ -218,7 +219,7 @@ impl World {
         mut buffer: B,
         tag: u32,
     ) -> (Option<Started<'a>>, Pending<(B, usize)>) {
-        let envelope = Envelope::of(buffer.as_mut(), tag);
+        let envelope = self.envelope(buffer.as_mut(), tag);
         let pattern = envelope.pattern();
         let call = pattern.signature(Kind::RecvAny);
         self.engine.note_caller();
@@ -229,6 +230,11 @@ impl World {
             is_valid.then(|| Started::Recv { from: None, pattern, buffer: FromAny::<T, B>::new(completer) }),
             pending,
         )
+    }
+
+    #[inline(always)]
+    fn envelope<T: Element>(&self, data: &[T], tag: u32) -> Envelope {
+        Envelope::of(data, self.engine.datatype, tag)
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ mod gathered;
 mod groups;
 mod job;
 mod lifecycle;
+mod lists;
 mod many;
 mod messages;
 mod reduce;

@@ -502,6 +502,111 @@ macro_rules! started_forms {
             })
         }
 
+        /// Starts an [`allgather_list`](World::allgather_list), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgather_list<T: Element, I, O>(
+            &mut self,
+            data: I,
+            outputs: Vec<O>,
+        ) -> Pending<(I, Vec<O>)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, outputs), move |world, (data, outputs)| {
+                Box::pin(world.allgather_list(I::as_ref(data), outputs))
+            })
+        }
+
+        /// Starts an [`allgather_list_in_place`](World::allgather_list_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_allgather_list_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            blocks: Vec<B>,
+        ) -> Pending<Vec<B>> {
+            self.start(blocks, move |world, blocks| Box::pin(world.allgather_list_in_place(blocks)))
+        }
+
+        /// Starts a [`reduce_scatter_list`](World::reduce_scatter_list), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatter_list<T: Element, I, O>(
+            &mut self,
+            inputs: Vec<I>,
+            output: O,
+            op: Op,
+        ) -> Pending<(Vec<I>, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((inputs, output), move |world, (inputs, output)| {
+                let inputs = Vec::from_iter(inputs.iter().map(I::as_ref));
+                Box::pin(async move { world.reduce_scatter_list(&inputs, output.as_mut(), op).await })
+            })
+        }
+
+        /// Starts a [`reduce_scatter_list_in_place`](World::reduce_scatter_list_in_place), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_reduce_scatter_list_in_place<T: Element, B: AsMut<[T]> + Send + $buffers>(
+            &mut self,
+            blocks: Vec<B>,
+            op: Op,
+        ) -> Pending<Vec<B>> {
+            self.start(blocks, move |world, blocks| Box::pin(world.reduce_scatter_list_in_place(blocks, op)))
+        }
+
+        /// Starts a [`gather_list`](World::gather_list), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_gather_list<T: Element, I, O>(
+            &mut self,
+            data: I,
+            outputs: Vec<O>,
+            root: usize,
+        ) -> Pending<(I, Vec<O>)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((data, outputs), move |world, (data, outputs)| {
+                Box::pin(world.gather_list(I::as_ref(data), outputs, root))
+            })
+        }
+
+        /// Starts a [`scatter_list`](World::scatter_list), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_scatter_list<T: Element, I, O>(
+            &mut self,
+            inputs: Vec<I>,
+            output: O,
+            root: usize,
+        ) -> Pending<(Vec<I>, O)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((inputs, output), move |world, (inputs, output)| {
+                let inputs = Vec::from_iter(inputs.iter().map(I::as_ref));
+                Box::pin(async move { world.scatter_list(&inputs, output.as_mut(), root).await })
+            })
+        }
+
+        /// Starts an [`alltoall_list`](World::alltoall_list), as [`start_allreduce`](Self::start_allreduce) does.
+        #[track_caller]
+        pub fn start_alltoall_list<T: Element, I, O>(
+            &mut self,
+            inputs: Vec<I>,
+            outputs: Vec<O>,
+        ) -> Pending<(Vec<I>, Vec<O>)>
+        where
+            I: AsRef<[T]> + Send + $buffers,
+            O: AsMut<[T]> + Send + $buffers,
+        {
+            self.start((inputs, outputs), move |world, (inputs, outputs)| {
+                let inputs = Vec::from_iter(inputs.iter().map(I::as_ref));
+                Box::pin(async move { world.alltoall_list(&inputs, outputs).await })
+            })
+        }
+
         /// Starts an [`allreduce_many`](World::allreduce_many), as [`start_allreduce`](Self::start_allreduce) does.
         #[track_caller]
         pub fn start_allreduce_many<T: Element, B: AsMut<[T]> + Send + $buffers>(

@@ -124,9 +124,49 @@ fn exercise(mut world: World, lengths: &[usize]) {
         world.alltoall(&data(rank, block * size), &mut exchanged).unwrap();
         let expected = (0..size).flat_map(|from| ours.clone().map(move |at| value(from, at)));
         assert!(exchanged.into_iter().eq(expected), "alltoall of {len}");
+        exercise_lists(&mut world, &vec![block; size], root);
+        exercise_lists(&mut world, &counts, root);
         world.barrier().unwrap();
     }
     world.close().unwrap();
+}
+
+fn exercise_lists(world: &mut World, counts: &[usize], root: usize) {
+    let (rank, size) = (world.rank(), world.size());
+    let block = |from, to| Vec::from_iter((0..counts[to]).map(|at| value(from, at * size + to)));
+    let blank = |len| vec![0.0; len];
+    let (ours, blanks) =
+        (Vec::from_iter((0..size).map(|to| block(rank, to))), counts.iter().copied().map(blank));
+
+    let (mut all, everyones) = (Vec::from_iter(blanks), Vec::from_iter((0..size).map(|of| block(of, of))));
+    let mut in_place = all.clone();
+    world.allgather_list(&ours[rank], &mut all).unwrap();
+    assert!(all == everyones, "allgather_list of {counts:?}");
+    in_place[rank].clone_from(&ours[rank]);
+    world.allgather_list_in_place(&mut in_place).unwrap();
+    assert!(in_place == everyones, "allgather_list_in_place of {counts:?}");
+
+    let column = Vec::from_iter((0..size).map(|from| block(from, rank)));
+    let sum = |at: usize| pairwise(&Vec::from_iter(column.iter().map(|block| block[at])));
+    let (mut sums, mut expected) = (blank(counts[rank]), ours.clone());
+    expected[rank] = (0..counts[rank]).map(sum).collect();
+    world.reduce_scatter_list(&ours, &mut sums, Op::Sum).unwrap();
+    assert!(sums == expected[rank], "reduce_scatter_list of {counts:?}");
+    let mut in_place = ours.clone();
+    world.reduce_scatter_list_in_place(&mut in_place, Op::Sum).unwrap();
+    assert!(in_place == expected, "reduce_scatter_list_in_place of {counts:?}");
+
+    let mut exchanged = vec![blank(counts[rank]); size];
+    world.alltoall_list(&ours, &mut exchanged).unwrap();
+    assert!(exchanged == column, "alltoall_list of {counts:?}");
+
+    if counts.iter().all(|&count| count == counts[0]) {
+        let (mut gathered, mut part) = (vec![blank(counts[0]); size], blank(counts[0]));
+        world.gather_list(&ours[rank], &mut gathered, root).unwrap();
+        assert!(rank != root || gathered == everyones, "gather_list of {counts:?}");
+        world.scatter_list(&ours, &mut part, root).unwrap();
+        assert!(part == column[root], "scatter_list of {counts:?}");
+    }
 }
 
 /// Returns the entries of the selector that rank 0 has run.

@@ -8,12 +8,14 @@ mod buckets;
 mod command;
 #[path = "../common/mod.rs"]
 pub mod common;
+mod datatypes;
 mod everyone;
 mod groups;
 #[cfg(target_os = "linux")]
 mod heap;
 mod job;
 mod kit;
+mod lists;
 mod messages;
 mod model;
 mod numbers;

@@ -42,6 +42,13 @@ async fn every_call() -> Result<()> {
     world.alltoall(input, output).await?;
     world.alltoallv(input, counts).await?;
     world.alltoallv_into(input, counts, output, counts).await?;
+    world.allgather_list(input, &mut [&mut output[..]]).await?;
+    world.allgather_list_in_place(&mut [&mut output[..]]).await?;
+    world.reduce_scatter_list(&[input], output, Op::Sum).await?;
+    world.reduce_scatter_list_in_place(&mut [&mut output[..]], Op::Sum).await?;
+    world.gather_list(input, &mut [&mut output[..]], 0).await?;
+    world.scatter_list(&[input], output, 0).await?;
+    world.alltoall_list(&[input], &mut [&mut output[..]]).await?;
 
     // A value need not be `Sync`.
     world.broadcast_value(&mut Cell::new(1), 0).await?;

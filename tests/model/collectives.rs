@@ -39,6 +39,10 @@ impl Inputs {
         span(counts, index).map(|at| element(self.call.id * 8 + rank, at)).collect()
     }
 
+    fn blocks<T: Model>(&self, rank: usize, counts: &[usize]) -> Vec<Vec<T>> {
+        (0..counts.len()).map(|index| self.block(rank, counts, index)).collect()
+    }
+
     /// Block `index` of the reduction.
     fn reduced<T: Model>(&self, counts: &[usize], index: usize) -> Vec<T> {
         let blocks = Vec::from_iter((0..self.size).map(|rank| self.block::<T>(rank, counts, index)));
@@ -109,13 +113,30 @@ pub fn run<T: Model>(world: &mut World, call: Collective, start: bool) -> Option
             assert_parts(&$parts, &expected, call);
         }};
     }
-    // A call that works in one buffer.
+    // A call that works in one buffer, or in a list of them.
     macro_rules! in_place {
+        (list $buffers:expr, $name:ident | $start:ident ($($argument:expr),*), $expected:expr) => {{
+            let mut buffers = $buffers;
+            either!(
+                call!(world.$name(&mut buffers, $($argument),*)).map(|()| buffers).unwrap(),
+                $start(buffers, $($argument),*), |buffers| buffers, $expected
+            )
+        }};
         ($buffer:expr, $name:ident | $start:ident ($($argument:expr),*), $expected:expr) => {{
             let mut buffer = $buffer;
             either!(
                 call!(world.$name(&mut buffer, $($argument),*)).map(|()| buffer).unwrap(),
                 $start(buffer, $($argument),*), |buffer| [buffer], vec![$expected]
+            )
+        }};
+    }
+    // A call that fills a list of outputs with these lengths.
+    macro_rules! into_list {
+        ($input:expr, $lens:expr, $name:ident | $start:ident ($($argument:expr),*), $expected:expr) => {{
+            let (input, mut outputs) = ($input, inputs.blocks::<T>(size, $lens));
+            either!(
+                call!(world.$name(&input, &mut outputs, $($argument),*)).map(|()| ((), outputs)).unwrap(),
+                $start(input, outputs, $($argument),*), |(_, outputs)| outputs, $expected
             )
         }};
     }
@@ -153,13 +174,8 @@ pub fn run<T: Model>(world: &mut World, call: Collective, start: bool) -> Option
         }
         Kind::AllreduceMany => {
             let lens = inputs.tensors();
-            let mut tensors = Vec::from_iter((0..lens.len()).map(|at| inputs.block::<T>(rank, &lens, at)));
-            either!(
-                call!(world.allreduce_many(&mut tensors, op)).map(|()| tensors).unwrap(),
-                start_allreduce_many(tensors, op),
-                |tensors| tensors,
-                (0..lens.len()).map(|at| inputs.reduced(&lens, at)).collect()
-            )
+            let expected = (0..lens.len()).map(|at| inputs.reduced(&lens, at)).collect();
+            in_place!(list inputs.blocks::<T>(rank, &lens), allreduce_many | start_allreduce_many(op), expected)
         }
         Kind::Reduce => {
             let expected = if rank == root { inputs.reduced(&[len], 0) } else { blank(len) };
@@ -272,6 +288,44 @@ pub fn run<T: Model>(world: &mut World, call: Collective, start: bool) -> Option
                 own(total),
                 reduce_scatterv_in_place | start_reduce_scatterv_in_place(&counts, op),
                 expected
+            )
+        }
+        Kind::AllgatherList => {
+            into_list!(
+                own(counts[rank]),
+                &counts,
+                allgather_list | start_allgather_list(),
+                inputs.everyones(&counts)
+            )
+        }
+        Kind::AllgatherListInPlace => {
+            let (mut all, expected) = (inputs.blocks(size, &equal), inputs.everyones(&equal));
+            all[rank] = own(len);
+            in_place!(list all, allgather_list_in_place | start_allgather_list_in_place(), expected)
+        }
+        Kind::ReduceScatterList => {
+            let (blocks, expected) = (inputs.blocks::<T>(rank, &equal), inputs.reduced(&equal, rank));
+            into!(blocks, len, reduce_scatter_list | start_reduce_scatter_list(; op), expected)
+        }
+        Kind::ReduceScatterListInPlace => {
+            let [blocks, mut expected] = [(); 2].map(|()| inputs.blocks::<T>(rank, &counts));
+            expected[rank] = inputs.reduced(&counts, rank);
+            in_place!(list blocks, reduce_scatter_list_in_place | start_reduce_scatter_list_in_place(op), expected)
+        }
+        Kind::GatherList => {
+            let expected = if rank == root { inputs.everyones(&equal) } else { inputs.blocks(size, &equal) };
+            into_list!(own(len), &equal, gather_list | start_gather_list(root), expected)
+        }
+        Kind::ScatterList => {
+            let blocks = at_root(inputs.blocks(rank, &equal));
+            into!(blocks, len, scatter_list | start_scatter_list(; root), inputs.block(root, &equal, rank))
+        }
+        Kind::AlltoallList => {
+            into_list!(
+                inputs.blocks::<T>(rank, &ours),
+                &column,
+                alltoall_list | start_alltoall_list(),
+                exchanged()
             )
         }
         Kind::ReduceScatterToF32 => return widening(world, &inputs, &equal, start),

@@ -133,6 +133,8 @@ choices! {
         Scatter, Scatterv, Alltoall, Alltoallv, AlltoallvInto, BroadcastValue, AllgatherValue, AllreduceWith,
         AllreduceInto, Scan, Exscan, AllgatherInPlace, GatherInto, GathervInto, ScattervInto,
         ReduceInPlace, ReduceScatterInPlace, ReduceScattervInPlace, ReduceScatterToF32, ReduceScattervToF32,
+        AllgatherList, AllgatherListInPlace, ReduceScatterList, ReduceScatterListInPlace, GatherList, ScatterList,
+        AlltoallList,
     }
     Type { U8, Bf16, F32, I64 }
     Division { Split, SplitOptional, Duplicate, ByHost }

@@ -55,10 +55,14 @@ impl Handle {
             self.cancel();
         }
         self.comm.check()?;
+        signature = signature.datatype(self.datatype);
         let collectives = &mut self.engine().collectives;
         signature.number = collectives.finished + 1;
         collectives.signature = signature;
         let checked = arguments.map_err(|why| self.refuse(why))?;
+        if self.datatype.is_some() {
+            self.signature().check_datatype().map_err(|why| self.refuse(why))?;
+        }
         if let Some(verdict) = self.comm.inbox.verdict(signature.number) {
             return Err(self.fail_with(Tell::Nobody, verdict, None));
         }
@@ -100,9 +104,9 @@ impl Handle {
         self.end(0);
     }
 
-    /// The number of the collective that has begun.
-    pub fn number(&mut self) -> u64 {
-        self.engine().collectives.signature.number
+    /// The collective that has begun.
+    pub fn signature(&mut self) -> Signature {
+        self.engine().collectives.signature
     }
 
     /// During a collective: the messages that this rank has sent less those that it has received, and whether it has

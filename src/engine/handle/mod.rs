@@ -20,7 +20,7 @@ use super::{
     wait::Mode,
 };
 use crate::{
-    Error, Result,
+    Datatype, Error, Result,
     client::{
         comm::{Comm, Tell},
         inbox::Lane,
@@ -40,6 +40,8 @@ const DROP_GRACE: Duration = Duration::from_millis(250);
 /// [`run`](Self::run), and [`finish`](Self::finish).
 pub(crate) struct Handle {
     pub mode: Mode,
+    /// What the elements of the calls that follow hold.
+    pub datatype: Option<Datatype>,
     comm: Arc<Comm>,
     /// The engine, unless another thread may have it.
     driver: SyncWrapper<Driver>,
@@ -78,6 +80,7 @@ impl Handle {
         let driver = SyncWrapper::new(Driver(Some(engine)));
         let mut handle = Self {
             mode,
+            datatype: None,
             comm,
             driver,
             selector,
@@ -99,6 +102,7 @@ impl Handle {
     pub fn for_started(&self) -> Self {
         Self {
             mode: Mode::Started,
+            datatype: self.datatype,
             comm: self.comm.clone(),
             driver: SyncWrapper::default(),
             selector: self.selector.clone(),

@@ -2,8 +2,8 @@
 
 use super::sites::{MAX_SITES, MAX_TEXT};
 use crate::{
-    Element,
-    reduce::{ElementType, type_of},
+    Datatype, Element,
+    reduce::WireType,
     signature::{self, Signature},
     transport::{
         frame::{Header, Kind},
@@ -33,7 +33,7 @@ const LEN_BITS: u32 = 56;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub tag: u32,
-    pub element: ElementType,
+    pub wire_type: WireType,
     /// In bytes.
     pub len: usize,
     /// The number of the place from which it was sent.
@@ -44,22 +44,22 @@ pub(crate) struct Envelope {
 #[derive(Clone, Copy)]
 pub(crate) struct Pattern {
     pub tag: u32,
-    pub element: ElementType,
+    pub wire_type: WireType,
     /// In bytes. `None` takes any length.
     pub len: Option<usize>,
 }
 
 impl Envelope {
     #[inline]
-    pub fn of<T: Element>(data: &[T], tag: u32) -> Self {
-        Self { tag, element: type_of::<T>(), len: size_of_val(data), site: 0 }
+    pub fn of<T: Element>(data: &[T], datatype: Option<Datatype>, tag: u32) -> Self {
+        Self { tag, wire_type: WireType::of::<T>(datatype), len: size_of_val(data), site: 0 }
     }
 
     /// `serial` counts the messages from one rank to another.
     #[inline]
     pub(super) fn header(&self, kind: Kind, serial: u64, payload: usize) -> Header {
         let len = self.len as u64 | u64::from(self.site) << LEN_BITS;
-        let label = [serial, u64::from(self.tag) | u64::from(self.element.code()) << 32, len];
+        let label = [serial, u64::from(self.tag) | u64::from(self.wire_type.code()) << 32, len];
         Header { len: payload as u32, kind, label }
     }
 
@@ -89,8 +89,13 @@ impl Envelope {
     #[inline]
     pub(super) fn from_header(header: &Header) -> Option<Self> {
         let (packed, len, site) = (header.label[1], Self::len_in(header), Self::site_in(header));
-        let (element, len) = (ElementType::from_code((packed >> 32) as u8)?, usize::try_from(len).ok()?);
-        (len & (element.size() - 1) == 0).then_some(Self { tag: packed as u32, element, len, site })
+        let (wire_type, len) = (WireType::from_code((packed >> 32) as u8)?, usize::try_from(len).ok()?);
+        (len & (wire_type.element.size() - 1) == 0).then_some(Self {
+            tag: packed as u32,
+            wire_type,
+            len,
+            site,
+        })
     }
 
     /// What it counts against the eager limit.
@@ -101,26 +106,25 @@ impl Envelope {
 
     #[inline]
     pub fn pattern(self) -> Pattern {
-        Pattern { tag: self.tag, element: self.element, len: Some(self.len) }
+        Pattern { tag: self.tag, wire_type: self.wire_type, len: Some(self.len) }
     }
 }
 
 impl Pattern {
     #[inline]
     pub(super) fn fits(&self, message: &Envelope) -> bool {
-        self.element == message.element && self.len.is_none_or(|len| len == message.len)
+        self.wire_type == message.wire_type && self.len.is_none_or(|len| len == message.len)
     }
 
     /// "f32 × 1000".
     pub(super) fn contents(&self) -> String {
-        match self.len {
-            Some(len) => format!("{} × {}", self.element, len / self.element.size()),
-            None => self.element.to_string(),
-        }
+        self.wire_type.describe(self.len.map(|len| (len / self.wire_type.element.size()) as u64))
     }
 
+    #[inline]
     pub fn signature(&self, kind: signature::Kind) -> Signature {
-        let signature = Signature::new(kind).element(self.element);
-        self.len.map_or(signature, |len| signature.len(len / self.element.size()))
+        let WireType { element, datatype } = self.wire_type;
+        let signature = Signature::new(kind).element(element).datatype(datatype);
+        self.len.map_or(signature, |len| signature.len(len / element.size()))
     }
 }

@@ -13,7 +13,7 @@ use super::{
     request::{CallerRecv, StartedMessage},
 };
 use crate::{
-    reduce::ElementType,
+    reduce::WireType,
     sys::Site,
     transport::{
         frame::Kind,
@@ -69,7 +69,7 @@ pub fn messages(events: &[[u8; 4]]) {
     let Some((&[_, _, shape, _], events)) = events.split_first() else { return };
     let envelope = |shape: u8| Envelope {
         tag: u32::from(shape >> 3 & 1),
-        element: ElementType::from_code(shape >> 4).unwrap_or(ElementType::U8),
+        wire_type: WireType::from_code(shape >> 4).unwrap_or(WireType::of::<u8>(None)),
         len: LENGTHS[usize::from(shape & 7)],
         site: 0,
     };

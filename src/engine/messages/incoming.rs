@@ -237,8 +237,8 @@ impl Incoming {
         context: &mut Context<'_, '_>,
     ) -> Result<bool, ReceiveError> {
         let Context { caller: Some(caller), answers: Some(outgoing), .. } = context else { return Ok(false) };
-        let Pattern { tag, element, len: Some(len) } = caller.pattern else { return Ok(false) };
-        let envelope = Envelope { tag, element, len, site: Envelope::site_in(header) };
+        let Pattern { tag, wire_type, len: Some(len) } = caller.pattern else { return Ok(false) };
+        let envelope = Envelope { tag, wire_type, len, site: Envelope::site_in(header) };
         let credit = Envelope::credit_in(header);
         let is_first = caller.matched.is_none() && self.posted.0.is_empty();
         if !is_first

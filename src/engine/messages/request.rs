@@ -39,8 +39,8 @@ impl<'a> Exchange<'a> {
     }
 
     #[inline]
-    pub fn set_send<T: Element>(&mut self, data: &'a [T], to: usize, tag: u32) {
-        self.send = Some((to, Envelope::of(data, tag), bytes_of(data)));
+    pub fn set_send<T: Element>(&mut self, data: &'a [T], to: usize, envelope: Envelope) {
+        self.send = Some((to, envelope, bytes_of(data)));
     }
 
     #[inline]

@@ -17,6 +17,7 @@ const DIGESTS: &[(u32, u64)] = &[
     (4, 0xc2728fd084455849),
     (5, 0xc2728fd084455849),
     (6, 0xc2728fd084455849),
+    (7, 0xc2728fd084455849),
 ];
 
 /// The tuning, and every frame of a sample of calls.
