@@ -21,7 +21,6 @@ class World:
 
     Every rank must make the same collective calls in the same order, with the same dtypes and lengths. If they do
     not, or if a rank dies, all get a `rankwise.Error`. `timeout` is how many seconds a call may wait for a live rank.
-    The check takes `bool` for `uint8`, and a complex number for two floats.
     """
 
     rank: int

@@ -1,4 +1,4 @@
-//! Arrays as the one slice that a call takes: their own memory if possible, and else a copy.
+//! Arrays as the slices that a call takes: their own memory if possible, and else a copy.
 
 #![allow(unsafe_code)]
 
@@ -16,24 +16,31 @@ use crate::{
     element::Dtype,
 };
 
-/// Arrays of one type, which count as joined.
+/// A call's input or its output: nothing, one array, or a list of them.
 #[derive(Default)]
-pub struct Arrays(Vec<Array>);
+pub struct Arrays {
+    arrays: Vec<Array>,
+    pub is_list: bool,
+}
 
 impl Arrays {
-    /// Takes a capsule, or a list of them.
-    pub fn new(capsules: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let arrays = match capsules.cast::<PyList>() {
-            Ok(list) => list.iter().map(|capsule| Array::new(&capsule)).collect::<PyResult<_>>()?,
-            Err(_) => vec![Array::new(capsules)?],
-        };
-        Ok(Self(arrays))
+    pub fn one(capsule: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self { arrays: vec![Array::new(capsule)?], is_list: false })
+    }
+
+    pub fn list(capsules: &Bound<'_, PyList>) -> PyResult<Self> {
+        let arrays = capsules.iter().map(|capsule| Array::new(&capsule)).collect::<PyResult<_>>()?;
+        Ok(Self { arrays, is_list: true })
+    }
+
+    pub fn dtype(&self) -> PyResult<Dtype> {
+        self.dtype_with(&Self::default())
     }
 
     /// The type of these arrays and of `others`.
     pub fn dtype_with(&self, others: &Self) -> PyResult<Dtype> {
-        let mut dtypes = self.0.iter().chain(&others.0).map(|array| array.dtype);
-        let first = dtypes.next().unwrap_or(Dtype::Bool);
+        let mut dtypes = self.arrays.iter().chain(&others.arrays).map(|array| array.dtype);
+        let first = dtypes.next().unwrap_or(Dtype::BYTE);
         if dtypes.all(|dtype| dtype == first) {
             Ok(first)
         } else {
@@ -41,51 +48,19 @@ impl Arrays {
         }
     }
 
-    /// The scalars in each array.
+    /// The elements in each array.
     pub fn counts(&self) -> Vec<usize> {
-        self.0.iter().map(|array| array.bytes / array.dtype.scalar().size()).collect()
+        self.arrays.iter().map(|array| array.bytes / array.dtype.size).collect()
     }
 
-    pub fn split(self) -> Vec<Self> {
-        self.0.into_iter().map(|array| Self(vec![array])).collect()
-    }
-
-    fn bytes(&self) -> usize {
-        self.0.iter().fold(0, |bytes, array| bytes.saturating_add(array.bytes))
-    }
-
-    fn filled(&self) -> impl Iterator<Item = &Array> {
-        self.0.iter().filter(|array| array.bytes > 0)
-    }
-
-    /// Where the elements start, if there are any and they are one aligned slice.
-    fn start(&self) -> Option<*mut u8> {
-        let first = self.filled().next()?;
-        let mut next = first.start;
-        let are_adjacent = self.filled().all(|array| {
-            let start = std::mem::replace(&mut next, array.start.wrapping_add(array.bytes));
-            array.is_contiguous() && array.start == start
-        });
-        let is_aligned = first.start.addr().is_multiple_of(first.dtype.scalar().size());
-        (are_adjacent && is_aligned).then_some(first.start)
-    }
-
-    /// Whether these are exactly block `index` of the `count` equal ones of `whole`.
+    /// Whether this is exactly block `index` of `whole`: a list's array, or one of an array's `count` equal parts.
     pub fn is_block_of(&self, whole: &Self, index: usize, count: usize) -> bool {
-        let (Some(ours), Some(theirs)) = (self.start(), whole.start()) else { return false };
-        self.bytes().checked_mul(count) == Some(whole.bytes())
-            && ours == theirs.wrapping_add(index * self.bytes())
-    }
-
-    fn overlaps(&self, others: &Self) -> bool {
-        let meet = |one: Range<usize>, other: Range<usize>| one.start < other.end && other.start < one.end;
-        self.filled().any(|ours| others.filled().any(|theirs| meet(ours.extent(), theirs.extent())))
-    }
-
-    fn copy(&self, mut packed: &mut [u8], direction: Direction) {
-        for array in &self.0 {
-            array.copy(packed.split_off_mut(..array.bytes).expect("it is as long as all"), direction);
-        }
+        let (array, index, count) = if whole.is_list { (index, 0, 1) } else { (0, index, count) };
+        let (Some(ours), Some(theirs)) = (self.arrays.first(), whole.arrays.get(array)) else { return false };
+        ours.is_slice()
+            && theirs.is_slice()
+            && ours.bytes.checked_mul(count) == Some(theirs.bytes)
+            && ours.start == theirs.start.wrapping_add(index * ours.bytes)
     }
 }
 
@@ -97,67 +72,84 @@ pub enum Access {
     Both,
 }
 
-/// If it is a copy, the arrays change only in [`Buffers::write_back`].
+/// If it is a copy, the array changes only in [`Buffers::write_back`].
 pub struct Buffer {
-    arrays: Arrays,
+    array: Array,
     access: Access,
     copy: Option<Vec<u64>>,
-    start: *mut u8,
-    bytes: usize,
 }
 
-// SAFETY: `start` points into `arrays` or `copy`, which are `Send`.
-unsafe impl Send for Buffer {}
-// SAFETY: writing through `start` takes `&mut self`.
-unsafe impl Sync for Buffer {}
-
 impl Buffer {
-    /// The buffers of a call that reads `input` and has this `access` to `output`. They share no memory.
-    pub fn pair(input: Arrays, output: Arrays, access: Access) -> PyResult<(Self, Self)> {
-        let aliases = output.start().is_some() && input.overlaps(&output);
-        Ok((Self::new(input, Access::Read, aliases)?, Self::new(output, access, false)?))
+    /// The buffers of a call that reads `input`, and has `access(index)` to each array of `output`. No output shares
+    /// memory with any other buffer.
+    pub fn of_call(
+        input: Arrays,
+        output: Arrays,
+        access: impl Fn(usize) -> Access,
+    ) -> PyResult<(Vec<Self>, Vec<Self>)> {
+        // The memory of the outputs that are used where they lie, in ascending order.
+        let mut taken = Vec::<Range<usize>>::new();
+        let place = |taken: &[Range<usize>], array: &Array| {
+            let at = taken.partition_point(|range| range.end <= array.addresses().start);
+            let is_free = taken.get(at).is_none_or(|range| array.addresses().end <= range.start);
+            (array.is_slice() && is_free).then_some(at)
+        };
+        let outputs =
+            output.arrays.into_iter().enumerate().map(|(index, array)| match place(&taken, &array) {
+                Some(at) => {
+                    taken.insert(at, array.addresses());
+                    Ok(Self { array, access: access(index), copy: None })
+                }
+                None => Self::copied(array, access(index)),
+            });
+        let outputs = outputs.collect::<PyResult<_>>()?;
+        let inputs = input.arrays.into_iter().map(|array| match place(&taken, &array) {
+            Some(_) => Ok(Self { array, access: Access::Read, copy: None }),
+            None => Self::copied(array, Access::Read),
+        });
+        Ok((inputs.collect::<PyResult<_>>()?, outputs))
     }
 
-    /// A buffer for each array, to read and write. They share no memory.
-    pub fn each(arrays: Arrays) -> PyResult<Vec<Self>> {
-        let mut extents = Vec::from_iter(arrays.filled().map(Array::extent));
-        extents.sort_by_key(|extent| extent.start);
-        let alias = extents.windows(2).any(|pair| pair[1].start < pair[0].end);
-        arrays.split().into_iter().map(|array| Self::new(array, Access::Both, alias)).collect()
-    }
-
-    fn new(arrays: Arrays, access: Access, must_copy: bool) -> PyResult<Self> {
-        let bytes = arrays.bytes();
-        if let Some(start) = arrays.start().filter(|_| !must_copy) {
-            return Ok(Self { arrays, access, copy: None, start, bytes });
-        }
-        let mut copy = Vec::<u64>::new();
+    fn copied(array: Array, access: Access) -> PyResult<Self> {
+        let (bytes, mut copy) = (array.bytes, Vec::<u64>::new());
         copy.try_reserve_exact(bytes.div_ceil(8))
             .map_err(|_| PyMemoryError::new_err(format!("there is no memory for a copy of {bytes} bytes")))?;
         copy.resize(bytes.div_ceil(8), 0);
-        let start = copy.as_mut_ptr().cast();
-        let mut buffer = Self { arrays, access, copy: Some(copy), start, bytes };
+        let mut buffer = Self { array, access, copy: Some(copy) };
         if access != Access::Write {
             buffer.transfer(Direction::Gather);
         }
         Ok(buffer)
     }
 
+    /// Moves the elements between the array and the copy, if there is one.
     fn transfer(&mut self, direction: Direction) {
-        // SAFETY: this is only called with a copy, which has that many bytes.
-        self.arrays.copy(unsafe { slice::from_raw_parts_mut(self.start, self.bytes) }, direction);
-    }
-
-    /// # Panics
-    ///
-    /// If `T` is wider than the arrays' scalar, and the memory is not aligned for it.
-    pub fn typed<T: Element>(self) -> Slice<T> {
-        assert!(self.start.cast::<T>().is_aligned());
-        Slice(self, PhantomData)
+        if let Some(copy) = &mut self.copy {
+            // SAFETY: the copy has that many bytes.
+            let packed = unsafe { slice::from_raw_parts_mut(copy.as_mut_ptr().cast(), self.array.bytes) };
+            self.array.copy(packed, direction);
+        }
     }
 }
 
-pub struct Slice<T>(Buffer, PhantomData<T>);
+/// A buffer as elements of its array's scalar type. With no buffer it is empty.
+pub struct Slice<T>(Option<Buffer>, PhantomData<T>);
+
+impl<T: Element> Slice<T> {
+    /// The only one of `buffers`, if there is any.
+    pub fn one(mut buffers: Vec<Buffer>) -> Self {
+        Self::new(buffers.pop())
+    }
+
+    pub fn list(buffers: Vec<Buffer>) -> Vec<Self> {
+        buffers.into_iter().map(Some).map(Self::new).collect()
+    }
+
+    fn new(buffer: Option<Buffer>) -> Self {
+        assert!(buffer.as_ref().is_none_or(|buffer| buffer.array.dtype.scalar.size() == size_of::<T>()));
+        Self(buffer, PhantomData)
+    }
+}
 
 /// What a call gives back.
 pub trait Buffers {
@@ -166,15 +158,15 @@ pub trait Buffers {
 }
 
 impl<T> Buffers for Slice<T> {
-    fn write_back(mut self) {
-        if self.0.copy.is_some() && self.0.access != Access::Read {
-            self.0.transfer(Direction::Scatter);
+    fn write_back(self) {
+        if let Some(mut buffer) = self.0.filter(|buffer| buffer.access != Access::Read) {
+            buffer.transfer(Direction::Scatter);
         }
     }
 }
 
 /// An input and an output.
-impl<T> Buffers for (Slice<T>, Slice<T>) {
+impl<I, O: Buffers> Buffers for (I, O) {
     fn write_back(self) {
         self.1.write_back();
     }
@@ -192,14 +184,19 @@ impl Buffers for () {
 
 impl<T: Element> AsRef<[T]> for Slice<T> {
     fn as_ref(&self) -> &[T] {
-        // SAFETY: the buffer keeps these bytes alive, `typed` saw them aligned, and any bits are an `Element`.
-        unsafe { slice::from_raw_parts(self.0.start.cast(), self.0.bytes / size_of::<T>()) }
+        let Some(Buffer { array, copy, .. }) = &self.0 else { return &[] };
+        let start = copy.as_ref().map_or(array.start.cast_const().cast(), |copy| copy.as_ptr().cast());
+        // SAFETY: the buffer keeps these bytes alive, they are aligned for a scalar as wide as `T`, and any bits are
+        // an `Element`.
+        unsafe { slice::from_raw_parts(start, array.bytes / size_of::<T>()) }
     }
 }
 
 impl<T: Element> AsMut<[T]> for Slice<T> {
     fn as_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `as_ref`, and `pair` and `each` let no other buffer of the call share the memory.
-        unsafe { slice::from_raw_parts_mut(self.0.start.cast(), self.0.bytes / size_of::<T>()) }
+        let Some(Buffer { array, copy, .. }) = &mut self.0 else { return &mut [] };
+        let start = copy.as_mut().map_or(array.start.cast(), |copy| copy.as_mut_ptr().cast());
+        // SAFETY: as for `as_ref`, and `of_call` lets no other buffer of the call share an output's memory.
+        unsafe { slice::from_raw_parts_mut(start, array.bytes / size_of::<T>()) }
     }
 }

@@ -7,134 +7,163 @@ use rankwise::{Element, Op, Pending, Result, World};
 
 use crate::{
     buffer::{Access, Arrays, Buffer, Buffers, Slice},
-    element::{Scalar, with_type},
+    element::{Dtype, with_type},
     request::{self, Task},
 };
 
 /// Each has an input and an output. A call that works in place has only the output.
+#[derive(Clone, Copy)]
 pub enum Collective {
     Barrier,
     Broadcast { root: usize },
     Allreduce(Op),
+    AllreduceMany(Op),
     Reduce { op: Op, root: usize },
     ReduceInPlace { op: Op, root: usize },
     Allgather,
     AllgatherInPlace,
-    Allgatherv(Vec<usize>),
+    AllgatherList,
+    AllgatherListInPlace,
     ReduceScatter(Op),
     ReduceScatterInPlace(Op),
-    ReduceScatterv(Vec<usize>, Op),
+    ReduceScatterList(Op),
+    ReduceScatterListInPlace(Op),
     Gather { root: usize },
+    GatherList { root: usize },
     Scatter { root: usize },
+    ScatterList { root: usize },
     Alltoall,
-    Alltoallv { sent: Vec<usize>, received: Vec<usize> },
+    AlltoallList,
+}
+
+impl Collective {
+    /// What `rank` does with array number `index` of the output.
+    fn access(self, rank: usize, index: usize) -> Access {
+        use Collective::*;
+        match self {
+            Broadcast { root } if root == rank => Access::Read,
+            Allreduce(_) | AllreduceMany(_) | ReduceInPlace { .. } => Access::Both,
+            AllgatherInPlace | ReduceScatterInPlace(_) => Access::Both,
+            AllgatherListInPlace | ReduceScatterListInPlace(_) if index == rank => Access::Both,
+            ReduceScatterListInPlace(_) => Access::Read,
+            _ => Access::Write,
+        }
+    }
 }
 
 type Running<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
 
 pub struct Call {
     collective: Collective,
-    scalar: Scalar,
-    input: Buffer,
-    output: Buffer,
+    dtype: Dtype,
+    input: Vec<Buffer>,
+    output: Vec<Buffer>,
 }
 
 impl Call {
     /// This copies what has to be copied, so it should run without the GIL.
-    pub fn new(
-        collective: Collective,
-        rank: usize,
-        scalar: Scalar,
-        input: Arrays,
-        output: Arrays,
-    ) -> PyResult<Self> {
-        use Collective::*;
-        let access = match collective {
-            Broadcast { root } if root == rank => Access::Read,
-            Allreduce(_) | AllgatherInPlace => Access::Both,
-            ReduceInPlace { .. } | ReduceScatterInPlace(_) => Access::Both,
-            _ => Access::Write,
-        };
-        let (input, output) = Buffer::pair(input, output, access)?;
-        Ok(Self { collective, scalar, input, output })
+    pub fn new(collective: Collective, rank: usize, input: Arrays, output: Arrays) -> PyResult<Self> {
+        let dtype = input.dtype_with(&output)?;
+        let (input, output) = Buffer::of_call(input, output, |index| collective.access(rank, index))?;
+        Ok(Self { collective, dtype, input, output })
     }
 
     pub fn run(self, world: &mut World) -> Running<'_> {
-        with_type!(self.scalar, T => Box::pin(self.run_as::<T>(world)))
+        world.set_datatype(self.dtype.datatype);
+        with_type!(self.dtype.scalar, T => Box::pin(self.run_as::<T>(world)))
     }
 
     pub fn start(self, world: &mut World) -> Task {
-        with_type!(self.scalar, T => self.start_as::<T>(world))
+        world.set_datatype(self.dtype.datatype);
+        with_type!(self.dtype.scalar, T => self.start_as::<T>(world))
     }
 
     async fn run_as<T: Element>(self, world: &mut World) -> Result<()> {
         use Collective::*;
-        let mut buffers = (self.input.typed::<T>(), self.output.typed::<T>());
-        let (input, output) = (buffers.0.as_ref(), buffers.1.as_mut());
+        let (inputs, mut outputs) = (Slice::<T>::list(self.input), Slice::<T>::list(self.output));
+        let input = inputs.first().map_or(&[][..], Slice::as_ref);
         match self.collective {
             Barrier => world.barrier().await,
-            Broadcast { root } => world.broadcast(output, root).await,
-            Allreduce(op) => world.allreduce(output, op).await,
-            Reduce { op, root } => world.reduce(input, output, op, root).await,
-            ReduceInPlace { op, root } => world.reduce_in_place(output, op, root).await,
-            Allgather => world.allgather_into(input, output).await,
-            AllgatherInPlace => world.allgather_in_place(output).await,
-            Allgatherv(counts) => world.allgatherv_into(input, &counts, output).await,
-            ReduceScatter(op) => world.reduce_scatter(input, output, op).await,
-            ReduceScatterInPlace(op) => world.reduce_scatter_in_place(output, op).await,
-            ReduceScatterv(counts, op) => world.reduce_scatterv(input, &counts, output, op).await,
-            Gather { root } => world.gather_into(input, output, root).await,
-            Scatter { root } => world.scatter(input, output, root).await,
-            Alltoall => world.alltoall(input, output).await,
-            Alltoallv { sent, received } => world.alltoallv_into(input, &sent, output, &received).await,
+            Broadcast { root } => world.broadcast(only(&mut outputs), root).await,
+            Allreduce(op) => world.allreduce(only(&mut outputs), op).await,
+            AllreduceMany(op) => world.allreduce_many(&mut outputs, op).await,
+            Reduce { op, root } => world.reduce(input, only(&mut outputs), op, root).await,
+            ReduceInPlace { op, root } => world.reduce_in_place(only(&mut outputs), op, root).await,
+            Allgather => world.allgather_into(input, only(&mut outputs)).await,
+            AllgatherInPlace => world.allgather_in_place(only(&mut outputs)).await,
+            AllgatherList => world.allgather_list(input, &mut outputs).await,
+            AllgatherListInPlace => world.allgather_list_in_place(&mut outputs).await,
+            ReduceScatter(op) => world.reduce_scatter(input, only(&mut outputs), op).await,
+            ReduceScatterInPlace(op) => world.reduce_scatter_in_place(only(&mut outputs), op).await,
+            ReduceScatterList(op) => world.reduce_scatter_list(&inputs, only(&mut outputs), op).await,
+            ReduceScatterListInPlace(op) => world.reduce_scatter_list_in_place(&mut outputs, op).await,
+            Gather { root } => world.gather_into(input, only(&mut outputs), root).await,
+            GatherList { root } => world.gather_list(input, &mut outputs, root).await,
+            Scatter { root } => world.scatter(input, only(&mut outputs), root).await,
+            ScatterList { root } => world.scatter_list(&inputs, only(&mut outputs), root).await,
+            Alltoall => world.alltoall(input, only(&mut outputs)).await,
+            AlltoallList => world.alltoall_list(&inputs, &mut outputs).await,
         }?;
-        buffers.write_back();
+        outputs.write_back();
         Ok(())
     }
 
     fn start_as<T: Element>(self, world: &mut World) -> Task {
         use Collective::*;
-        let (input, output) = (self.input.typed::<T>(), self.output.typed::<T>());
-        match self.collective {
+        let (Self { collective, input, output, .. }, one, list) = (self, Slice::<T>::one, Slice::<T>::list);
+        match collective {
             Barrier => task(world.start_barrier()),
-            Broadcast { root } => task(world.start_broadcast(output, root)),
-            Allreduce(op) => task(world.start_allreduce(output, op)),
-            Reduce { op, root } => task(world.start_reduce(input, output, op, root)),
-            ReduceInPlace { op, root } => task(world.start_reduce_in_place(output, op, root)),
-            Allgather => task(world.start_allgather(input, output)),
-            AllgatherInPlace => task(world.start_allgather_in_place(output)),
-            Allgatherv(counts) => task(world.start_allgatherv_into(input, &counts, output)),
-            ReduceScatter(op) => task(world.start_reduce_scatter(input, output, op)),
-            ReduceScatterInPlace(op) => task(world.start_reduce_scatter_in_place(output, op)),
-            ReduceScatterv(counts, op) => task(world.start_reduce_scatterv(input, &counts, output, op)),
-            Gather { root } => task(world.start_gather_into(input, output, root)),
-            Scatter { root } => task(world.start_scatter(input, output, root)),
-            Alltoall => task(world.start_alltoall(input, output)),
-            Alltoallv { sent, received } => task(world.start_alltoallv_into(input, &sent, output, &received)),
+            Broadcast { root } => task(world.start_broadcast(one(output), root)),
+            Allreduce(op) => task(world.start_allreduce(one(output), op)),
+            AllreduceMany(op) => task(world.start_allreduce_many(list(output), op)),
+            Reduce { op, root } => task(world.start_reduce(one(input), one(output), op, root)),
+            ReduceInPlace { op, root } => task(world.start_reduce_in_place(one(output), op, root)),
+            Allgather => task(world.start_allgather(one(input), one(output))),
+            AllgatherInPlace => task(world.start_allgather_in_place(one(output))),
+            AllgatherList => task(world.start_allgather_list(one(input), list(output))),
+            AllgatherListInPlace => task(world.start_allgather_list_in_place(list(output))),
+            ReduceScatter(op) => task(world.start_reduce_scatter(one(input), one(output), op)),
+            ReduceScatterInPlace(op) => task(world.start_reduce_scatter_in_place(one(output), op)),
+            ReduceScatterList(op) => task(world.start_reduce_scatter_list(list(input), one(output), op)),
+            ReduceScatterListInPlace(op) => task(world.start_reduce_scatter_list_in_place(list(output), op)),
+            Gather { root } => task(world.start_gather_into(one(input), one(output), root)),
+            GatherList { root } => task(world.start_gather_list(one(input), list(output), root)),
+            Scatter { root } => task(world.start_scatter(one(input), one(output), root)),
+            ScatterList { root } => task(world.start_scatter_list(list(input), one(output), root)),
+            Alltoall => task(world.start_alltoall(one(input), one(output))),
+            AlltoallList => task(world.start_alltoall_list(list(input), list(output))),
         }
     }
 }
 
-pub fn start_allreduce_many(world: &mut World, scalar: Scalar, buffers: Vec<Buffer>, op: Op) -> Task {
-    with_type!(scalar, T => task(world.start_allreduce_many(buffers.into_iter().map(Buffer::typed::<T>).collect(), op)))
+/// The output of a call that takes no list. It is empty on a rank that has none.
+fn only<T: Element>(outputs: &mut [Slice<T>]) -> &mut [T] {
+    outputs.first_mut().map_or(&mut [], Slice::as_mut)
 }
 
-pub fn start_send(world: &mut World, scalar: Scalar, input: Buffer, to: usize, tag: u32) -> Task {
-    with_type!(scalar, T => task(world.start_send(input.typed::<T>(), to, tag)))
+/// Like [`Call::new`], this and [`start_recv`] may copy.
+pub fn start_send(world: &mut World, data: Arrays, to: usize, tag: u32) -> PyResult<Task> {
+    let dtype = data.dtype()?;
+    let (input, _) = Buffer::of_call(data, Arrays::default(), |_| Access::Write)?;
+    world.set_datatype(dtype.datatype);
+    Ok(with_type!(dtype.scalar, T => task(world.start_send(Slice::<T>::one(input), to, tag))))
 }
 
 /// With no `from`, any rank may be the sender.
-pub fn start_recv(world: &mut World, scalar: Scalar, output: Buffer, from: Option<usize>, tag: u32) -> Task {
-    with_type!(scalar, T => match from {
-        Some(from) => request::task(world.start_recv(output.typed::<T>(), from, tag), move |output| {
+pub fn start_recv(world: &mut World, data: Arrays, from: Option<usize>, tag: u32) -> PyResult<Task> {
+    let dtype = data.dtype()?;
+    let (_, output) = Buffer::of_call(Arrays::default(), data, |_| Access::Write)?;
+    world.set_datatype(dtype.datatype);
+    Ok(with_type!(dtype.scalar, T => match (Slice::<T>::one(output), from) {
+        (output, Some(from)) => request::task(world.start_recv(output, from, tag), move |output| {
             output.write_back();
             Some(from)
         }),
-        None => request::task(world.start_recv_any(output.typed::<T>(), tag), |(output, from): (Slice<T>, _)| {
+        (output, None) => request::task(world.start_recv_any(output, tag), |(output, from): (Slice<T>, _)| {
             output.write_back();
             Some(from)
         }),
-    })
+    }))
 }
 
 fn task(pending: Pending<impl Buffers + Send + 'static>) -> Task {

@@ -67,7 +67,7 @@ impl Array {
             false => unsafe { slice::from_raw_parts(list, tensor.ndim as usize) },
         };
         let (shape, strides) = (read(tensor.shape), read(tensor.strides));
-        let bytes = shape.iter().try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len as usize));
+        let bytes = shape.iter().try_fold(dtype.size, |bytes, &len| bytes.checked_mul(len as usize));
         let bytes = bytes.ok_or_else(|| PyValueError::new_err("the array is too large"))?;
         if tensor.data.is_null() && bytes > 0 {
             return Err(PyValueError::new_err("the array has no memory behind it"));
@@ -75,9 +75,9 @@ impl Array {
 
         let (mut run, mut dimensions) = (bytes, Vec::new());
         if bytes > 0 && !strides.is_empty() {
-            run = dtype.size();
+            run = dtype.size;
             for (&len, &stride) in shape.iter().zip(strides).rev().filter(|(len, _)| **len > 1) {
-                let (len, stride) = (len as usize, stride as isize * dtype.size() as isize);
+                let (len, stride) = (len as usize, stride as isize * dtype.size as isize);
                 if dimensions.is_empty() && stride == run as isize {
                     run *= len;
                 } else {
@@ -89,18 +89,16 @@ impl Array {
         Ok(Self { _capsule: capsule.clone().unbind(), dtype, start, bytes, run, dimensions })
     }
 
-    pub fn is_contiguous(&self) -> bool {
-        self.dimensions.is_empty()
+    /// Whether there are elements, and they are contiguous and aligned.
+    pub fn is_slice(&self) -> bool {
+        self.bytes > 0
+            && self.dimensions.is_empty()
+            && self.start.addr().is_multiple_of(self.dtype.scalar.size())
     }
 
-    /// The addresses between which its elements lie.
-    pub fn extent(&self) -> Range<usize> {
-        let mut extent = self.start.addr()..self.start.addr() + self.run;
-        for &(len, stride) in &self.dimensions {
-            let end = if stride < 0 { &mut extent.start } else { &mut extent.end };
-            *end = end.wrapping_add_signed((len as isize - 1) * stride);
-        }
-        extent
+    /// Where the elements lie, if they are contiguous.
+    pub fn addresses(&self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.bytes
     }
 
     /// Copies the elements to or from `packed`, where they lie in row-major order.

@@ -4,7 +4,7 @@ use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
 };
-use rankwise::Op;
+use rankwise::{Datatype, Op};
 
 /// The [`rankwise::Element`] as which an array travels.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,53 +48,49 @@ impl Scalar {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dtype {
-    Real(Scalar),
-    /// Two of these.
-    Complex(Scalar),
-    Bool,
-    /// Any float of 8 bits, by its DLPack code.
-    Float8(u8),
+pub struct Dtype {
+    pub scalar: Scalar,
+    /// What the scalars hold, unless they are the values themselves.
+    pub datatype: Option<Datatype>,
+    /// Bytes in one value.
+    pub size: usize,
 }
 
 impl Dtype {
+    pub const BYTE: Self = Self { scalar: Scalar::U8, datatype: None, size: 1 };
+
     pub fn from_dlpack(code: u8, bits: u8, lanes: u16) -> PyResult<Self> {
-        use Scalar::*;
-        Ok(match (code, u32::from(bits) * u32::from(lanes)) {
-            (0, 8) => Self::Real(I8),
-            (0, 16) => Self::Real(I16),
-            (0, 32) => Self::Real(I32),
-            (0, 64) => Self::Real(I64),
-            (1, 8) => Self::Real(U8),
-            (1, 16) => Self::Real(U16),
-            (1, 32) => Self::Real(U32),
-            (1, 64) => Self::Real(U64),
-            (2, 16) => Self::Real(F16),
-            (2, 32) => Self::Real(F32),
-            (2, 64) => Self::Real(F64),
-            (4, 16) => Self::Real(Bf16),
-            (5, 32) => Self::Complex(F16),
-            (5, 64) => Self::Complex(F32),
-            (5, 128) => Self::Complex(F64),
-            (6, 8) => Self::Bool,
-            (7.., 8) => Self::Float8(code),
-            (_, bits) => {
+        use {Datatype::*, Scalar::*};
+        let bits = usize::from(bits) * usize::from(lanes);
+        let (scalar, datatype) = match (code, bits) {
+            (0, 8) => (I8, None),
+            (0, 16) => (I16, None),
+            (0, 32) => (I32, None),
+            (0, 64) => (I64, None),
+            (1, 8) => (U8, None),
+            (1, 16) => (U16, None),
+            (1, 32) => (U32, None),
+            (1, 64) => (U64, None),
+            (2, 16) => (F16, None),
+            (2, 32) => (F32, None),
+            (2, 64) => (F64, None),
+            (4, 16) => (Bf16, None),
+            (5, 32) => (F16, Some(Complex32)),
+            (5, 64) => (F32, Some(Complex64)),
+            (5, 128) => (F64, Some(Complex128)),
+            (6, 8) => (U8, Some(Bool)),
+            (10, 8) => (U8, Some(Float8E4M3Fn)),
+            (11, 8) => (U8, Some(Float8E4M3Fnuz)),
+            (12, 8) => (U8, Some(Float8E5M2)),
+            (13, 8) => (U8, Some(Float8E5M2Fnuz)),
+            (14, 8) => (U8, Some(Float8E8M0Fnu)),
+            (17, 8) => (U8, Some(Float4E2M1FnX2)),
+            _ => {
                 let why = format!("rankwise cannot carry elements of {bits} bits with DLPack code {code}");
                 return Err(PyTypeError::new_err(why));
             }
-        })
-    }
-
-    pub fn scalar(self) -> Scalar {
-        match self {
-            Self::Real(scalar) | Self::Complex(scalar) => scalar,
-            Self::Bool | Self::Float8(_) => Scalar::U8,
-        }
-    }
-
-    /// Bytes in one element.
-    pub fn size(self) -> usize {
-        self.scalar().size() * if matches!(self, Self::Complex(_)) { 2 } else { 1 }
+        };
+        Ok(Self { scalar, datatype, size: bits / 8 })
     }
 
     /// The operator on scalars that does to this type what `name` says.
@@ -113,16 +109,12 @@ impl Dtype {
                 return Err(PyValueError::new_err(why));
             }
         };
-        let is_float = matches!(self.scalar(), Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64);
-        let refused = match (self, op) {
-            (Self::Bool, Op::Sum) => return Ok(Op::BitOr),
-            (Self::Bool, Op::Prod) => return Ok(Op::BitAnd),
-            (Self::Bool, Op::Mean) => "booleans",
-            (Self::Complex(_), Op::Sum | Op::Mean) => return Ok(op),
-            (Self::Complex(_), _) => "complex numbers",
-            (Self::Float8(_), _) => "floats of 8 bits",
-            (_, Op::Mean) if !is_float => "integers",
-            (_, Op::BitAnd | Op::BitOr | Op::BitXor) if is_float => "floats",
+        let is_float = matches!(self.scalar, Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64);
+        let refused = match (self.datatype, op) {
+            (Some(Datatype::Bool), Op::Sum) => return Ok(Op::BitOr),
+            (Some(datatype), _) if !datatype.supports(op) => datatype.to_string(),
+            (_, Op::Mean) if !is_float => "integers".into(),
+            (_, Op::BitAnd | Op::BitOr | Op::BitXor) if is_float => "floats".into(),
             _ => return Ok(op),
         };
         Err(PyValueError::new_err(format!("cannot reduce {refused} with the operator {name:?}")))

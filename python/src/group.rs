@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use pyo3::{
     exceptions::{PyRuntimeError, PyValueError},
     prelude::*,
+    types::PyList,
 };
 use rankwise::{AbortHandle, Config, World, blocking};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::{
-    buffer::{Access, Arrays, Buffer},
+    buffer::Arrays,
     call::{self, Call, Collective},
-    element::Dtype,
     error::Failure,
     fork::Owner,
     request::{Request, Task, Waiting},
@@ -20,7 +20,10 @@ use crate::{
     wait,
 };
 
-type Capsules<'a, 'py> = &'a Bound<'py, PyAny>;
+type Capsule<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// One capsule for all ranks, or a list with one for each.
+type Blocks<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// What a collective returns: its request if it was started, and nothing if it has ended.
 type Reply = Result<Option<Request>, Failure>;
@@ -89,30 +92,25 @@ impl Group {
         self.collective(py, Collective::Barrier, Arrays::default(), Arrays::default(), start)
     }
 
-    fn broadcast(&self, data: Capsules, root: i64, start: bool) -> Reply {
+    fn broadcast(&self, data: Capsule, root: i64, start: bool) -> Reply {
         let collective = Collective::Broadcast { root: self.member("root", root)? };
-        self.collective(data.py(), collective, Arrays::default(), Arrays::new(data)?, start)
+        self.collective(data.py(), collective, Arrays::default(), Arrays::one(data)?, start)
     }
 
-    fn allreduce(&self, data: Capsules, op: &str, start: bool) -> Reply {
-        let (py, data) = (data.py(), Arrays::new(data)?);
-        self.collective(py, Collective::Allreduce(dtype(&data)?.op(op)?), Arrays::default(), data, start)
+    fn allreduce(&self, data: Capsule, op: &str, start: bool) -> Reply {
+        let (py, data) = (data.py(), Arrays::one(data)?);
+        self.collective(py, Collective::Allreduce(data.dtype()?.op(op)?), Arrays::default(), data, start)
     }
 
-    fn allreduce_many(&self, data: Capsules, op: &str) -> Result<Request, Failure> {
-        let (py, data) = (data.py(), Arrays::new(data)?);
-        let (scalar, op) = (dtype(&data)?.scalar(), dtype(&data)?.op(op)?);
-        wait::block_on(py, async {
-            let mut state = self.lock().await?;
-            let task = call::start_allreduce_many(&mut state.world, scalar, Buffer::each(data)?, op);
-            Ok(state.latest.insert(self.request(task)).clone())
-        })?
+    fn allreduce_many(&self, data: &Bound<'_, PyList>, op: &str, start: bool) -> Reply {
+        let (py, data) = (data.py(), Arrays::list(data)?);
+        self.collective(py, Collective::AllreduceMany(data.dtype()?.op(op)?), Arrays::default(), data, start)
     }
 
-    fn reduce(&self, input: Capsules, output: Capsules, op: &str, root: i64, start: bool) -> Reply {
-        let (py, input, root) = (input.py(), Arrays::new(input)?, self.member("root", root)?);
-        let output = if self.rank == root { Arrays::new(output)? } else { Arrays::default() };
-        let op = dtype(&input)?.op(op)?;
+    fn reduce(&self, input: Capsule, output: Capsule, op: &str, root: i64, start: bool) -> Reply {
+        let (py, input, root) = (input.py(), Arrays::one(input)?, self.member("root", root)?);
+        let output = if self.rank == root { Arrays::one(output)? } else { Arrays::default() };
+        let op = input.dtype()?.op(op)?;
         if input.is_block_of(&output, 0, 1) {
             return self.collective(
                 py,
@@ -125,69 +123,76 @@ impl Group {
         self.collective(py, Collective::Reduce { op, root }, input, output, start)
     }
 
-    fn allgather(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
-        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
+    fn allgather(&self, input: Capsule, output: Blocks, start: bool) -> Reply {
+        use Collective::*;
+        let (py, input, output) = (input.py(), Arrays::one(input)?, self.blocks(output)?);
         input.dtype_with(&output)?;
-        match self.uneven(&output)? {
-            Some(counts) => self.collective(py, Collective::Allgatherv(counts), input, output, start),
-            None if input.is_block_of(&output, self.rank, self.size) => {
-                self.collective(py, Collective::AllgatherInPlace, Arrays::default(), output, start)
-            }
-            None => self.collective(py, Collective::Allgather, input, output, start),
-        }
-    }
-
-    fn reduce_scatter(&self, input: Capsules, output: Capsules, op: &str, start: bool) -> Reply {
-        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
-        let op = input.dtype_with(&output)?.op(op)?;
-        match self.uneven(&input)? {
-            Some(counts) => self.collective(py, Collective::ReduceScatterv(counts, op), input, output, start),
-            None if output.is_block_of(&input, self.rank, self.size) => {
-                self.collective(py, Collective::ReduceScatterInPlace(op), Arrays::default(), input, start)
-            }
-            None => self.collective(py, Collective::ReduceScatter(op), input, output, start),
-        }
-    }
-
-    fn gather(&self, input: Capsules, output: Capsules, root: i64, start: bool) -> Reply {
-        let root = self.member("root", root)?;
-        let output = self.blocks_of_root(output, root)?;
-        self.collective(input.py(), Collective::Gather { root }, Arrays::new(input)?, output, start)
-    }
-
-    fn scatter(&self, input: Capsules, output: Capsules, root: i64, start: bool) -> Reply {
-        let root = self.member("root", root)?;
-        let input = self.blocks_of_root(input, root)?;
-        self.collective(output.py(), Collective::Scatter { root }, input, Arrays::new(output)?, start)
-    }
-
-    fn alltoall(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
-        self.collective(input.py(), Collective::Alltoall, Arrays::new(input)?, Arrays::new(output)?, start)
-    }
-
-    fn alltoallv(&self, input: Capsules, output: Capsules, start: bool) -> Reply {
-        let (py, input, output) = (input.py(), Arrays::new(input)?, Arrays::new(output)?);
-        let collective = Collective::Alltoallv { sent: input.counts(), received: output.counts() };
+        let (collective, input) = match (input.is_block_of(&output, self.rank, self.size), output.is_list) {
+            (false, false) => (Allgather, input),
+            (false, true) => (AllgatherList, input),
+            (true, false) => (AllgatherInPlace, Arrays::default()),
+            (true, true) => (AllgatherListInPlace, Arrays::default()),
+        };
         self.collective(py, collective, input, output, start)
     }
 
-    fn send(&self, data: Capsules, to: i64, tag: i64) -> Result<Request, Failure> {
-        let (py, data, to) = (data.py(), Arrays::new(data)?, self.member("receiver", to)?);
-        let (scalar, tag) = (dtype(&data)?.scalar(), wire_tag(tag)?);
+    fn reduce_scatter(&self, input: Blocks, output: Capsule, op: &str, start: bool) -> Reply {
+        use Collective::*;
+        let (py, input, output) = (input.py(), self.blocks(input)?, Arrays::one(output)?);
+        let op = input.dtype_with(&output)?.op(op)?;
+        let (collective, input, output) =
+            match (output.is_block_of(&input, self.rank, self.size), input.is_list) {
+                (false, false) => (ReduceScatter(op), input, output),
+                (false, true) => (ReduceScatterList(op), input, output),
+                (true, false) => (ReduceScatterInPlace(op), Arrays::default(), input),
+                (true, true) => (ReduceScatterListInPlace(op), Arrays::default(), input),
+            };
+        self.collective(py, collective, input, output, start)
+    }
+
+    fn gather(&self, input: Capsule, output: Blocks, root: i64, start: bool) -> Reply {
+        let root = self.member("root", root)?;
+        let output = self.blocks_of_root(output, root)?;
+        let collective =
+            if output.is_list { Collective::GatherList { root } } else { Collective::Gather { root } };
+        self.collective(input.py(), collective, Arrays::one(input)?, output, start)
+    }
+
+    fn scatter(&self, input: Blocks, output: Capsule, root: i64, start: bool) -> Reply {
+        let root = self.member("root", root)?;
+        let input = self.blocks_of_root(input, root)?;
+        let collective =
+            if input.is_list { Collective::ScatterList { root } } else { Collective::Scatter { root } };
+        self.collective(output.py(), collective, input, Arrays::one(output)?, start)
+    }
+
+    fn alltoall(&self, input: Capsule, output: Capsule, start: bool) -> Reply {
+        self.collective(input.py(), Collective::Alltoall, Arrays::one(input)?, Arrays::one(output)?, start)
+    }
+
+    fn alltoallv(&self, input: &Bound<'_, PyList>, output: &Bound<'_, PyList>, start: bool) -> Reply {
+        self.collective(
+            input.py(),
+            Collective::AlltoallList,
+            self.blocks(input)?,
+            self.blocks(output)?,
+            start,
+        )
+    }
+
+    fn send(&self, data: Capsule, to: i64, tag: i64) -> Result<Request, Failure> {
+        let (py, data) = (data.py(), Arrays::one(data)?);
+        let (to, tag) = (self.member("receiver", to)?, wire_tag(tag)?);
         wait::block_on(py, async {
-            let (input, _) = Buffer::pair(data, Arrays::default(), Access::Write)?;
-            Ok(self.request(call::start_send(&mut self.lock().await?.world, scalar, input, to, tag)))
+            Ok(self.request(call::start_send(&mut self.lock().await?.world, data, to, tag)?))
         })?
     }
 
-    fn recv(&self, data: Capsules, sender: Option<i64>, tag: i64) -> Result<Request, Failure> {
+    fn recv(&self, data: Capsule, sender: Option<i64>, tag: i64) -> Result<Request, Failure> {
         let from = sender.map(|sender| self.member("sender", sender)).transpose()?;
-        let (py, data) = (data.py(), Arrays::new(data)?);
-        let (scalar, tag) = (dtype(&data)?.scalar(), wire_tag(tag)?);
+        let (py, data, tag) = (data.py(), Arrays::one(data)?, wire_tag(tag)?);
         wait::block_on(py, async {
-            let mut state = self.lock().await?;
-            let (_, output) = Buffer::pair(Arrays::default(), data, Access::Write)?;
-            Ok(self.request(call::start_recv(&mut state.world, scalar, output, from, tag)))
+            Ok(self.request(call::start_recv(&mut self.lock().await?.world, data, from, tag)?))
         })?
     }
 
@@ -253,10 +258,9 @@ impl Group {
         output: Arrays,
         start: bool,
     ) -> Reply {
-        let scalar = input.dtype_with(&output)?.scalar();
         wait::block_on(py, async {
             let mut state = self.lock().await?;
-            let call = Call::new(collective, self.rank, scalar, input, output)?;
+            let call = Call::new(collective, self.rank, input, output)?;
             if start {
                 let task = call.start(&mut state.world);
                 return Ok(Some(state.latest.insert(self.request(task)).clone()));
@@ -303,26 +307,26 @@ impl Group {
         })
     }
 
-    /// The counts of `blocks`, unless they are equal. They are one array for all ranks, or one for each.
-    fn uneven(&self, blocks: &Arrays) -> PyResult<Option<Vec<usize>>> {
-        let counts = blocks.counts();
-        if ![1, self.size].contains(&counts.len()) {
-            let why = format!("the list has {} arrays for {} ranks", counts.len(), self.size);
+    fn blocks(&self, blocks: Blocks) -> PyResult<Arrays> {
+        let Ok(list) = blocks.cast::<PyList>() else { return Arrays::one(blocks) };
+        if list.len() != self.size {
+            let why = format!("the list has {} arrays for {} ranks", list.len(), self.size);
             return Err(PyValueError::new_err(why));
         }
-        Ok(counts.iter().any(|&count| count != counts[0]).then_some(counts))
+        Arrays::list(list)
     }
 
     /// The equal blocks that `root` gathers or scatters. Other ranks have none.
-    fn blocks_of_root(&self, blocks: Capsules, root: usize) -> PyResult<Arrays> {
+    fn blocks_of_root(&self, blocks: Blocks, root: usize) -> PyResult<Arrays> {
         if self.rank != root {
             return Ok(Arrays::default());
         }
-        let blocks = Arrays::new(blocks)?;
-        match self.uneven(&blocks)? {
-            Some(counts) => Err(PyValueError::new_err(format!("the arrays differ in length: {counts:?}"))),
-            None => Ok(blocks),
+        let blocks = self.blocks(blocks)?;
+        let counts = blocks.counts();
+        if counts.iter().any(|&count| count != counts[0]) {
+            return Err(PyValueError::new_err(format!("the arrays differ in length: {counts:?}")));
         }
+        Ok(blocks)
     }
 }
 
@@ -333,10 +337,6 @@ fn config(timeout: Option<f64>) -> Config {
         Some(timeout) => config.timeout(wait::duration(timeout)),
         None => config,
     }
-}
-
-fn dtype(arrays: &Arrays) -> PyResult<Dtype> {
-    arrays.dtype_with(&Arrays::default())
 }
 
 /// PyTorch's tags are signed.

@@ -134,6 +134,18 @@ def test_tensors_may_alias_each_other() -> None:
             tensor = wholes[rank].clone()
             dist.reduce_scatter_single(tensor[rows[rank]], tensor.view(-1))
             same(tensor, wholes[rank].index_copy(0, torch.tensor([rows[rank]]), total[rank][None]))
+            blocks = [row.clone() for row in wholes[rank]]
+            dist.all_gather(blocks, blocks[rows[rank]])
+            same(blocks, [whole[row] for whole, row in zip(wholes, rows, strict=True)])
+            blocks = [row.clone() for row in wholes[rank]]
+            dist.reduce_scatter(blocks[rows[rank]], blocks)
+            same(blocks, [total[rank] if row == rows[rank] else wholes[rank][row] for row in range(3)])
+        dist.reduce_scatter(tensor := wholes[rank][0].clone(), [tensor] * 3)
+        same(tensor, total[0])
+        dist.all_gather([tensor := wholes[rank][0].clone()] * 3, tensor)
+        same(tensor, wholes[2][0])
+        dist.all_to_all(blocks := [row.clone() for row in wholes[rank]], blocks)
+        same(blocks, [whole[rank] for whole in wholes])
         dist.all_to_all_single(tensor := wholes[rank].clone(), tensor)
         same(tensor, torch.stack([whole[rank] for whole in wholes]))
         tensor = wholes[rank].clone()
@@ -151,7 +163,14 @@ def test_contiguous_tensors_are_not_copied() -> None:
 
     def body(rank: int, _folder: Path) -> None:
         whole, other = torch.ones(2, 16 << 20), torch.ones(2, 16 << 20)
+        blocks, others = [row.clone() for row in whole], [row.clone() for row in whole]
         before = peak_bytes()
+        for async_op, own in itertools.product([False, True], [others[0], blocks[rank]]):
+            dist.all_gather(blocks, own, async_op=async_op)
+            dist.reduce_scatter(own, blocks, async_op=async_op)
+            dist.gather(others[0], blocks if rank == 0 else None, 0, async_op=async_op)
+            dist.scatter(others[0], blocks if rank == 1 else None, 1, async_op=async_op)
+            dist.all_to_all(others, blocks, async_op=async_op)
         dist.all_reduce(whole)
         dist.reduce(whole, 1)
         wait(dist.broadcast(whole, 0, async_op=True))

@@ -1,5 +1,6 @@
 """Mismatches, deaths, timeouts, signals, forks and exits."""
 
+import itertools
 import os
 import signal
 import sys
@@ -22,8 +23,8 @@ import rankwise
 SHORT = timedelta(seconds=0.3)
 
 
-def make_backward() -> Callable[[], object]:
-    model = DistributedDataParallel(torch.nn.Linear(3, 3))
+def make_backward(static_graph: bool = False) -> Callable[[], object]:
+    model = DistributedDataParallel(torch.nn.Linear(3, 3), static_graph=static_graph)
     loss = model(torch.ones(3)).sum()
     return lambda: (loss.backward(), model)
 
@@ -34,6 +35,20 @@ WAITS: dict[str, Callable[[], Callable[[], object]]] = {
     "work": lambda: lambda: wait(dist.all_reduce(torch.ones(4), async_op=True)),
     "message": lambda: lambda: dist.recv(torch.ones(4), 1),
     "backward": make_backward,
+    "static graph": lambda: make_backward(static_graph=True),
+}
+
+
+def future_of_a_sum() -> Any:
+    work: Any = dist.all_reduce(torch.ones(4), async_op=True)
+    return work.get_future()
+
+
+# These raise PyTorch's errors, not ours.
+FUTURE_WAITS: dict[str, Callable[[], Callable[[], object]]] = {
+    "future": lambda: lambda: future_of_a_sum().wait(),
+    "chained future": lambda: lambda: future_of_a_sum().then(lambda future: future.value()).wait(),
+    "all futures": lambda: lambda: torch.futures.wait_all([future_of_a_sum(), future_of_a_sum()]),
 }
 
 
@@ -51,6 +66,31 @@ def test_a_mismatch_shows_both_calls_on_every_rank(async_op: bool) -> None:
         meet(folder, "failed", rank, 3)
 
     run(3, body)
+
+
+def test_dtypes_that_travel_alike_are_a_mismatch() -> None:
+    calls: list[Callable[[torch.Tensor, Any], object]] = [
+        lambda tensor, group: dist.broadcast(tensor, 0, group),
+        lambda tensor, group: wait(dist.all_gather([tensor.clone(), tensor.clone()], tensor, group, async_op=True)),
+        lambda tensor, group: dist.all_to_all([tensor.clone(), tensor.clone()], [tensor, tensor], group),
+        lambda tensor, group: [
+            [dist.send, dist.recv][group.rank()](tensor, 1 - group.rank(), group),
+            dist.barrier(group),
+        ],
+    ]
+    pairs = [
+        {torch.bool: "bool", torch.uint8: "u8"},
+        {torch.float8_e5m2: "float8_e5m2", torch.float8_e4m3fn: "float8_e4m3fn"},
+    ]
+
+    def body(rank: int, _folder: Path) -> None:
+        for call, pair in itertools.product(calls, pairs):
+            with pytest.raises(rankwise.Error, match=".*".join(pair.values())) as caught:
+                call(torch.zeros(16, dtype=torch.uint8).view(list(pair)[rank]), dist.new_group())
+            assert caught.value.kind == "Mismatch"
+            dist.barrier()
+
+    run(2, body)
 
 
 def test_a_subgroup_fails_alone_and_its_error_gives_its_members() -> None:
@@ -92,10 +132,10 @@ def test_a_future_fails_when_rank_0_is_killed() -> None:
     run(2, body, {0: -signal.SIGKILL})
 
 
-@pytest.mark.parametrize("name", WAITS)
+@pytest.mark.parametrize("name", WAITS | FUTURE_WAITS)
 def test_ctrl_c_interrupts_a_wait_during_which_other_threads_run(name: str) -> None:
     def body(rank: int, folder: Path) -> None:
-        call = WAITS[name]()
+        call = (WAITS | FUTURE_WAITS)[name]()
         if rank == 1:
             return await_file(folder / "interrupted")
         signal.signal(signal.SIGINT, signal.default_int_handler)

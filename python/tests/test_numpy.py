@@ -67,6 +67,14 @@ def test_every_call(size: int) -> None:
     run(size, body)
 
 
+def test_complex_numbers_are_not_taken_for_floats() -> None:
+    def body(world: rankwise.World) -> None:
+        with fails("Mismatch", [0, 1], "f32 × 4, Sum.*complex64 × 2, Sum"):
+            world.allreduce(np.ones(2, np.complex64) if world.rank else np.ones(4, np.float32))
+
+    run(2, body)
+
+
 def test_bad_arguments_are_refused_and_a_mismatch_reaches_every_rank() -> None:
     def body(world: rankwise.World) -> None:
         mistakes: list[tuple[Callable[[], object], str]] = [

@@ -62,7 +62,7 @@ class Calls:
 
     @collective("all_reduce")
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Started:
-        return self._connection.group.allreduce_many(export_all(tensors), op_name(opts)), tensors
+        return self._connection.group.allreduce_many(export_all(tensors), op_name(opts), opts.asyncOp), tensors
 
     @collective("reduce")
     def reduce(self, tensors: Tensors, opts: Any) -> Started:
@@ -72,7 +72,7 @@ class Calls:
 
     @collective("all_gather", inputs=1)
     def allgather(self, output_lists: Any, inputs: Tensors, opts: Any) -> Started:
-        outputs = per_rank(output_lists, self._connection.size)
+        outputs = per_rank(output_lists)
         request = self._connection.group.allgather(export(single(inputs)), export_all(outputs), opts.asyncOp)
         return request, outputs
 
@@ -100,7 +100,7 @@ class Calls:
 
     @collective("reduce_scatter", inputs=1)
     def reduce_scatter(self, outputs: Tensors, input_lists: Any, opts: Any) -> Started:
-        output, inputs = single(outputs), export_all(per_rank(input_lists, self._connection.size))
+        output, inputs = single(outputs), export_all(per_rank(input_lists))
         request = self._connection.group.reduce_scatter(inputs, export(output), op_name(opts), opts.asyncOp)
         return request, [output]
 
@@ -118,7 +118,7 @@ class Calls:
 
     @collective("gather", inputs=1)
     def gather(self, output_lists: Any, inputs: Tensors, opts: Any) -> Started:
-        outputs = per_rank(output_lists, self._connection.size)
+        outputs = per_rank(output_lists)
         request = self._connection.group.gather(
             export(single(inputs)), export_all(outputs), opts.rootRank, opts.asyncOp
         )
@@ -131,7 +131,7 @@ class Calls:
 
     @collective("scatter", inputs=1)
     def scatter(self, outputs: Tensors, input_lists: Any, opts: Any) -> Started:
-        output, inputs = single(outputs), export_all(per_rank(input_lists, self._connection.size))
+        output, inputs = single(outputs), export_all(per_rank(input_lists))
         return self._connection.group.scatter(inputs, export(output), opts.rootRank, opts.asyncOp), [output]
 
     @collective("all_to_all", inputs=1)

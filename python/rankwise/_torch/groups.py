@@ -14,12 +14,14 @@ from torch._C import _distributed_c10d as c10d
 from .calls import Calls
 from .connection import Connection
 from .ddp import adapt_reducer
+from .interrupts import adapt_futures
 from .work import Work
 
 CPU = torch.device("cpu")
 HAS_PYTHON_BACKENDS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 
 adapt_reducer()
+adapt_futures()
 
 
 class Backend(Calls, c10d.Backend):

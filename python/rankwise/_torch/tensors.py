@@ -40,12 +40,9 @@ def single(tensors: Tensors) -> torch.Tensor:
     return tensors[0]
 
 
-def per_rank(lists: Any, size: int) -> list[torch.Tensor]:
+def per_rank(lists: Any) -> list[torch.Tensor]:
     """The list with a tensor for each rank, which may come bare or in a list. Only a root need have one."""
-    tensors = list(single(lists) if lists and isinstance(lists[0], (list, tuple)) else lists)
-    if len(tensors) not in (0, size):
-        raise ValueError(f"the list has {len(tensors)} arrays for {size} ranks")
-    return tensors
+    return list(single(lists) if lists and isinstance(lists[0], (list, tuple)) else lists)
 
 
 def export(tensor: torch.Tensor) -> object:

@@ -11,6 +11,7 @@ from torch.futures import Future
 from .._native import Error, Request
 from .completions import Completions
 from .ddp import end_backward_with
+from .interrupts import unfinished
 
 Outputs = list[torch.Tensor]
 
@@ -113,9 +114,12 @@ class Work(dist.Work):
                 future.set_exception(error)  # type: ignore[arg-type]
             else:
                 future.set_result(self._outputs)
+            finally:
+                unfinished.remove(future)
 
         # To C++, such as DDP's reducer, `set_exception` sets a value. Only a callback that raises sets an error.
         checked: Future[Outputs] = future.then(Future.value)
+        unfinished.add(future)
         if self._completions is None or self.is_completed():
             complete()
         elif self._is_message:
