@@ -21,6 +21,7 @@ mod scan;
 mod scope;
 mod spawn;
 mod started;
+mod started_forms;
 mod state;
 mod steps;
 mod store;

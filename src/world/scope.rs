@@ -9,7 +9,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Gathered, World, blocking,
-    started::{BoxedCall, started_forms, store_in},
+    started::{BoxedCall, store_in},
+    started_forms::started_forms,
 };
 use crate::{
     Element, HalfFloat, Op, Pending, Result,

@@ -66,7 +66,7 @@ impl Messages {
 
     /// Whether somebody waits for the `Pending` of a started one.
     pub fn is_awaited(&self) -> bool {
-        self.unfinished().any(|(_, request)| request.awaited == Some(true))
+        self.unfinished().any(|(_, request)| request.is_awaited())
             || self.from_any.iter().any(|(_, buffer)| buffer.is_awaited())
     }
 

@@ -209,3 +209,10 @@ pub(super) struct Unfinished {
     /// For a started one, whether somebody waits for it.
     pub awaited: Option<bool>,
 }
+
+impl Unfinished {
+    /// Whether it was started, and somebody waits for it.
+    pub fn is_awaited(&self) -> bool {
+        self.awaited == Some(true)
+    }
+}

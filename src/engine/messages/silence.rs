@@ -23,18 +23,18 @@ impl Messages {
         collectives: u64,
     ) -> Option<(Stall, Duration)> {
         let (threshold, timeout) = (self.watchdog.waited() + REPORT_AFTER, comm.timeout());
-        let is_awaited = |request: &Unfinished| request.awaited == Some(true);
         let (mut requests, mut shortest) = (Vec::new(), Duration::MAX);
         for &rank in self.active.iter().filter(|&&rank| rank != comm.rank) {
             let Some(peer) = &mut self.peers[rank] else { continue };
             // One request stands for the peer.
             let started = peer.unfinished().filter(|request| request.awaited.is_some());
-            let Some(request) = started.max_by_key(|request| (is_awaited(request), request.needs_call))
+            let Some(request) =
+                started.max_by_key(|request| (Unfinished::is_awaited(request), request.needs_call))
             else {
                 peer.silence.end();
                 continue;
             };
-            peer.silence.add(elapsed, is_awaited(&request));
+            peer.silence.add(elapsed, Unfinished::is_awaited(&request));
             let Some(total) = peer.silence.total.filter(|&total| total >= threshold) else { continue };
             if let Some(awaited) = peer.silence.awaited.filter(|&awaited| awaited >= timeout) {
                 return Some((

@@ -80,7 +80,7 @@ impl Messages {
             requests.push(request);
         }
         // A wait for particular ranks says more than one for any.
-        let is_awaited = |(_, request): &(usize, Unfinished)| request.awaited == Some(true);
+        let is_awaited = |(_, request): &(usize, Unfinished)| request.is_awaited();
         let started_any = self.unfinished_from_any(comm);
         let takes_any = !started_any.is_empty()
             && !matches!(waiting, Waiting::Caller(_))
@@ -167,7 +167,7 @@ impl Messages {
     pub fn needs(&self, comm: &Comm, waiting: Waiting<'_, '_>) -> Vec<Need> {
         // Of the started ones with each peer, one that can end without its call matters most.
         let mut awaited = Map::<usize, Unfinished>::default();
-        for (rank, request) in self.unfinished().filter(|(_, request)| request.awaited == Some(true)) {
+        for (rank, request) in self.unfinished().filter(|(_, request)| request.is_awaited()) {
             if !request.needs_call || !awaited.contains_key(&rank) {
                 awaited.insert(rank, request);
             }
@@ -179,7 +179,7 @@ impl Messages {
             peers: Peers::All(Vec::from_iter(request.needs_call.then_some(comm.members[rank]))),
         }));
         let started_any = self.unfinished_from_any(comm);
-        if let Some((_, request)) = started_any.first().filter(|(_, request)| request.awaited == Some(true)) {
+        if let Some((_, request)) = started_any.first().filter(|(_, request)| request.is_awaited()) {
             needs.push(Need {
                 call: request.signature,
                 note: format!("tag {}", request.tag),
