@@ -7,7 +7,7 @@ use crate::{
     reduce::Reducer,
     schedule::{
         plan::Plan,
-        step::{CACHE_LINE, STAGING, Source, Span, Step},
+        step::{CACHE_LINE, STAGING, Source, Step},
     },
     signature::Label,
     transport::{
@@ -102,8 +102,10 @@ impl Executor {
             self.take_next(plan);
         }
         let cache = if plan.bypass_cache { Cache::Bypass } else { Cache::Keep };
-        let (mut memory, reducer) = Memory::new(work, &mut self.scratch, cache);
-        let progress = self.oldest.advance(links, &mut memory, plan, reducer, label, None)?;
+        let progress = match work.lists {
+            None => self.advance_oldest(links, plan, work, label, cache)?,
+            Some(_) => self.advance_oldest_on_lists(links, plan, work, label, cache)?,
+        };
         if progress == Progress::Done {
             (self.done, self.planned) = (self.done + 1, false);
             if self.done == plan.steps {
@@ -113,6 +115,32 @@ impl Executor {
         }
         let moved = plan.window > 1 && self.advance_later(links, plan, work, label, cache)?;
         Ok(if moved || progress != Progress::Stuck { Progress::Moved } else { Progress::Stuck })
+    }
+
+    #[inline(always)]
+    fn advance_oldest(
+        &mut self,
+        links: &mut Links,
+        plan: &Plan<'_>,
+        work: &mut Work<'_>,
+        label: &Label,
+        cache: Cache,
+    ) -> Result<Progress, BrokenLink> {
+        let (mut memory, reducer) = Memory::new(work, &mut self.scratch, cache);
+        self.oldest.advance(links, &mut memory, plan, reducer, label, None)
+    }
+
+    /// A copy of its own, so that the other has no branches for lists, which cost a small call 5%.
+    #[inline(never)]
+    fn advance_oldest_on_lists(
+        &mut self,
+        links: &mut Links,
+        plan: &Plan<'_>,
+        work: &mut Work<'_>,
+        label: &Label,
+        cache: Cache,
+    ) -> Result<Progress, BrokenLink> {
+        self.advance_oldest(links, plan, work, label, cache)
     }
 
     /// Makes the next step the oldest in the window.
@@ -192,7 +220,7 @@ impl Active {
             }
             if *sent == 0 || step.sends[*sent - 1].from != send.from {
                 let shared = step.sends.get(*sent + 1).is_some_and(|next| next.from == send.from);
-                let zero_copy = plan.has_completion_barrier() && is_zero_copy(plan, memory, send.from);
+                let zero_copy = plan.is_zero_copy(send.from.buffer) && !memory.needs_copy(send.from);
                 *payload = Payload { shared, zero_copy, one_way: false, staged: None };
             }
             let progress = links.send(
@@ -287,9 +315,4 @@ impl LinkOrder {
 /// earlier one might wait for ever.
 fn is_staged(peer: usize, links: &Links, plan: &Plan<'_>) -> bool {
     !links.is_tcp(peer) || plan.has_completion_barrier()
-}
-
-#[inline(never)]
-fn is_zero_copy(plan: &Plan<'_>, memory: &Memory<'_, '_>, from: Span) -> bool {
-    plan.is_zero_copy(from.buffer) && !memory.needs_copy(from)
 }

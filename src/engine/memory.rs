@@ -35,7 +35,7 @@ impl<'a, 'work> Memory<'a, 'work> {
     }
 
     /// The payload of a send, which must be [`release`](Self::release)d once it has gone.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, span: Span) -> &[u8] {
         match (span.buffer, &mut self.lists) {
             (Buffer::Input, None) => &self.input[span.range()],
@@ -46,7 +46,7 @@ impl<'a, 'work> Memory<'a, 'work> {
     }
 
     /// Frees what was joined for a step's `sends`, if all have been `sent`.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, sends: &[Send], sent: usize) {
         if let Some(lists) = &mut self.lists
             && sent == sends.len()
@@ -59,7 +59,7 @@ impl<'a, 'work> Memory<'a, 'work> {
 
     /// Whether a socket should copy `span`: because it does not last, or because a peer, whose buffers probably lie as
     /// ours do, would be slow to copy straight out of it.
-    #[inline]
+    #[inline(always)]
     pub fn needs_copy(&self, span: Span) -> bool {
         match (span.buffer, &self.lists) {
             (Buffer::Input, None) => kernel_is_slow(self.output, self.input),

@@ -66,7 +66,7 @@ impl Engine {
             }
             self.collectives.watchdog.stayed_awake(awake);
         }
-        let begun = self.collectives.finished + self.started.len() as u64;
+        let begun = self.collectives_called();
         let Some((stall, waited)) = self.messages.silent_peers(&self.endpoint.comm, elapsed, begun) else {
             self.messages.silence_watchdog.progress(&self.endpoint.comm);
             return Ok(());
@@ -143,7 +143,7 @@ impl Engine {
             None if self.caller == Caller::AllStarted => Waiting::ForAll,
             None => Waiting::Pendings,
         };
-        let begun = self.collectives.finished + self.started.len() as u64;
+        let begun = self.collectives_called();
         self.messages.check(&self.endpoint, waiting, begun).map_err(|failure| {
             let (tell, fault, call) = *failure;
             self.fail(tell, 0, fault, &call)
@@ -173,6 +173,11 @@ impl Engine {
             comm.report(ToCoordinator::MessageCounts(comm.key, counts.clone()));
             self.reported_counts = counts;
         }
+    }
+
+    /// The collectives that have ended or been started.
+    fn collectives_called(&self) -> u64 {
+        self.collectives.finished + self.started.len() as u64
     }
 
     /// Sleeps until what was stuck in the last poll may move, the bell rings, or it is time to [`check_stalls`](Self::check_stalls).
