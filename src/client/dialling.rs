@@ -24,6 +24,7 @@ use crate::{
     net::retry::{dial_local, retry, within},
     net::{
         handshake::{self, Established, LinkId, Purpose, Refusal},
+        pacing,
         policy::Policy,
         socket,
     },
@@ -199,7 +200,10 @@ async fn connect(
                 format!("no answer in {}; is a firewall in the way?", seconds(limit)),
             )
         };
-        let stream = tokio::time::timeout(limit, socket::connect(addr)).await.map_err(|_| silent())??;
+        let socket = socket::unconnected(addr)?;
+        pacing::defer(&socket);
+        let stream =
+            tokio::time::timeout(limit, socket::connect_from(socket, addr)).await.map_err(|_| silent())??;
         let id = name(sys::round_trip(stream.as_fd()));
         handshake::dial(stream, &secret, Purpose::Link(id), Policy::tcp(encrypt))
             .await
@@ -220,6 +224,7 @@ fn failure(process: &Process, inbox: &Inbox, attempt: &str, cause: &Refusal) -> 
 
 fn tcp_link(process: &Process, Established { stream, keys }: Established<TcpStream>) -> io::Result<TcpLink> {
     socket::tune(&stream, process.config.dead_after, process.config.send_buffer)?;
+    pacing::resume_across_hosts(&stream);
     Ok(TcpLink::new(stream.into_std()?).with_keys(keys))
 }
 

@@ -27,6 +27,7 @@ use crate::{
         Connection,
         acceptor::Acceptor,
         handshake::{Purpose, Refusal},
+        pacing,
         retry::Backoff,
         socket::{self, ANYWHERE, ROUTE_ADVICE},
     },
@@ -246,6 +247,7 @@ fn listen_for_ranks(
     let ours = coordinator.local_addr().map_err(failed)?.ip().to_canonical();
     let mut ip = listening_ip(config, identity, ours)?;
     let listener = TcpListener::from_std(socket::listen(ip, config.ports.clone())?).map_err(failed)?;
+    pacing::defer(&listener);
     if ip == ANYWHERE {
         info.other_ips = socket::candidates(ip)?;
         info.other_ips.truncate(MAX_ADDRESSES / identity.size);

@@ -9,6 +9,7 @@ pub(crate) mod handshake;
 pub(crate) mod heartbeat;
 pub(crate) mod interfaces;
 pub(crate) mod noise;
+pub(crate) mod pacing;
 pub(crate) mod policy;
 mod purpose;
 pub(crate) mod record;

@@ -8,8 +8,8 @@ use std::{
     time::Duration,
 };
 
-use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::TcpStream;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpSocket, TcpStream};
 
 pub(crate) use super::interfaces::{address_on, candidates, in_each_zone, interfaces};
 use super::{
@@ -129,7 +129,16 @@ pub(crate) fn spelled_loopback(host: &str) -> Option<IpAddr> {
 }
 
 pub(crate) async fn connect(addr: SocketAddr) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect(addr).await?;
+    connect_from(unconnected(addr)?, addr).await
+}
+
+/// A socket that can connect to `addr`.
+pub(crate) fn unconnected(addr: SocketAddr) -> io::Result<TcpSocket> {
+    if addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }
+}
+
+pub(crate) async fn connect_from(socket: TcpSocket, addr: SocketAddr) -> io::Result<TcpStream> {
+    let stream = socket.connect(addr).await?;
     // With nobody listening on a local port, TCP can connect a socket to itself.
     if stream.local_addr()? == stream.peer_addr()? {
         SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
@@ -238,10 +247,6 @@ pub(crate) fn tune(
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(PROBES),
     )?;
-    let ip = |addr: io::Result<SockAddr>| Some(addr.ok()?.as_socket()?.ip());
-    if ip(socket.peer_addr()).is_some_and(|peer| ip(socket.local_addr()) == Some(peer)) {
-        crate::sys::stop_pacing(&socket);
-    }
     if let Some(size) = send_buffer {
         socket.set_send_buffer_size(size)?;
     }

@@ -151,10 +151,14 @@ pub fn move_to(cpu: usize) {
     }
 }
 
-/// For a connection within a host, which meets no congestion: BBR's pacing made a large call a fifth slower.
-pub fn stop_pacing(socket: &socket2::Socket) {
-    // Reno is the one algorithm that every kernel has and every user may choose.
-    let _ = socket.set_tcp_congestion(b"reno");
+/// The name of a socket's congestion control.
+pub fn congestion_control(socket: &socket2::Socket) -> Vec<u8> {
+    socket.tcp_congestion().unwrap_or_default().into_iter().take_while(|&byte| byte != 0).collect()
+}
+
+/// The system may refuse, which costs only speed.
+pub fn set_congestion_control(socket: &socket2::Socket, name: &[u8]) {
+    let _ = socket.set_tcp_congestion(name);
 }
 
 /// How long a TCP peer's kernel has left our retransmissions or probes unanswered.

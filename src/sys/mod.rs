@@ -40,9 +40,9 @@ pub(crate) use exit::at_exit;
 pub(crate) use inherited::{ancestors, control_groups, inherited_socket};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
-    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, current_cpu,
-    is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip, shared_file,
-    stop_pacing, unanswered_for,
+    Bell, ForkGuard, RECEIVE_FDS, SEND, abstract_sockets, allowed_cpus, congestion_control, current_cpu,
+    is_limited_by_send_buffer, limit_unsent, move_to, network_id, reserve, round_trip,
+    set_congestion_control, shared_file, unanswered_for,
 };
 pub(crate) use sigterm::{catch_sigterm, has_had_sigterm};
 pub(crate) use site::{AtomicSite, Site, describe_site};

@@ -80,7 +80,11 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
 }
 
-pub fn stop_pacing(_socket: &socket2::Socket) {}
+pub fn congestion_control(_socket: &socket2::Socket) -> Vec<u8> {
+    Vec::new()
+}
+
+pub fn set_congestion_control(_socket: &socket2::Socket, _name: &[u8]) {}
 
 /// Unknown here: keepalives and `RANKWISE_TIMEOUT` end the wait instead.
 pub fn unanswered_for(_socket: BorrowedFd<'_>) -> Duration {

@@ -195,3 +195,26 @@ fn an_allreduce_shares_memory_within_hosts_and_sends_under_twice_its_length_from
     assert_eq!(shares.len(), 4);
     assert!(shares.iter().all(|&(outward, inward)| (1.0..=2.0).contains(&outward) && inward < 0.05));
 }
+
+#[test]
+#[ignore = "second tier: needs root and sshd"]
+fn bbr_runs_on_the_links_between_hosts_and_never_on_those_within_one() {
+    ranks_run(sum_until_error);
+    let cluster = Cluster::new(2);
+    let start = |(rank, host)| {
+        cluster.start(by_hand(&cluster, host, rank, 3, "a:7000").env("RANKWISE_TRANSPORT", "tcp"))
+    };
+    let _ranks = [(0, "a"), (1, "b"), (2, "b")].map(start);
+    cluster.await_ranks(3);
+    let default = cluster.sh("b", "cat /proc/sys/net/ipv4/tcp_congestion_control");
+    let within = if default.starts_with("bbr") { "reno\n" } else { &default };
+    let algorithms = |host, sockets: &str| {
+        let sockets = format!("ss -HtinO {sockets} and not sport = :22");
+        cluster.sh(host, &format!("{sockets} | grep -owE 'reno|{}' | sort -u", default.trim()))
+    };
+    // A connection begins with its listener's.
+    assert_eq!(algorithms("b", "-l sport != :7000"), within);
+    assert_eq!(algorithms("b", "dst 10.7.0.2"), within);
+    assert_eq!(algorithms("b", "dst 10.7.0.1"), default);
+    assert_eq!(algorithms("a", "dst 10.7.0.2"), default);
+}
