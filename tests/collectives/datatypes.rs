@@ -5,6 +5,7 @@ use rankwise::{
     ErrorKind::{InvalidArgument, Mismatch},
     Op, Result,
     blocking::World,
+    testing::Scenario,
 };
 
 use crate::job::{assert_fails, on_ranks};
@@ -90,6 +91,17 @@ fn datatype_holds_only_for_its_own_elements_and_for_calls_made_under_it() {
         }
         assert_eq!(any.wait().unwrap(), [1]);
     });
+}
+
+#[test]
+fn datatype_outlasts_a_shrink() {
+    let kinds = Scenario::new(3).kill(2, 1).run(|mut world| {
+        world.set_datatype((world.rank() == 0).then_some(Bool));
+        world.barrier().unwrap_err();
+        world.shrink().unwrap();
+        world.broadcast(&mut [1u8], 0).unwrap_err().kind()
+    });
+    assert_eq!(kinds, [Some(Mismatch), Some(Mismatch), None]);
 }
 
 #[test]
