@@ -81,7 +81,7 @@ pub struct Buffer {
 
 impl Buffer {
     /// The buffers of a call that reads `input`, and has `access(index)` to each array of `output`. No output shares
-    /// memory with any other buffer.
+    /// memory with any other buffer. Where arrays of `output` overlap, the later one's result stays.
     pub fn of_call(
         input: Arrays,
         output: Arrays,
@@ -94,14 +94,22 @@ impl Buffer {
             let is_free = taken.get(at).is_none_or(|range| array.addresses().end <= range.start);
             (array.is_slice() && is_free).then_some(at)
         };
-        let outputs =
-            output.arrays.into_iter().enumerate().map(|(index, array)| match place(&taken, &array) {
+        // The memory of the other outputs. It is written last, so a later output within it must be too.
+        let mut deferred = Vec::<Range<usize>>::new();
+        let outputs = output.arrays.into_iter().enumerate().map(|(index, array)| {
+            let ours = array.addresses();
+            let is_apart = |theirs: &Range<usize>| theirs.end <= ours.start || ours.end <= theirs.start;
+            match place(&taken, &array).filter(|_| deferred.iter().all(is_apart)) {
                 Some(at) => {
-                    taken.insert(at, array.addresses());
+                    taken.insert(at, ours);
                     Ok(Self { array, access: access(index), copy: None })
                 }
-                None => Self::copied(array, access(index)),
-            });
+                None => {
+                    deferred.extend(Some(ours).filter(|ours| !ours.is_empty()));
+                    Self::copied(array, access(index))
+                }
+            }
+        });
         let outputs = outputs.collect::<PyResult<_>>()?;
         let inputs = input.arrays.into_iter().map(|array| match place(&taken, &array) {
             Some(_) => Ok(Self { array, access: Access::Read, copy: None }),

@@ -96,9 +96,13 @@ impl Array {
             && self.start.addr().is_multiple_of(self.dtype.scalar.size())
     }
 
-    /// Where the elements lie, if they are contiguous.
+    /// From the lowest address of any element to the end of the highest.
     pub fn addresses(&self) -> Range<usize> {
-        self.start.addr()..self.start.addr() + self.bytes
+        let first_run = self.start.addr()..self.start.addr() + self.run;
+        self.dimensions.iter().fold(first_run, |Range { start, end }, &(len, stride)| {
+            let reach = (len - 1) as isize * stride;
+            start.saturating_add_signed(reach.min(0))..end.saturating_add_signed(reach.max(0))
+        })
     }
 
     /// Copies the elements to or from `packed`, where they lie in row-major order.

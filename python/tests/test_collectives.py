@@ -151,6 +151,13 @@ def test_tensors_may_alias_each_other() -> None:
         tensor = wholes[rank].clone()
         dist.all_reduce_coalesced([tensor, tensor[1], tensor])
         same(tensor, total)
+        # Of outputs that overlap, the later one stays.
+        for parts in [[slice(0, 4), slice(2, 6), slice(4, 8)], [slice(0, 8, 2), slice(5, 9), slice(8, 12)]]:
+            tensor, expected = torch.zeros(12), torch.zeros(12)
+            dist.all_gather([tensor[part] for part in parts], wholes[rank][0, :4])
+            for part, whole in zip(parts, wholes, strict=True):
+                expected[part] = whole[0, :4]
+            same(tensor, expected)
         dist.all_gather_single(tensor := torch.zeros(12), torch.tensor([float(rank)]).expand(4))
         same(tensor, torch.arange(3.0).repeat_interleave(4))
 

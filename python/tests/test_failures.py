@@ -49,6 +49,7 @@ FUTURE_WAITS: dict[str, Callable[[], Callable[[], object]]] = {
     "future": lambda: lambda: future_of_a_sum().wait(),
     "chained future": lambda: lambda: future_of_a_sum().then(lambda future: future.value()).wait(),
     "all futures": lambda: lambda: torch.futures.wait_all([future_of_a_sum(), future_of_a_sum()]),
+    "jit": lambda: lambda: torch.jit.wait(future_of_a_sum()),
 }
 
 

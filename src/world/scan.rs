@@ -2,9 +2,9 @@
 
 use super::World;
 use crate::{
-    Element, Op, Result,
+    Datatype, Element, Op, Result,
     engine::Work,
-    reduce::{Reducer, identity, type_of},
+    reduce::{Reducer, WireType, identity, type_of},
     schedule::{Collective, Widths},
     signature::{Kind, Signature},
 };
@@ -56,7 +56,9 @@ impl World {
         let collective = Collective::Scan { len: size_of_val(data), widths: Widths::of(element), inclusive };
         self.engine.finish(&mut Work::new(collective, &[], data).reducing(reducer)).await?;
         if ranks == 0 {
-            data.fill(identity(op));
+            // Among booleans, 1 is the greatest and has all bits set.
+            let is_bool = WireType::of::<T>(self.engine.datatype).datatype == Some(Datatype::Bool);
+            data.fill(identity(if is_bool && matches!(op, Op::Min | Op::BitAnd) { Op::Prod } else { op }));
         }
         Ok(())
     }

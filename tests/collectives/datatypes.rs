@@ -94,6 +94,18 @@ fn datatype_holds_only_for_its_own_elements_and_for_calls_made_under_it() {
 }
 
 #[test]
+fn exscan_of_booleans_gives_rank_0_a_boolean() {
+    on_ranks(&[2], |mut world| {
+        world.set_datatype(Some(Bool));
+        for (op, identity) in [(Op::Min, 1), (Op::BitAnd, 1), (Op::Prod, 1), (Op::Max, 0), (Op::BitOr, 0)] {
+            let mut flags = [0u8, 1];
+            world.exscan(&mut flags, op).unwrap();
+            assert_eq!(flags, [[identity; 2], [0, 1]][world.rank()], "{op:?}");
+        }
+    });
+}
+
+#[test]
 fn datatype_outlasts_a_shrink() {
     let kinds = Scenario::new(3).kill(2, 1).run(|mut world| {
         world.set_datatype((world.rank() == 0).then_some(Bool));

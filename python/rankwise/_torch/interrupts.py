@@ -16,7 +16,7 @@ unfinished: set[object] = set()
 
 
 def adapt_futures() -> None:
-    wait = torch._C.Future.wait
+    wait, jit_wait = torch._C.Future.wait, torch._C.wait
 
     def wait_in_python(future: Any) -> Any:
         if unfinished and not future.done() and threading.current_thread() is threading.main_thread():
@@ -26,4 +26,9 @@ def adapt_futures() -> None:
                 ended.wait(SECONDS_BETWEEN_CHECKS)
         return wait(future)
 
+    def jit_wait_in_python(future: Any) -> Any:
+        """`torch.jit.wait` also keeps the GIL, without which none of our futures can end."""
+        return wait_in_python(future) if unfinished else jit_wait(future)
+
     torch._C.Future.wait = wait_in_python  # type: ignore[assignment]
+    torch._C.wait = jit_wait_in_python  # type: ignore[assignment]
