@@ -224,7 +224,6 @@ fn failure(process: &Process, inbox: &Inbox, attempt: &str, cause: &Refusal) -> 
 
 fn tcp_link(process: &Process, Established { stream, keys }: Established<TcpStream>) -> io::Result<TcpLink> {
     socket::tune(&stream, process.config.dead_after, process.config.send_buffer)?;
-    pacing::resume_across_hosts(&stream);
     Ok(TcpLink::new(stream.into_std()?).with_keys(keys))
 }
 

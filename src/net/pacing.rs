@@ -15,7 +15,7 @@ const UNPACED: &[u8] = b"reno";
 /// The system's name for BBR, once that has been replaced.
 static DEFERRED: OnceLock<Vec<u8>> = OnceLock::new();
 
-/// For a listener, or a socket that has yet to connect.
+/// Replaces BBR. That stops all pacing only on a listener, or on a socket that has yet to connect.
 pub(crate) fn defer(socket: &impl AsFd) {
     let socket = SockRef::from(socket);
     let algorithm = congestion_control(&socket);
@@ -26,12 +26,14 @@ pub(crate) fn defer(socket: &impl AsFd) {
     }
 }
 
-/// Undoes [`defer`], unless the connection stays within this host or its route names an algorithm.
-pub(crate) fn resume_across_hosts(stream: &impl AsFd) {
+/// For any connection. Within this host it leaves BBR, which helps somewhat even this late. Across hosts, [`defer`] is
+/// undone, unless the route has named an algorithm.
+pub(crate) fn settle(stream: &impl AsFd) {
     let socket = SockRef::from(stream);
     let ip = |addr: io::Result<SockAddr>| Some(addr.ok()?.as_socket()?.ip());
-    if let Some(algorithm) = DEFERRED.get()
-        && ip(socket.peer_addr()) != ip(socket.local_addr())
+    if ip(socket.peer_addr()) == ip(socket.local_addr()) {
+        defer(stream);
+    } else if let Some(algorithm) = DEFERRED.get()
         && congestion_control(&socket) == UNPACED
     {
         set_congestion_control(&socket, algorithm);

@@ -15,6 +15,7 @@ pub(crate) use super::interfaces::{address_on, candidates, in_each_zone, interfa
 use super::{
     handshake::{self, Established, Purpose, Refusal},
     interfaces::{is_link_local, with_own_zone},
+    pacing,
     policy::Policy,
 };
 use crate::{Error, Result, config::Secret, sys::Tasks, text::escape};
@@ -247,6 +248,7 @@ pub(crate) fn tune(
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(PROBES),
     )?;
+    pacing::settle(stream);
     if let Some(size) = send_buffer {
         socket.set_send_buffer_size(size)?;
     }
